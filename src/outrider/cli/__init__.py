@@ -1,0 +1,1 @@
+"""The `outrider` command. Modules import heavy packages inside their command, so help is quick."""

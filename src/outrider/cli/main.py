@@ -1,0 +1,41 @@
+"""The command's entry point: it lists the commands, and turns a user's mistake into one line."""
+
+import os
+import sqlite3
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+import typer
+
+from outrider.cli.console import printable
+from outrider.core.errors import OutriderError, explain
+
+COMMANDS = ["index", "search", "read"]
+
+app = typer.Typer(
+    help="Train language-model agents for multi-turn work, with rewards that can be checked.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for name in COMMANDS:
+    app.command(name)(import_module(f"outrider.cli.{name}").command)
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="outrider", standalone_mode=False))
+    except typer.TyperException as error:
+        _fail(f"{error.format_message()} (see --help)", status=2)
+    except OutriderError as error:
+        _fail(explain(error))
+    except (OSError, sqlite3.OperationalError) as error:
+        _fail(f"{error}. Finished work is kept: mend this, then run the same command again")
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print(f"Error: {printable(' '.join(message.split()))}", file=sys.stderr)
+    sys.exit(status)

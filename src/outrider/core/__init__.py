@@ -1,0 +1,1 @@
+"""The vocabulary that every other package shares. No I/O and no torch."""

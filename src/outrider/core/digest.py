@@ -1,0 +1,26 @@
+"""Fingerprints and seeds that are the same in every process and on every machine."""
+
+import hashlib
+import json
+
+from pydantic_core import to_jsonable_python
+
+
+def digest(*values: object) -> str:
+    """Fingerprint values by their JSON form."""
+    text = json.dumps(values, sort_keys=True, default=_plain)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def derive_seed(*values: object) -> int:
+    """Make a 31-bit seed, which every sampler accepts."""
+    return int(digest(*values), 16) >> 33
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, set | frozenset):
+        return sorted(map(digest, value))
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    # An object's repr may hold its address, so only its type is stable.
+    return to_jsonable_python(value, bytes_mode="hex", fallback=lambda item: type(item).__qualname__)

@@ -1,0 +1,110 @@
+"""The environment: tasks, tools and a score. Each rollout gets its own instance."""
+
+from collections.abc import Awaitable, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, dataclass_transform
+
+from outrider.core.episode import Episode, Reward
+from outrider.core.messages import Message, ToolCall
+from outrider.core.options import resolve_options
+from outrider.core.task import Task
+from outrider.core.tools import TOOL_MARK, Tool
+
+Script = Generator[ToolCall | str, str, None]
+"""An agent written as code: it yields a call or a message, and is sent the result or the user's reply."""
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Which rollout an instance serves. A group shares one `seed`, so its members meet the same world."""
+
+    sample: int = 0
+    seed: int = 0
+    step: int | None = None
+
+
+@dataclass_transform(kw_only_default=True)
+class _WithOptions(type):
+    """Sets options before `__init__` runs, so a subclass's own `__init__` needs no arguments."""
+
+    def __call__(cls, **options: Any) -> Any:
+        instance: Any = object.__new__(cls)  # type: ignore[arg-type]
+        vars(instance).update(resolve_options(cls, options))
+        instance.__init__()
+        return instance
+
+
+class Environment(metaclass=_WithOptions):
+    """Subclass this with `tasks` and `score`; the rest is optional.
+
+    Annotated class attributes with a default are options. Tools, `score`, `setup`, `teardown` and
+    `user_reply` may be `async`. Blocking ones run on one thread for each episode, under the tool timeout.
+    """
+
+    instructions = ""
+    """The system prompt."""
+    max_turns = 20
+    """The replies that the agent gets, unless the user sets another limit."""
+    max_reply_tokens = 512
+    """The length of one reply from a local model, unless the user sets another limit."""
+    answer_prefix: ClassVar[str | None] = None
+    """If set, an agent that runs out of turns gets one more reply, which starts so and can call no tool."""
+    version = 1
+    """Raise it when a change to tools or scoring makes earlier results incomparable."""
+
+    task: Task
+    rollout: Rollout
+    _ended = False
+
+    def tasks(self, split: str) -> Iterable[Task]:
+        """Yield the tasks of `train`, `dev` or `test`, the same ones on every call."""
+        raise NotImplementedError
+
+    def score(self, episode: Episode) -> Reward | Awaitable[Reward]:
+        """Score an episode. `episode.answer` is None if a limit came first."""
+        raise NotImplementedError
+
+    def open_resources(self) -> None:
+        """Open what all episodes share, once. Each episode's instance gets the attributes set here."""
+
+    def close_resources(self) -> None:
+        """Close what `open_resources` opened."""
+
+    def setup(self) -> Awaitable[None] | None:
+        """Prepare one episode. `self.task` and `self.rollout` are set."""
+        return None
+
+    def teardown(self) -> Awaitable[None] | None:
+        """Clean up after one episode, however it ended."""
+        return None
+
+    def list_tools(self) -> Sequence[Tool]:
+        """Return this episode's tools: by default the methods marked `@tool`, in their written order."""
+        members = {name: value for cls in type(self).__mro__[::-1] for name, value in vars(cls).items()}
+        marked = (name for name, value in members.items() if getattr(value, TOOL_MARK, False) is True)
+        return [Tool.from_function(getattr(self, name)) for name in marked]
+
+    def user_reply(self, message: str) -> str | Awaitable[str | None] | None:
+        """Play the user: reply to a message that calls no tool, or return None to take it as the answer."""
+        return None
+
+    def rewrite_history(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Choose what the model sees for its next reply. Changing what it has seen starts a new branch."""
+        return messages
+
+    def demonstrate(self) -> Script | None:
+        """Solve `self.task` for the warm start. Only demonstrations that succeed are trained on."""
+        return None
+
+    def prepare_training(self, folder: Path) -> Mapping[str, Any]:
+        """Save what training needs, such as splits, under the run's folder. Return options to replace."""
+        return {}
+
+    def fingerprints(self) -> Mapping[str, str]:
+        """Identify the data behind the tools, so that a run refuses to resume on other data."""
+        return {}
+
+    def end_episode(self) -> None:
+        """Call this from a tool to end the episode after that call, as when a game is over."""
+        self._ended = True

@@ -1,0 +1,87 @@
+"""The record of one rollout: its messages, its tokens, why it stopped and what it earned."""
+
+from collections.abc import Iterator
+from enum import StrEnum
+
+from pydantic import BaseModel, ConfigDict
+
+from outrider.core.messages import Message, Text, ToolCall
+
+
+class Reward(BaseModel):
+    """An episode's score. Training follows `value`; reports count `success`.
+
+    `parts` names the terms of the value. `metrics` holds other measurements. Reports give the mean of
+    each over the episodes that have it.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    value: float
+    success: bool = False
+    parts: dict[str, float] = {}
+    metrics: dict[str, float] = {}
+
+
+class Stop(StrEnum):
+    """Why an episode ended."""
+
+    # The agent's doing: scored.
+    ANSWERED = "answered"
+    FINISHED = "finished"
+    TURN_LIMIT = "turn_limit"
+    REPLY_LIMIT = "reply_limit"
+    CONTEXT_LIMIT = "context_limit"
+    # Failures: never scored.
+    TIME_LIMIT = "time_limit"
+    TOOL_TIMEOUT = "tool_timeout"
+    ENVIRONMENT_ERROR = "environment_error"
+    POLICY_ERROR = "policy_error"
+    SCORE_ERROR = "score_error"
+
+
+class Span(BaseModel):
+    """Tokens that follow those of the span at index `parent`. Only a sampled span carries loss."""
+
+    model_config = ConfigDict(frozen=True)
+
+    parent: int | None
+    ids: list[int]
+    sampled: bool = False
+    logprobs: list[float] | None = None
+    version: int | None = None
+
+
+class Episode(BaseModel):
+    """One rollout. A failed one has an `error` and no `reward`."""
+
+    task_id: str
+    sample: int = 0
+    topic: str | None = None
+    cluster: str | None = None
+    messages: list[Message] = []
+    calls: list[ToolCall] = []
+    spans: list[Span] = []
+    answer: Text | None = None
+    stop: Stop = Stop.ANSWERED
+    error: Text | None = None
+    reward: Reward | None = None
+    turns: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    seconds: float = 0.0
+
+    @property
+    def bad_calls(self) -> int:
+        """Count the calls that could not be run: malformed, of an unknown tool or with bad arguments."""
+        return sum(call.error is not None for call in self.calls)
+
+    def branches(self) -> Iterator[list[int]]:
+        """Yield the span indexes of each path from a root to a leaf."""
+        parents = {span.parent for span in self.spans}
+        for leaf in range(len(self.spans)):
+            if leaf not in parents:
+                path = [leaf]
+                while (parent := self.spans[path[-1]].parent) is not None:
+                    path.append(parent)
+                yield path[::-1]

@@ -1,0 +1,40 @@
+"""A conversation, apart from any model's tokens or any API's wire format."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+
+def _encodable(value: Any) -> Any:
+    """Replace lone surrogates, which neither a tokenizer nor a JSON store accepts."""
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    if isinstance(value, dict):
+        return {_encodable(key): _encodable(item) for key, item in value.items()}
+    return [_encodable(item) for item in value] if isinstance(value, list) else value
+
+
+Text = Annotated[str, BeforeValidator(_encodable)]
+
+
+class ToolCall(BaseModel):
+    """One call by the agent. `error` says why it could not be run, if so."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: Text
+    arguments: Annotated[dict[str, Any], BeforeValidator(_encodable)] = {}
+    id: Text = ""
+    error: Text | None = None
+
+
+class Message(BaseModel):
+    """One message. A tool's result names the call that it answers."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    role: Literal["system", "user", "assistant", "tool"]
+    content: Text = ""
+    reasoning: Text = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: Text = ""

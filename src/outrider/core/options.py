@@ -1,0 +1,52 @@
+"""An environment's options: its annotated class attributes that have a default."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import suppress
+from copy import deepcopy
+from functools import cache
+from typing import Any, ClassVar, get_origin, get_type_hints
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from outrider.core.errors import OutriderError, explain, suggest
+
+
+@cache
+def option_types(cls: type) -> dict[str, TypeAdapter[Any]]:
+    """Map each option of a class to its validator."""
+    config = ConfigDict(arbitrary_types_allowed=True)
+    return {
+        # Wrapped in a tuple, since Pydantic refuses a config for a bare model or dataclass.
+        name: TypeAdapter(tuple[hint], config=config)  # type: ignore[valid-type]
+        for name, hint in get_type_hints(cls, include_extras=True).items()
+        if not name.startswith("_")
+        and ClassVar not in (hint, get_origin(hint))
+        and hasattr(cls, name)
+        and not inspect.isdatadescriptor(getattr(cls, name))
+    }
+
+
+def resolve_options(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a private copy of every option's value. A string may be JSON for a list or a mapping."""
+    types = option_types(cls)
+    values = {name: getattr(cls, name) for name in types}
+    for name, value in given.items():
+        if name not in types:
+            raise OutriderError(f"{cls.__name__} has no option {name!r}: {suggest(name, types)}")
+        try:
+            values[name] = _convert(types[name], value)
+        except ValidationError as error:
+            cause = explain(error).removeprefix("0: ")
+            raise OutriderError(f"option {name}={value!r} of {cls.__name__}: {cause}") from None
+    return deepcopy(values)
+
+
+def _convert(adapter: TypeAdapter[Any], value: Any) -> Any:
+    try:
+        return adapter.validate_python((value,))[0]
+    except ValidationError:
+        if isinstance(value, str):
+            with suppress(ValidationError):
+                return adapter.validate_json(f"[{value}]")[0]
+        raise

@@ -1,0 +1,1 @@
+"""Built-in environments, found by entry point like anyone's plug-in."""

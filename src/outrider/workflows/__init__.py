@@ -1,0 +1,1 @@
+"""Whole jobs that join several packages. Each command calls one of these."""
