@@ -1,0 +1,34 @@
+"""`outrider index`: documents into an index."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from outrider.cli.console import JsonFlag, print_json, say, working
+
+
+def command(
+    paths: Annotated[
+        list[Path],
+        typer.Argument(metavar="PATH...", help="Text, Markdown and JSON Lines files, or folders of them."),
+    ],
+    out: Annotated[Path, typer.Option(metavar="INDEX", help="A new folder, or an index to update.")],
+    semantic: Annotated[bool, typer.Option(help="Embed the passages, for search by meaning.")] = True,
+    as_json: JsonFlag = False,
+) -> None:
+    """Build an index of documents, or bring one up to date."""
+    from outrider.corpus import build_index
+
+    with working() as progress:
+        report = build_index(paths, out, semantic=semantic, progress=progress)
+    if as_json:
+        print_json(report)
+        return
+    for skipped in report.skipped:
+        say(f"Skipped {skipped.path}: {skipped.reason}")
+    say(f"{out} holds {_count(report.documents, 'document')} in {_count(report.passages, 'passage')}.")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

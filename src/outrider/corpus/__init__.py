@@ -1,0 +1,18 @@
+"""Documents into a searchable index of passages. Importing this loads no torch."""
+
+from outrider.corpus.build import IndexReport, build_index
+from outrider.corpus.index import Hit, Index
+from outrider.corpus.sources import Skipped, check_sources
+from outrider.corpus.store import Document, Passage, UnknownIdError
+
+__all__ = [
+    "Document",
+    "Hit",
+    "Index",
+    "IndexReport",
+    "Passage",
+    "Skipped",
+    "UnknownIdError",
+    "build_index",
+    "check_sources",
+]

@@ -1,0 +1,25 @@
+"""Text into the terms that keyword search matches."""
+
+import unicodedata
+
+from tantivy import Filter, TextAnalyzerBuilder, Tokenizer
+
+ANALYSER = (
+    TextAnalyzerBuilder(Tokenizer.simple())
+    .filter(Filter.remove_long(60))
+    .filter(Filter.lowercase())
+    .filter(Filter.ascii_fold())
+    .filter(Filter.stopword("english"))
+    .filter(Filter.custom_stopword(["s"]))  # What a possessive leaves behind.
+    .filter(Filter.stemmer("english"))
+    .build()
+)
+
+
+def normalise(text: str) -> str:
+    """Undo ligatures, and join accents to their letters: the tokenizer would split a word at a loose one."""
+    return unicodedata.normalize("NFKC", text.encode(errors="replace").decode())
+
+
+def terms(text: str) -> list[str]:
+    return ANALYSER.analyze(normalise(text))

@@ -1,0 +1,135 @@
+"""Building and updating an index. An id never comes to name different text."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from outrider.core.progress import Progress, no_progress
+from outrider.corpus.keywords import write_keywords
+from outrider.corpus.layout import EDITION_PREFIX, INDEX_FORMAT, Edition, Manifest
+from outrider.corpus.sources import (
+    Skipped,
+    Source,
+    SourceFile,
+    check_sources,
+    list_files,
+    nothing_readable,
+    parse_or_skip,
+    read_sources,
+)
+from outrider.corpus.splitter import split
+from outrider.corpus.store import Record, Store, StoreWriter, name_passages
+from outrider.corpus.vectors import copy_vectors, embed_missing
+
+
+@dataclass(frozen=True)
+class IndexReport:
+    documents: int
+    passages: int
+    skipped: list[Skipped]
+
+
+def build_index(
+    paths: Sequence[Path | str], out: Path | str, *, semantic: bool = True, progress: Progress = no_progress
+) -> IndexReport:
+    """Make `out` the index of exactly these paths. Keyword search works before embedding starts."""
+    out = Path(out)
+    check_sources(paths)
+    with INDEX_FORMAT.lock(out):
+        if not INDEX_FORMAT.holds(out):
+            Manifest().write(out)
+        skipped: list[Skipped] = []
+        _remove_other_editions(out)
+        try:
+            manifest = _update(out, list_files(paths), skipped, progress)
+        finally:
+            _remove_other_editions(out)
+        if semantic:
+            edition = Edition(out, manifest.edition)
+            with closing(Store(edition.store)) as store:
+                embed_missing(edition.vectors, store, manifest.passages, progress)
+    return IndexReport(manifest.documents, manifest.passages, skipped)
+
+
+def _update(out: Path, files: list[SourceFile], skipped: list[Skipped], progress: Progress) -> Manifest:
+    manifest = Manifest.read(out)
+    old, new = Edition(out, manifest.edition), Edition(out, manifest.edition + 1)
+    new.folder.mkdir()
+    with ExitStack() as stack:
+        old_store = None
+        if manifest.edition:
+            old.check_whole()
+            old_store = stack.enter_context(closing(Store(old.store)))
+        known = old_store.records() if old_store else []
+        writer = stack.enter_context(closing(StoreWriter(new.store)))
+        kept, last_number = _read_changes(files, known, manifest.last_number, writer, skipped, progress)
+        if last_number == manifest.last_number:
+            if not kept:
+                raise nothing_readable(files[0].location if files else out, skipped)
+            if kept == known:
+                return manifest
+        if old_store:
+            for record in kept:
+                writer.add(record, old_store.passages(record.positions))
+        writer.finish()
+    copy_vectors(old.vectors, new.vectors, [record.positions for record in kept])
+    with closing(Store(new.store)) as store:
+        write_keywords(new.keywords, store.contents())
+        records = store.records()
+        manifest = Manifest(
+            edition=new.number,
+            fingerprint=store.fingerprint(),
+            documents=len(records),
+            passages=records[-1].positions.stop,
+            last_number=last_number,
+        )
+    manifest.write(out)
+    return manifest
+
+
+def _read_changes(
+    files: list[SourceFile],
+    known: list[Record],
+    last_number: int,
+    writer: StoreWriter,
+    skipped: list[Skipped],
+    progress: Progress,
+) -> tuple[list[Record], int]:
+    """Write the new and changed documents. Return the unchanged ones in order, and the last number given."""
+    unclaimed = defaultdict(list)
+    for record in known:
+        unclaimed[record.digest].append(record)
+    present = {file.path for file in files}
+    kept = []
+    for done, file in enumerate(files):
+        progress("Reading files", done, len(files))
+        for source in read_sources(file, skipped):
+            if same := _claim(unclaimed.get(source.digest, []), source, present):
+                kept.append(replace(same, name=source.name, path=source.path))
+            elif content := parse_or_skip(source, skipped):
+                last_number += 1
+                title = " ".join(content.title.split())
+                record = Record(last_number, source.name, source.path, title, source.digest, 0, 0)
+                writer.add(record, name_passages(record.id, split(content.blocks)))
+    progress("Reading files", len(files), len(files))
+    return sorted(kept, key=lambda record: record.number), last_number
+
+
+def _claim(identical: list[Record], source: Source, present: set[str]) -> Record | None:
+    """Take the record of this same file, or of one that has moved here. A copy gets its own number."""
+    stayed = [record for record in identical if record.path == source.path]
+    moved = [record for record in identical if record.path not in present]
+    if record := next(iter(stayed + moved), None):
+        identical.remove(record)
+    return record
+
+
+def _remove_other_editions(out: Path) -> None:
+    current = Edition(out, Manifest.read(out).edition).folder
+    for folder in out.glob(f"{EDITION_PREFIX}[0-9]*"):
+        if folder != current:
+            # On a shared file system, files that a reader holds open stay until the next update.
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,131 @@
+"""BM25 over passages, and over documents by what identifies them."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from math import log
+from pathlib import Path
+
+import tantivy
+from tantivy import Occur, Query
+
+from outrider.core.errors import OutriderError
+from outrider.corpus.analyser import ANALYSER, normalise
+from outrider.corpus.store import Passage, Record
+
+Scored = tuple[int, float]
+"""A passage's position, and its score."""
+
+PASSAGE_WEIGHTS = {"text": 1.0, "section": 0.5}
+DOCUMENT_WEIGHTS = {"name": 0.5, "opening": 1.0, "text": 2.0}
+_OPENING_CHARACTERS = 1500
+_WRITER_BYTES = 64_000_000
+_CASE_CHANGE = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=\d)")
+
+
+def write_keywords(folder: Path, contents: Iterable[tuple[Record, list[Passage]]]) -> None:
+    try:
+        with (
+            _writer(folder / "passages", PASSAGE_WEIGHTS) as passage_writer,
+            _writer(folder / "documents", DOCUMENT_WEIGHTS) as document_writer,
+        ):
+            for record, passages in contents:
+                for position, passage in zip(record.positions, passages, strict=True):
+                    entry = _entry(position, text=passage.text, section=passage.section)
+                    segments = passage.id.split(":")
+                    for depth in range(len(segments)):
+                        entry.add_text("under", ":".join(segments[: depth + 1]))
+                    passage_writer.add_document(entry)
+                text = " ".join(passage.text for passage in passages)
+                # File names run words together: AcmeSupplyAgreement2019.
+                name = f"{record.title} {_CASE_CHANGE.sub(' ', record.name)} {record.name}"
+                opening = text[:_OPENING_CHARACTERS]
+                document_writer.add_document(_entry(record.first, name=name, opening=opening, text=text))
+    except ValueError as error:  # This is how tantivy reports a full disk.
+        raise OutriderError(
+            f"can't write {folder} ({error}): mend this, then run the command again"
+        ) from None
+
+
+class Keywords:
+    def __init__(self, folder: Path) -> None:
+        self._passages = _Table(folder / "passages", PASSAGE_WEIGHTS)
+        self._documents = _Table(folder / "documents", DOCUMENT_WEIGHTS)
+
+    def frequency(self, term: str) -> int:
+        return self._passages.searcher.doc_freq("text", term)
+
+    def rarity(self, term: str) -> float:
+        """BM25's inverse document frequency."""
+        count = self.frequency(term)
+        return log(1 + (self._passages.searcher.num_docs - count + 0.5) / (count + 0.5))
+
+    def passages(self, terms: list[str], limit: int, within: str | None = None) -> list[Scored]:
+        table = self._passages
+        query = table.any_of(terms)
+        if within:
+            scope = Query.const_score_query(Query.term_query(table.schema, "under", within, "basic"), 0)
+            query = Query.boolean_query([(Occur.Must, scope), (Occur.Must, query)])
+        return table.best(query, limit)
+
+    def documents(self, terms: list[str], limit: int) -> list[Scored]:
+        """Rank documents, each known by the position of its first passage."""
+        return self._documents.best(self._documents.any_of(terms), limit)
+
+
+class _Table:
+    def __init__(self, folder: Path, weights: Mapping[str, float]) -> None:
+        try:
+            index = tantivy.Index.open(str(folder))
+            index.config_reader("manual")
+        except ValueError as error:
+            raise OutriderError(f"can't open {folder} ({error}): index into a new folder") from None
+        self.schema, self.searcher, self._weights = index.schema, index.searcher(), weights
+
+    def any_of(self, terms: list[str]) -> Query:
+        """Build the query from terms. With no parser, nothing in a query is syntax."""
+        return Query.boolean_query(
+            [
+                (Occur.Should, Query.boost_query(Query.term_query(self.schema, field, term, "freq"), weight))
+                for term in terms
+                for field, weight in self._weights.items()
+            ]
+        )
+
+    def best(self, query: Query, limit: int) -> list[Scored]:
+        """Break ties by position. Tantivy breaks them by segment, which differs between builds."""
+        limit = min(limit, self.searcher.num_docs)
+        wanted = limit + 8
+        while True:
+            hits = self.searcher.search(query, wanted, count=False).hits
+            # The order of a sum moves its last bits.
+            scores = [round(score, 3) for score, _ in hits]
+            if len(hits) < wanted or scores[-1] < scores[limit - 1]:
+                break
+            wanted *= 8
+        positions = self.searcher.fast_field_values("position", [address for _, address in hits])
+        scored = [(int(position or 0), score) for position, score in zip(positions, scores, strict=True)]
+        return sorted(scored, key=lambda hit: (-hit[1], hit[0]))[:limit]
+
+
+@contextmanager
+def _writer(folder: Path, fields: Iterable[str]) -> Iterator[tantivy.IndexWriter]:
+    schema = tantivy.SchemaBuilder()
+    schema.add_unsigned_field("position", fast=True)
+    schema.add_text_field("under", tokenizer_name="raw", index_option="basic")
+    for field in fields:
+        schema.add_text_field(field, tokenizer_name="terms", index_option="freq")
+    folder.mkdir(parents=True)
+    index = tantivy.Index(schema.build(), str(folder))
+    index.config_reader("manual")
+    index.register_tokenizer("terms", ANALYSER)
+    with index.writer(_WRITER_BYTES, num_threads=1) as writer:
+        yield writer
+
+
+def _entry(position: int, **texts: str) -> tantivy.Document:
+    entry = tantivy.Document()
+    entry.add_unsigned("position", position)
+    for field, text in texts.items():
+        entry.add_text(field, normalise(text))
+    return entry

@@ -1,0 +1,132 @@
+"""A document's text as one string, divided by its headings and numbered clauses."""
+
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from outrider.corpus.clauses import Clause, find_clauses
+from outrider.corpus.readers.content import Block
+
+_GAP = re.compile(r"\s{2,}|[^\S ]")
+_SHORT_PARAGRAPH = re.compile(r"^[^\n]{4,70}(?=\n)", re.MULTILINE)
+_CAPTION_END = re.compile(r"[.:;](?:\s|$)|\n|\s[-–—]\s|\s\(\w{1,4}\)")
+_LONGEST_LABEL = 100
+_RUNNING_HEADER_REPEATS = 3
+
+
+@dataclass(frozen=True)
+class Heading:
+    start: int
+    label: str
+    level: int | None = None
+    """Set where the file's format marks the heading."""
+    clause: Clause | None = None
+
+    def contains(self, later: "Heading") -> bool:
+        if self.level:
+            return not later.level or later.level > self.level
+        if later.level or not self.clause or not later.clause or later.clause.is_division:
+            return False
+        own, other = self.clause.number, later.clause.number
+        return other[: len(own)] == own if len(other) > len(own) else self.clause.is_division
+
+
+@dataclass(frozen=True)
+class Span:
+    start: int
+    end: int
+    headings: tuple[Heading, ...]
+    """The sections that it lies in, outermost first."""
+
+
+class Outline:
+    """`text` keeps one character for each gap: newline for a paragraph, tab for a line, or a space."""
+
+    def __init__(self, blocks: list[Block]) -> None:
+        self._marked: list[Heading] = []
+        self._block_starts: list[int] = []
+        self._pages: list[int | None] = []
+        texts, start = [], 0
+        for block in blocks:
+            if text := _GAP.sub(_one_character, block.text.strip()):
+                if block.heading_level:
+                    label = " ".join(text.split())[:_LONGEST_LABEL]
+                    self._marked.append(Heading(start, label, block.heading_level))
+                self._block_starts.append(start)
+                self._pages.append(block.page)
+                texts.append(text)
+                start += len(text) + 1
+        self.text = "\n".join(texts)
+
+    def page_at(self, offset: int) -> int | None:
+        return self._pages[self._block_at(offset)]
+
+    def spans(self) -> Iterator[Span]:
+        """Cover the text with one span for each heading, up to the next."""
+        start = 0
+        path: tuple[Heading, ...] = ()
+        for heading in self._headings():
+            if heading.start > start:
+                yield Span(start, heading.start, path)
+            while path and not path[-1].contains(heading):
+                path = path[:-1]
+            start, path = heading.start, (*path, heading)
+        yield Span(start, len(self.text), path)
+
+    def _block_at(self, offset: int) -> int:
+        return bisect_right(self._block_starts, offset) - 1
+
+    def _headings(self) -> list[Heading]:
+        clauses = find_clauses(self.text)
+        ends = [*(clause.start for clause in clauses[1:]), len(self.text)]
+        numbered = [_numbered(self.text, clause, end) for clause, end in zip(clauses, ends, strict=False)]
+        # Where the author marked headings, a line of capitals is just emphasis.
+        found = numbered if len(self._marked) > 1 else [*numbered, *_capitals(self.text, numbered)]
+        marked_blocks = {self._block_at(heading.start) for heading in self._marked}
+        found = [heading for heading in found if self._block_at(heading.start) not in marked_blocks]
+        return sorted([*self._marked, *found], key=lambda heading: heading.start)
+
+
+def _one_character(gap: re.Match[str]) -> str:
+    lines = len(f"x{gap[0]}x".splitlines())
+    return "\n" if lines > 2 else "\t" if lines == 2 or len(gap[0]) > 2 else " "
+
+
+def _numbered(text: str, clause: Clause, end: int) -> Heading:
+    """Label a clause with its number, and with its caption if it has one."""
+    rest = text[clause.number_end : min(end, clause.number_end + 2 * _LONGEST_LABEL)].lstrip()
+    caption = _CAPTION_END.split(rest, maxsplit=1)[0]
+    if not _is_caption(caption):
+        caption = caption.partition("\t")[0]
+    if not _is_caption(caption):
+        capitals = re.match(r"(?:[A-Z][A-Z,&/'-]{2,}\s)+(?=[A-Z][a-z])", caption)
+        caption = capitals[0] if capitals else ""
+    label = " ".join(f"{text[clause.start : clause.number_end]} {caption}".split())
+    return Heading(clause.start, label[:_LONGEST_LABEL], clause=clause)
+
+
+def _is_caption(text: str) -> bool:
+    words = text.split()
+    return len(words) <= 5 or (len(words) <= 12 and not any(w.islower() and len(w) > 4 for w in words))
+
+
+def _capitals(text: str, numbered: list[Heading]) -> Iterator[Heading]:
+    """Find the lines of capitals that head a section without a number."""
+    lines = [line for line in _SHORT_PARAGRAPH.finditer(text) if line[0].isupper() and line[0][0].isalpha()]
+    repeats = Counter(line[0] for line in lines)
+    starts = [heading.start for heading in numbered]
+    for line in lines:
+        after = bisect_right(starts, line.end())
+        last = numbered[after - 1] if after else None
+        following = numbered[after].clause if after < len(numbered) else None
+        is_caption_of_last = last and line.start() < last.start + len(last.label)
+        interrupts_count = last and following and following.number[-1] > 1 and len(following.number) > 1
+        if not (
+            is_caption_of_last
+            or interrupts_count
+            or line[0][-1] in ".,;"
+            or repeats[line[0]] >= _RUNNING_HEADER_REPEATS
+        ):
+            yield Heading(line.start(), " ".join(line[0].split()))

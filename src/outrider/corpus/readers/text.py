@@ -1,0 +1,31 @@
+"""Plain text. Its headings and clauses are found later, as in every other format."""
+
+import re
+
+from outrider.corpus.readers.content import Block, Content, UnreadableError
+
+_TITLE_WITHIN = 1000
+_TITLE_LINE = re.compile(r"[^\W\d_][^\d.:;]{3,99}")
+
+
+def decode(data: bytes) -> str:
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UnreadableError("it is not UTF-8 text: save it as UTF-8") from None
+    if "\0" in text:
+        raise UnreadableError("it holds NUL bytes, so it is not UTF-8 text: save it as UTF-8")
+    return text
+
+
+def read_text(data: bytes) -> Content:
+    text = decode(data)
+    return Content([Block(text)], _guess_title(text))
+
+
+def _guess_title(text: str) -> str:
+    """Take the first line that is a few words, with no figures and no sentence."""
+    lines = [" ".join(line.split()) for line in text[:_TITLE_WITHIN].splitlines()[:-1]]
+    titles = [line for line in lines if _TITLE_LINE.fullmatch(line) and line[0].isupper()]
+    # Capitals mark the title among a cover page's other lines.
+    return next((line for line in titles if line.isupper()), titles[0] if titles else "")

@@ -1,0 +1,61 @@
+"""Choosing the part of a passage that best shows why it matched."""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from functools import lru_cache
+from itertools import accumulate
+
+from outrider.corpus.analyser import terms
+
+# Shares of the snippet to keep around a match: the value that is sought often follows it.
+_ROOM_BEFORE = 0.15
+_ROOM_AFTER = 0.35
+_CRAMPED_WORTH = 0.5
+_REPEAT_WORTH = 0.2
+_SENTENCE_START_WORTH = 1.05
+
+
+def choose_snippet(text: str, weights: Mapping[str, float], length: int) -> str:
+    """Return at most `length` characters of whole words, exactly as the passage has them."""
+    if len(text) <= length:
+        return text
+    words = text.split(" ")
+    starts = [0, *accumulate(len(word) + 1 for word in words)]
+    matches = [
+        (starts[at], starts[at + 1] - 1, term)
+        for at, word in enumerate(words)
+        for term in _word_terms(word)
+        if term in weights
+    ]
+    best_worth, best = 0.0, (0, 0)
+    for at, start in enumerate(starts[:-1]):
+        end = starts[bisect_right(starts, start + length + 1) - 1] - 1
+        if end <= start:
+            end = start + length  # One word is longer than the snippet.
+        opens_sentence = not at or (words[at - 1][-1] in ".!?:" and not words[at][0].islower())
+        roomy_from = start if opens_sentence else start + _ROOM_BEFORE * length
+        roomy_to = end if end == len(text) else end - _ROOM_AFTER * length
+        found: dict[str, list[float]] = {}
+        for left, right, term in matches:
+            if start <= left < end:
+                found.setdefault(term, []).append(
+                    1 if roomy_from <= left and right <= roomy_to else _CRAMPED_WORTH
+                )
+        worth = sum(weights[term] * _coverage(worths) for term, worths in found.items())
+        worth *= _SENTENCE_START_WORTH if opens_sentence else 1
+        # Of equal windows the last shows most of what follows.
+        if not at or worth >= best_worth > 0 or worth > best_worth:
+            best_worth, best = worth, (start, end)
+        if end == len(text):
+            break
+    return text[best[0] : best[1]]
+
+
+def _coverage(worths: list[float]) -> float:
+    first, second, *_ = sorted([*worths, 0], reverse=True)
+    return first + _REPEAT_WORTH * second
+
+
+@lru_cache(maxsize=50_000)
+def _word_terms(word: str) -> tuple[str, ...]:
+    return tuple(terms(word))

@@ -1,0 +1,170 @@
+"""Finding the documents under the user's paths, and naming those that can't be read."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from outrider.core.errors import OutriderError
+from outrider.corpus.readers import READERS, ROW_FORMATS
+from outrider.corpus.readers.content import Content, UnreadableError
+from outrider.corpus.readers.jsonl import read_row
+
+MAX_DOCUMENT_BYTES = 20_000_000
+MAX_NAMED_ROWS = 10
+_TOO_LARGE = f"it is larger than {MAX_DOCUMENT_BYTES // 1_000_000} MB: split it"
+
+
+@dataclass(frozen=True)
+class Skipped:
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    location: Path
+    path: str
+    """Relative to the folder that the user gave."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A document that is not parsed yet: its digest tells whether it needs to be."""
+
+    name: str
+    path: str
+    digest: str
+    parse: Callable[[], Content]
+
+
+def check_sources(paths: Sequence[Path | str]) -> None:
+    """Refuse a missing path, or a folder with no readable file, before any long work starts."""
+    if not paths:
+        raise OutriderError("there is nothing to index: name a file or a folder of documents")
+    for path in map(Path, paths):
+        if not path.exists():
+            raise OutriderError(f"{path} does not exist: name a file or a folder of documents")
+    # Each folder must hold a document. A bad file among several is only skipped, as it would be in one.
+    for group in [[path] for path in paths if Path(path).is_dir()] or [list(paths)]:
+        skipped: list[Skipped] = []
+        sources = (source for file in list_files(group) for source in read_sources(file, skipped))
+        if not any(parse_or_skip(source, skipped) for source in sources):
+            raise nothing_readable(group[0], skipped)
+
+
+def nothing_readable(path: Path | str, skipped: list[Skipped]) -> OutriderError:
+    cause = f"{skipped[0].path}: {skipped[0].reason}" if skipped else "it is empty"
+    return OutriderError(f"{path} has no readable document ({cause}): give text, Markdown or JSON Lines")
+
+
+def list_files(paths: Sequence[Path | str]) -> list[SourceFile]:
+    """List each file once, in an order that is the same on every machine."""
+    files: dict[str, SourceFile] = {}
+    for root in (Path(os.path.normpath(Path(path).absolute())) for path in paths):
+        # With several folders, their names keep equal paths apart.
+        base = root if root.is_dir() and len(paths) == 1 else root.parent
+        for location in _walk(root, set()):
+            files.setdefault(os.path.realpath(location), SourceFile(location, _relative(location, base)))
+    return list(files.values())
+
+
+def read_sources(file: SourceFile, skipped: list[Skipped]) -> Iterator[Source]:
+    """Yield a file's documents, and add to `skipped` what can't be read."""
+    suffix = file.location.suffix.lower()
+    try:
+        if not file.location.is_file():
+            raise UnreadableError("it is not a file or folder that can be opened")
+        if suffix in ROW_FORMATS:
+            yield from _rows(file, skipped)
+        elif suffix not in READERS:
+            raise UnreadableError(f"its format is not one of {', '.join([*READERS, *ROW_FORMATS])}")
+        elif file.location.stat().st_size > MAX_DOCUMENT_BYTES:
+            raise UnreadableError(_TOO_LARGE)
+        else:
+            data = file.location.read_bytes()
+            name = file.path.rpartition("/")[2]
+            yield Source(name, file.path, _digest(suffix, data), partial(READERS[suffix], data))
+    except UnreadableError as error:
+        skipped.append(Skipped(file.path, str(error)))
+    except OSError as error:
+        skipped.append(Skipped(file.path, f"it can't be read: {error.strerror}"))
+
+
+def parse_or_skip(source: Source, skipped: list[Skipped]) -> Content | None:
+    try:
+        return source.parse()
+    except UnreadableError as error:
+        skipped.append(Skipped(source.path, str(error)))
+        return None
+
+
+def _rows(file: SourceFile, skipped: list[Skipped]) -> Iterator[Source]:
+    row_of_id: dict[str, int] = {}
+    bad_rows = 0
+    for number, line in enumerate(_lines(file.location), start=1):
+        try:
+            if len(line) > MAX_DOCUMENT_BYTES:
+                raise UnreadableError(_TOO_LARGE)
+            if (row := read_row(line)) is None:
+                continue
+            row.content()  # An empty row is refused here, where its number is known.
+            if (first := row_of_id.setdefault(row.id, number)) != number:
+                raise UnreadableError(f"row {first} has the same id, {row.id!r}")
+        except UnreadableError as error:
+            bad_rows += 1
+            if bad_rows <= MAX_NAMED_ROWS:
+                skipped.append(Skipped(file.path, f"row {number}: {error}"))
+        else:
+            yield Source(row.id, file.path, _digest("row", row.model_dump_json().encode()), row.content)
+    if bad_rows > MAX_NAMED_ROWS:
+        raise UnreadableError(f"{bad_rows - MAX_NAMED_ROWS} more rows can't be read")
+    if not bad_rows and not row_of_id:
+        raise UnreadableError("it has no text")
+
+
+def _lines(location: Path) -> Iterator[bytes]:
+    """Yield lines, holding no more of an oversized one than shows that it is."""
+    with location.open("rb") as file:
+        while line := file.readline(MAX_DOCUMENT_BYTES + 1):
+            yield line
+            while line and not line.endswith(b"\n"):
+                line = file.readline(MAX_DOCUMENT_BYTES)
+
+
+def _walk(location: Path, visited: set[str]) -> Iterator[Path]:
+    try:
+        entries = sorted(location.iterdir())
+    except OSError:
+        # A file, or a folder that can't be listed and will be reported as such.
+        yield location
+        return
+    # Links can lead back to a folder above.
+    if (real := os.path.realpath(location)) in visited or any(map(_is_manifest, entries)):
+        return
+    visited.add(real)
+    for entry in entries:
+        if not entry.name.startswith("."):
+            yield from _walk(entry, visited)
+
+
+def _is_manifest(path: Path) -> bool:
+    """Recognise an index or a run: what outrider wrote is no source, and a run holds the answers."""
+    try:
+        if path.suffix == ".json" and path.is_file():
+            with path.open("rb") as file:
+                return f'"format": "outrider-{path.stem}"'.encode() in file.read(100)
+    except OSError:
+        pass
+    return False
+
+
+def _relative(location: Path, base: Path) -> str:
+    # A name that isn't UTF-8 could be neither stored nor printed.
+    return os.fsencode(location.relative_to(base).as_posix()).decode(errors="replace")
+
+
+def _digest(kind: str, data: bytes) -> str:
+    return hashlib.sha256(kind.encode() + b"\0" + data).hexdigest()

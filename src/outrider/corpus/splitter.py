@@ -1,0 +1,134 @@
+"""Cutting a document into passages, and numbering them by their place in its section tree.
+
+Passages follow one another with nothing lost or repeated, so a quote can be found across their borders.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby, takewhile
+from math import ceil
+
+from outrider.corpus.outline import Outline, Span
+from outrider.corpus.readers.content import Block
+
+LONGEST_PASSAGE = 1200
+_LONGEST_UNCUT = 900
+_USUAL_LENGTH = 800
+_SHORTEST_CUT = 200
+_LONGEST_LEAD_IN = 200
+_FEWEST_LETTERS = 60
+_DEEPEST_ID = 3
+# Where to cut, and how many characters from the even length such a place is worth.
+_BORDERS = [
+    (re.compile(r"""[.!?;:]["”’')]?\n(?![a-z])"""), 900),
+    (re.compile(r"""\.["”’')]?\s(?=\(\w{1,4}\)\s)"""), 850),
+    (re.compile(r"""(?:[a-z\])]{3}|[A-Z]{4}|[\])"”]|\d{4}|[^\x00-\x7f])[.!?]["”’')]?\s(?![a-z\d])"""), 700),
+    (re.compile(r"[;:](?:\sand|\sor)?\s(?=\(\w{1,4}\)\s)"), 550),
+    (re.compile(r"[。！？]|;\s|\n(?![a-z])"), 400),
+    (re.compile(r",\s"), 150),
+    (re.compile(r"\s"), 0),
+]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A passage, before its document has a number."""
+
+    place: tuple[int, ...]
+    text: str
+    section: str
+    page: int | None
+
+
+def split(blocks: list[Block]) -> list[Piece]:
+    outline = Outline(blocks)
+    text = outline.text
+    if not text:
+        return []
+    spans = _merge_tiny(text, _attach_lead_ins(list(outline.spans())))
+    parts = [part for span in spans for part in _cut(text, span)]
+    return [
+        Piece(
+            place,
+            " ".join(text[part.start : part.end].split()),
+            " > ".join(heading.label for heading in part.headings),
+            outline.page_at(part.start),
+        )
+        for place, part in zip(_places(parts, 0, ()), parts, strict=True)
+    ]
+
+
+def _attach_lead_ins(spans: list[Span]) -> list[Span]:
+    """Keep a heading, or a line that introduces a section, with the text that follows it."""
+    attached: list[Span] = []
+    for before, span in zip([None, *spans], spans, strict=False):
+        if before and before.headings:
+            length = before.end - before.start
+            is_bare = length <= len(before.headings[-1].label) + 2 and not before.headings[-1].clause
+            leads_in = length <= _LONGEST_LEAD_IN and before.headings == span.headings[:-1]
+            if is_bare or leads_in:
+                span = replace(span, start=attached.pop().start)
+        attached.append(span)
+    return attached
+
+
+def _merge_tiny(text: str, spans: list[Span]) -> list[Span]:
+    """Join tiny neighbours, as on a contents page. One that is still tiny joins its closer relative."""
+
+    def is_tiny(span: Span) -> bool:
+        sample = text[span.start : min(span.end, span.start + _LONGEST_UNCUT)]
+        return sum(map(str.isalpha, sample)) < _FEWEST_LETTERS
+
+    joined: list[Span] = []
+    for tiny, neighbours in groupby(spans, is_tiny):
+        run = list(neighbours)
+        joined += [Span(run[0].start, run[-1].end, run[0].headings[: _shared(run)])] if tiny else run
+    merged: list[Span] = []
+    for at, span in enumerate(joined):
+        before, after = merged[-1] if merged else None, joined[at + 1] if at + 1 < len(joined) else None
+        if not is_tiny(span) or not (before or after):
+            merged.append(span)
+        elif after and (not before or _shared([span, after]) > _shared([span, before])):
+            joined[at + 1] = replace(after, start=span.start)
+        else:
+            merged[-1] = replace(merged[-1], end=span.end)
+    return merged
+
+
+def _shared(spans: Iterable[Span]) -> int:
+    """Count the sections that hold all these spans."""
+    levels = zip(*(span.headings for span in spans), strict=False)
+    return sum(1 for _ in takewhile(lambda headings: headings[0] is headings[-1], levels))
+
+
+def _cut(text: str, span: Span) -> Iterator[Span]:
+    """Cut a long span into parts of about even length, at the strongest borders near those lengths."""
+    start = span.start
+    while (left := span.end - start) > _LONGEST_UNCUT:
+        even = start + left // ceil(left / _USUAL_LENGTH)
+        first, last = start + _SHORTEST_CUT, min(start + LONGEST_PASSAGE, span.end - _SHORTEST_CUT)
+        borders = [
+            (worth - abs(match.end() - even), worth, match.end())
+            for pattern, worth in _BORDERS
+            for match in pattern.finditer(text, first, last)
+        ]
+        _, worth, end = max(borders, default=(0, 0, even))
+        if left <= LONGEST_PASSAGE and worth < 500:
+            break  # One long sentence reads better whole.
+        yield replace(span, start=start, end=end)
+        start = end
+    yield replace(span, start=start)
+
+
+def _places(parts: list[Span], level: int, parent: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    """Number the parts of one section. A level that would tell nothing apart takes no segment."""
+    if len(parent) == _DEEPEST_ID - 1 or all(len(part.headings) <= level for part in parts):
+        yield from ((*parent, number) for number in range(1, len(parts) + 1))
+        return
+    groups = [list(group) for _, group in groupby(parts, lambda part: part.headings[level : level + 1])]
+    if len(groups) == 1:
+        yield from _places(parts, level + 1, parent)
+        return
+    for number, group in enumerate(groups, start=1):
+        yield from _places(group, level + 1, (*parent, number)) if len(group) > 1 else [(*parent, number)]
