@@ -1,0 +1,112 @@
+"""Question files: one file of JSON Lines, or a folder with one for each split."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from outrider.core.digest import digest
+from outrider.core.errors import OutriderError
+from outrider.corpus.questions_rows import Question, parse_row
+from outrider.corpus.questions_split import SPLITS, split_by_document
+from outrider.storage import write_atomically
+
+__all__ = [
+    "SPLITS",
+    "Question",
+    "fingerprint_questions",
+    "read_questions",
+    "read_splits",
+    "split_by_document",
+    "write_splits",
+]
+
+Splits = Mapping[str, Sequence[Question]]
+
+
+def read_questions(path: Path) -> list[Question]:
+    """Read one file. The first problem raises `OutriderError`, naming its file and row."""
+    return _Ids().assign(_parse_file(path))
+
+
+def read_splits(folder: Path) -> dict[str, list[Question]]:
+    """Read those of `train.jsonl`, `dev.jsonl` and `test.jsonl` that the folder has."""
+    paths = {split: path for split in SPLITS if (path := folder / f"{split}.jsonl").exists()}
+    if not paths:
+        raise OutriderError(f"{folder} has no train.jsonl, dev.jsonl or test.jsonl: name a question file")
+    ids = _Ids()
+    return {split: ids.assign(_parse_file(path)) for split, path in paths.items()}
+
+
+def write_splits(folder: Path, splits: Splits) -> None:
+    """Save splits, finishing an interrupted save. Other questions in the folder are never overwritten."""
+    missing = {}
+    for split in SPLITS:
+        path = folder / f"{split}.jsonl"
+        questions = list(splits.get(split, ()))
+        if not path.exists():
+            missing[path] = questions
+        elif read_questions(path) != questions:
+            raise OutriderError(
+                f"{path} holds other questions than those given: give the same ones, or choose a new folder"
+            )
+    for path, questions in missing.items():
+        if questions:
+            write_atomically(path, "".join(json.dumps(q.row(), ensure_ascii=False) + "\n" for q in questions))
+
+
+def fingerprint_questions(splits: Splits) -> str:
+    """Identify questions by their content and split, wherever they are stored."""
+    return digest({split: [question.row() for question in splits[split]] for split in splits})
+
+
+def _parse_file(path: Path) -> list[Question]:
+    questions = [parse_row(row, source) for source, row in _json_rows(path)]
+    if not questions:
+        raise OutriderError(f"{path} has no questions")
+    return questions
+
+
+def _json_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    try:
+        # Read as text, every kind of line end is "\n". `splitlines` would also break at U+2028 in a quote.
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except OSError as error:
+        raise OutriderError(f"cannot read the questions in {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise OutriderError(f"{path} is not UTF-8 text: save it as JSON Lines in UTF-8") from None
+    for number, line in enumerate(lines, start=1):
+        if not line.strip():
+            continue
+        source = f"{path}, row {number}"
+        try:
+            row = json.loads(line, strict=False)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "too large")
+            raise OutriderError(f"{source}: not JSON ({cause}): write one object on each line") from None
+        if not isinstance(row, dict):
+            raise OutriderError(f"{source}: not a JSON object: write one object on each line")
+        yield source, row
+
+
+class _Ids:
+    """Keeps ids unique. A missing one comes from the question, so it survives edits to other rows."""
+
+    def __init__(self) -> None:
+        self._sources: dict[str, str] = {}
+        self._repeats: Counter[str] = Counter()
+
+    def assign(self, questions: Iterable[Question]) -> list[Question]:
+        return [self._named(question) for question in questions]
+
+    def _named(self, question: Question) -> Question:
+        if not question.id:
+            id = digest(question.question, question.documents)[:10]
+            self._repeats[id] += 1
+            question = replace(question, id=id if self._repeats[id] == 1 else f"{id}-{self._repeats[id]}")
+        if earlier := self._sources.get(question.id):
+            raise OutriderError(f"{question.source}: duplicate id {question.id!r}, first used in {earlier}")
+        self._sources[question.id] = question.source
+        return question

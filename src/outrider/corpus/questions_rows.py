@@ -1,0 +1,127 @@
+"""One row of a question file, checked and with its kind inferred, whatever the file's format."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from difflib import get_close_matches
+from typing import Any
+
+from outrider.core.errors import OutriderError, suggest
+from outrider.corpus.questions_values import FINDERS, find_amounts, find_dates, parse_yes_no, without
+
+KINDS = ("text", "date", "duration", "number", "yesno", "passage", "absent", "judged")
+_COLUMNS = ("id", "question", "kind", "answer", "document", "evidence", "topic")
+_EXAMPLES = {"date": "2024-03-31", "duration": "30 days", "number": "1,250.5", "yesno": "yes or no"}
+_LONGEST_NAME = 8
+"""An answer of more words is prose."""
+
+
+@dataclass(frozen=True)
+class Question:
+    """A question and its labels. `source` names the file and row, for messages."""
+
+    id: str
+    question: str
+    kind: str
+    answer: str = ""
+    documents: tuple[str, ...] = ()
+    evidence: tuple[str, ...] = ()
+    topic: str | None = None
+    source: str = field(default="", compare=False)
+
+    def row(self) -> dict[str, Any]:
+        """Return the row that reads back as this question."""
+        document = self.documents[0] if len(self.documents) == 1 else list(self.documents)
+        cells = (self.id, self.question, self.kind, self.answer, document, list(self.evidence), self.topic)
+        return {column: cell for column, cell in zip(_COLUMNS, cells, strict=True) if cell}
+
+
+def parse_row(row: Mapping[str, Any], source: str) -> Question:
+    """Check a row's cells. The id is left empty if the row has none."""
+    try:
+        return _parse(row, source)
+    except ValueError as error:
+        raise OutriderError(f"{source}: {error}") from None
+
+
+def infer_kind(answer: str, *, has_document: bool) -> str:
+    """Choose the kind of a row that states none."""
+    if not answer:
+        return "passage" if has_document else "absent"
+    if answer.lower().rstrip(".") in ("yes", "no", "true", "false"):
+        return "yesno"
+    # Leading zeros mark a code, such as a postcode, in which they matter.
+    if not re.fullmatch(r"0\d+", answer):
+        for kind, find in FINDERS.items():
+            found = find(answer)
+            if len({mention.value for mention in found}) == 1 and not without(answer, found).strip(" .()"):
+                return kind
+    words = answer.split()
+    is_sentence = len(words) > 4 and words[-1].islower() and answer.endswith((".", "!"))
+    return "judged" if is_sentence or len(words) > _LONGEST_NAME else "text"
+
+
+def _parse(row: Mapping[str, Any], source: str) -> Question:
+    cells: dict[str, Any] = {}
+    for key, cell in row.items():
+        column = key.strip().lower()
+        column = "document" if column == "documents" else column
+        if column in cells and column in _COLUMNS:
+            raise ValueError(f"{column!r} is given twice: keep one")
+        cells[column] = cell
+    question, answer, kind = (_text(cells.get(column), column) for column in ("question", "answer", "kind"))
+    documents, evidence = (_texts(cells.get(column), column) for column in ("document", "evidence"))
+    answer = " ".join(answer.split())
+    if not question:
+        raise ValueError("it has no 'question'")
+    if not kind and "answer" not in cells and (close := get_close_matches("answer", cells, 1, 0.75)):
+        raise ValueError(f"it has {close[0]!r} but no 'answer': rename that field")
+    kind = re.sub(r"[ /_-]", "", kind.lower()) or infer_kind(answer, has_document=bool(documents))
+    if kind not in KINDS:
+        raise ValueError(f"unknown kind {kind!r}: {suggest(kind, KINDS)}")
+    if evidence and not documents:
+        raise ValueError("it has 'evidence' but no 'document': name the file that the quote is from")
+    if kind == "passage" and not documents:
+        raise ValueError("kind 'passage' needs a 'document'")
+    _check_answer(answer, kind)
+    id, topic = (_text(cells.get(column), column) for column in ("id", "topic"))
+    return Question(id, question, kind, answer, documents, evidence, topic or None, source)
+
+
+def _check_answer(answer: str, kind: str) -> None:
+    if kind in ("passage", "absent"):
+        return
+    if not answer:
+        raise ValueError(f"kind {kind!r} needs an 'answer'")
+    readable = kind != "yesno" or parse_yes_no(answer) is not None
+    if kind in FINDERS:
+        found = FINDERS[kind](answer)
+        readable = len({mention.value for mention in found}) == 1 and not find_amounts(without(answer, found))
+    if not readable:
+        raise ValueError(
+            f"the answer {answer[:60]!r} is not one {kind}: write it like {_EXAMPLES[kind]}, or use kind 'text'"
+        )
+    if kind == "date" and len(readings := find_dates(answer)[0].value) > 1:
+        raise ValueError(f"the date {answer!r} is ambiguous: write {' or '.join(map(str, sorted(readings)))}")
+
+
+def _text(cell: object, column: str) -> str:
+    match cell:
+        case None:
+            return ""
+        case bool():
+            return "yes" if cell else "no"
+        case str():
+            # JSON can spell a lone surrogate, which no file or tokenizer takes.
+            return cell.encode(errors="replace").decode().strip()
+        case float() if cell != cell:
+            return ""  # NaN is how pandas writes an empty cell.
+        case int() | float():
+            return format(Decimal(str(cell)), "f").removesuffix(".0")
+    raise ValueError(f"{column!r} must be text, not a {type(cell).__name__}")
+
+
+def _texts(cell: object, column: str) -> tuple[str, ...]:
+    texts = (_text(item, column) for item in (cell if isinstance(cell, list) else [cell]))
+    return tuple(dict.fromkeys(filter(None, texts)))

@@ -1,0 +1,168 @@
+"""The environment: its options, its three tools, and how its parts join."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
+
+from pydantic import Field, FiniteFloat
+
+from outrider import Environment, Episode, OutriderError, Reward, Script, Task, Tool, ToolError, tool
+from outrider.corpus import Hit, Index, Passage, UnknownIdError, build_index
+from outrider.corpus.evidence import EvidenceLocator
+from outrider.corpus.questions import write_splits
+from outrider.envs.search.answers import ANSWER_PREFIX
+from outrider.envs.search.demonstration import Demonstrator
+from outrider.envs.search.question_set import QuestionSet, question_of
+from outrider.envs.search.results import Trail, show_hits, show_section
+from outrider.envs.search.reward import Bands, reward_for
+from outrider.envs.search.sample import write_sample
+
+Count = Annotated[int, Field(gt=0)]
+Credit = Annotated[FiniteFloat, Field(ge=0)]
+
+
+class Search(Environment):
+    """Answer a question from an index of documents, and cite the passage that holds the evidence."""
+
+    index: Path | None = None
+    questions: Path | None = None
+    hits: Count = 3
+    snippet_chars: Count = 200
+    preview_chars: Count = 100
+    """The snippets of a search of all documents, which mostly serves to choose one."""
+    read_chars: Count = 1500
+
+    success_reward: FiniteFloat = 1.0
+    abstain_reward: FiniteFloat = -0.9
+    """The paper has 0, where a weak model learns to abstain always: that is far easier than to search."""
+    wrong_reward: FiniteFloat = -1.0
+    bad_call_reward: FiniteFloat = -2.0
+    progress_credit: Credit = 0.1
+    success_bonus: Credit = 0.1
+
+    instructions = 'Search, then reply only "Answer: short answer [passage id]" or "I don\'t know".'
+    max_turns = 6
+    max_reply_tokens = 64
+    answer_prefix = ANSWER_PREFIX
+
+    def __init__(self) -> None:
+        self._trail = Trail()
+        self._bands = Bands(
+            success=self.success_reward,
+            abstained=self.abstain_reward,
+            wrong=self.wrong_reward,
+            bad_call=self.bad_call_reward,
+            progress_credit=self.progress_credit,
+            success_bonus=self.success_bonus,
+        )
+        if self._bands.best_failure >= self.success_reward:
+            raise OutriderError(
+                f"a failure could earn {self._bands.best_failure:g}, as much as a success: raise success_reward"
+            )
+        if self.questions and not self.index:
+            raise OutriderError("search has questions but no index: add -o index=INDEX")
+
+    def open_resources(self) -> None:
+        with ExitStack() as resources:
+            index, questions = self.index, self.questions
+            if index is None:
+                folder = Path(resources.enter_context(TemporaryDirectory(prefix="outrider-sample-")))
+                documents, questions = write_sample(folder)
+                build_index([documents], index := folder / "index", semantic=False)
+            self._index = Index(index)
+            resources.callback(self._index.close)
+            self._locator = EvidenceLocator(self._index)
+            self._questions = QuestionSet(questions, self._locator) if questions else None
+            self._demonstrator = Demonstrator(
+                self._index, self._locator, lambda: self._question_set().of_split("train")
+            )
+            self._resources = resources.pop_all()
+
+    def close_resources(self) -> None:
+        if hasattr(self, "_resources"):
+            self._resources.close()
+
+    def tasks(self, split: str) -> Iterator[Task]:
+        questions = self._question_set()
+        return map(questions.task, questions.of_split(split))
+
+    def prepare_training(self, folder: Path) -> Mapping[str, Any]:
+        if self.index is None:
+            return {}
+        write_splits(folder / "questions", self._question_set().for_training())
+        return {"questions": folder / "questions"}
+
+    def fingerprints(self) -> Mapping[str, str]:
+        questions = {"questions": self._questions.fingerprint()} if self._questions else {}
+        return {"index": self._index.fingerprint, **questions}
+
+    def list_tools(self) -> Sequence[Tool]:
+        return [t for t in super().list_tools() if t.name != "semantic_search" or self._index.has_vectors]
+
+    @tool
+    def keyword_search(self, query: str, within: str | None = None) -> str:
+        """Search by words, optionally within an id like d7."""
+        return self._search(self._index.keyword_search, query, within)
+
+    @tool
+    def semantic_search(self, query: str, within: str | None = None) -> str:
+        """Search by meaning."""
+        return self._search(self._index.semantic_search, query, within)
+
+    @tool
+    def read(self, id: str) -> str:
+        """Read in full."""
+        text, shown = show_section(id := _bare_id(id), self._passages(id), self.read_chars)
+        self._trail.reads += 1
+        self._trail.shown.update(shown)
+        self._trail.read.update(shown)
+        return text
+
+    def score(self, episode: Episode) -> Reward:
+        question = question_of(self.task)
+        evidence = self._locator.locate(question)
+        return reward_for(episode, question, evidence, self._trail, self._bands, self.max_turns)
+
+    def demonstrate(self) -> Script:
+        return self._demonstrator.solve(question_of(self.task))
+
+    def retrieve_once(self, task: Task) -> list[bool] | None:
+        """Search once with the whole question, and say whether each of the top three passages holds evidence.
+
+        Returns None if the task has no evidence to find: it names no document, or its kind is `absent`.
+        """
+        question = question_of(task)
+        if not question.documents or question.kind == "absent":
+            return None
+        passages = {id for evidence in self._locator.locate(question) for id in evidence.passages}
+        found = [hit.id in passages for hit in self._index.keyword_search(question.question, k=3)]
+        return found + [False] * (3 - len(found))
+
+    def _search(self, search: Callable[..., list[Hit]], query: str, within: str | None) -> str:
+        if within := _bare_id(within or "") or None:
+            self._passages(within)
+        chars = self.snippet_chars if within else self.preview_chars
+        hits = search(query, within=within, k=self.hits, snippet_chars=chars)
+        self._trail.searches += 1
+        self._trail.shown.update(hit.id for hit in hits)
+        return show_hits(hits, with_names=not within)
+
+    def _passages(self, id: str) -> list[Passage]:
+        try:
+            passages = self._index.passages(id)
+        except UnknownIdError:
+            self._trail.unknown_ids += 1
+            raise ToolError(f"unknown id {id[:40]!r}: use one that a search has shown") from None
+        self._trail.known_ids += 1
+        return passages
+
+    def _question_set(self) -> QuestionSet:
+        if self._questions is None:
+            raise OutriderError("search has an index but no questions: add -o questions=FILE or a folder")
+        return self._questions
+
+
+def _bare_id(id: str) -> str:
+    return id.strip("[]():'\" \t\n").lower()

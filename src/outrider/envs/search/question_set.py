@@ -1,0 +1,92 @@
+"""The questions that an environment serves, checked against its index."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from outrider import OutriderError, Task
+from outrider.corpus.evidence import EvidenceLocator
+from outrider.corpus.questions import (
+    SPLITS,
+    Question,
+    fingerprint_questions,
+    read_questions,
+    read_splits,
+    split_by_document,
+)
+
+logger = logging.getLogger(__name__)
+
+
+class QuestionSet:
+    """A folder of splits, or one file, which serves whole for any split."""
+
+    def __init__(self, path: Path, locator: EvidenceLocator) -> None:
+        self._path = path
+        self._locator = locator
+        self._splits = read_splits(path) if path.is_dir() else {}
+        self._all = [q for split in self._splits.values() for q in split] or read_questions(path)
+        for question in self._all:
+            if question.kind == "judged" and not question.documents:
+                raise OutriderError(
+                    f"{question.source}: a prose answer is graded by its citation: name its 'document', "
+                    "or set 'kind' to text"
+                )
+        locator.check(self._all)
+        self._warn_of_shared_documents()
+
+    def of_split(self, split: str) -> list[Question]:
+        if not self._splits:
+            return self._all
+        if split not in self._splits:
+            raise OutriderError(f"{self._path} has no {split}.jsonl: it has {', '.join(self._splits)}")
+        return self._splits[split]
+
+    def for_training(self) -> dict[str, list[Question]]:
+        """Return the folder's splits, or the single file split by document."""
+        if self._splits:
+            self.of_split("train")
+            return self._splits
+        try:
+            return split_by_document(self._all, self._paths)
+        except OutriderError as error:
+            raise OutriderError(f"{self._path}: {error}") from None
+
+    def fingerprint(self) -> str:
+        """Give a single file the same value as the splits that training makes of it."""
+        with suppress(OutriderError):
+            return fingerprint_questions(self._splits or self.for_training())
+        return fingerprint_questions({"all": self._all})
+
+    def task(self, question: Question) -> Task:
+        """Labels stay names and quotes, so the task is the same however the index splits its text."""
+        labels = {
+            "kind": question.kind,
+            "answer": question.answer,
+            "documents": list(question.documents),
+            "evidence": list(question.evidence),
+        }
+        cluster = min(self._paths(question), default=None)
+        return Task(
+            id=question.id, prompt=question.question, hidden=labels, topic=question.topic, cluster=cluster
+        )
+
+    def _paths(self, question: Question) -> list[str]:
+        return [str(evidence.document.path) for evidence in self._locator.locate(question)]
+
+    def _warn_of_shared_documents(self) -> None:
+        paths = {split: {p for q in self._splits.get(split, ()) for p in self._paths(q)} for split in SPLITS}
+        if shared := paths["train"] & paths["test"]:
+            logger.warning(
+                "%s: train and test both ask about %s (%d such documents), so test is not fully held out",
+                *(self._path, min(shared), len(shared)),
+            )
+
+
+def question_of(task: Task) -> Question:
+    """Recover a task's question. One without labels, as `ask` makes, has no document and no answer."""
+    prompt = task.prompt if isinstance(task.prompt, str) else task.prompt[-1].content
+    labels = task.hidden
+    documents, evidence = (tuple(labels.get(key, ())) for key in ("documents", "evidence"))
+    kind, answer = labels.get("kind", "text"), labels.get("answer", "")
+    return Question(task.id, prompt, kind, answer, documents, evidence, task.topic, f"task {task.id}")

@@ -1,0 +1,70 @@
+"""What the tools show: one line for each passage, beginning with its id. No document can forge such a line."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePath
+
+from outrider.corpus import Hit, Passage
+from outrider.envs.search.answers import CITATION
+
+NO_HITS = "No results."
+_NAME_CHARS = 40
+_LISTED_PARTS = 20
+
+
+@dataclass
+class Trail:
+    """What one episode's tools have done. `shown` and `read` hold passage ids."""
+
+    shown: set[str] = field(default_factory=set)
+    read: set[str] = field(default_factory=set)
+    searches: int = 0
+    reads: int = 0
+    known_ids: int = 0
+    unknown_ids: int = 0
+
+
+def document_of(id: str) -> str:
+    return id.partition(":")[0]
+
+
+def show_hits(hits: Sequence[Hit], *, with_names: bool) -> str:
+    """List hits. A document's name costs many tokens, so only its first hit has it."""
+    lines = []
+    named = set()
+    for hit in hits:
+        name = ""
+        if with_names and document_of(hit.id) not in named:
+            named.add(document_of(hit.id))
+            name = f"({PurePath(hit.document).stem[:_NAME_CHARS]}) "
+        lines.append(_line(hit.id, name + hit.snippet))
+    return "\n".join(lines) or NO_HITS
+
+
+def show_section(id: str, passages: Sequence[Passage], limit: int) -> tuple[str, list[str]]:
+    """Show whole passages up to `limit` characters, then the parts that are left. Return the ids shown too."""
+    lines: list[str] = []
+    room = limit
+    for passage in passages:
+        room -= len(line := _line(passage.id, passage.text))
+        if lines and room < 0:
+            break
+        lines.append(line)
+    shown, rest = passages[: len(lines)], passages[len(lines) :]
+    depth = id.count(":") + 2
+    if parts := list(dict.fromkeys(":".join(passage.id.split(":")[:depth]) for passage in rest)):
+        if len(parts) > _LISTED_PARTS:
+            parts[_LISTED_PARTS - 1 : -1] = ["..."]
+        lines.append(f"More in: {' '.join(parts)}")
+    return "\n".join(lines) or "It is empty.", [passage.id for passage in shown]
+
+
+def parse_lines(result: str) -> dict[str, str]:
+    """Read a tool's result back, as the text shown for each id, in order."""
+    return dict(re.findall(r"^\[(\S+)\] (.*)", result, re.MULTILINE))
+
+
+def _line(id: str, text: str) -> str:
+    text = CITATION.sub(lambda forged: f"({forged[0][1:-1]})", " ".join(text.split()))
+    return f"[{id}] {text}"

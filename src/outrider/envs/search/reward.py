@@ -1,0 +1,93 @@
+"""The reward: the bands of Kalyan and Andrews, with terms inside each band that follow ART-E's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from outrider import Episode, Reward
+from outrider.corpus.evidence import Evidence
+from outrider.corpus.questions import Question
+from outrider.envs.search.answers import parse_answer
+from outrider.envs.search.grading import is_right
+from outrider.envs.search.results import Trail, document_of
+
+
+@dataclass(frozen=True)
+class Bands:
+    """Where each band starts, and the size of a term inside the failing bands and the successful one."""
+
+    success: float
+    abstained: float
+    wrong: float
+    bad_call: float
+    progress_credit: float
+    success_bonus: float
+
+    @property
+    def best_failure(self) -> float:
+        return max(self.abstained, self.wrong, self.bad_call) + 4 * self.progress_credit
+
+
+def reward_for(
+    episode: Episode, question: Question, evidence: Sequence[Evidence], trail: Trail, bands: Bands, turns: int
+) -> Reward:
+    """Score an episode that had `turns` turns. Of its text, only the final answer is read."""
+    answer = parse_answer(episode.answer)
+    # A reference such as "unknown" is an answer like any other.
+    is_reference = answer.text.lower().strip(".") == question.answer.lower().strip(".")
+    abstained = answer.abstained and not (is_reference and question.kind == "text")
+    attempted = bool(answer.text or answer.citations) and not abstained
+    needed = () if question.kind == "absent" else evidence
+    # Later citations never count, so citing everything buys nothing.
+    counted = answer.citations[: len(needed)]
+    progress = {
+        "found_document": all(e.document.id in map(document_of, trail.shown) for e in needed),
+        "evidence_shown": all(e.passages & trail.shown for e in needed),
+        "evidence_cited": attempted and all(e.passages.intersection(counted) for e in needed),
+    }
+    if question.kind == "absent":
+        right = success = abstained
+    else:
+        right = attempted and is_right(question, answer.text)
+        success = right and progress["evidence_cited"]
+
+    if success:
+        terms = {
+            "few_citations": len(needed) / len(answer.citations) if needed else 1.0,
+            "few_turns": max(0.0, 1 - episode.turns / turns),
+            "no_bad_calls": not episode.bad_calls,
+        }
+        parts = {"band": bands.success} | {name: bands.success_bonus * term for name, term in terms.items()}
+    else:
+        band = bands.bad_call if episode.bad_calls else bands.abstained if abstained else bands.wrong
+        earned = {name: bool(needed) and done for name, done in progress.items()}
+        earned["valid_ids"] = trail.known_ids > 0 and not trail.unknown_ids
+        parts = {"band": band} | {name: bands.progress_credit * done for name, done in earned.items()}
+
+    metrics: dict[str, float] = {
+        "attempted_answer": attempted,
+        "abstained": abstained,
+        "out_of_turns": episode.stop == "turn_limit",
+        "bad_call": episode.bad_calls > 0,
+        "unknown_id": trail.unknown_ids > 0,
+        "searches": trail.searches,
+        "reads": trail.reads,
+        "citations": len(answer.citations),
+    }
+    if needed:
+        metrics |= progress
+        metrics["evidence_read"] = all(e.passages & trail.read for e in needed)
+    elif question.kind != "absent":
+        metrics["success_without_document"] = success
+    if question.kind == "judged":
+        metrics["success_on_citation_alone"] = success
+    elif question.kind != "passage":
+        metrics["answer_correct"] = right
+    # Every term is always present, so that the means of the parts add up to the mean reward.
+    parts = dict.fromkeys(_TERMS, 0.0) | parts
+    return Reward(value=sum(parts.values()), success=success, parts=parts, metrics=metrics)
+
+
+_TERMS = (
+    *("band", "few_citations", "few_turns", "no_bad_calls"),
+    *("found_document", "evidence_shown", "evidence_cited", "valid_ids"),
+)

@@ -1,0 +1,97 @@
+"""Generate fictional contracts with questions, so that the environment and the demo need no files.
+
+Questions name the parties and clauses do not, so one search rarely reaches the evidence.
+"""
+
+from calendar import month_name
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import date, timedelta
+from itertools import product
+from pathlib import Path
+from random import Random
+
+from outrider.corpus.questions import Question, write_splits
+from outrider.envs.search import sample_clauses as text
+from outrider.envs.search.sample_clauses import Clause
+from outrider.storage import write_atomically
+
+_SIZES = {"train": (50, 6), "dev": (8, 4), "test": (16, 4)}
+"""The contracts of each split, and the questions about each contract."""
+_OPTIONAL_TOPIC = "insurance"
+"""Some contracts lack this clause, so the right reply to a question about it is to abstain."""
+
+
+def write_sample(folder: Path, seed: int = 0) -> tuple[Path, Path]:
+    """Write `documents` and `questions` under a folder, and return those two folders."""
+    random = Random(seed)
+    names = ["".join(parts) for parts in product(text.NAME_STARTS, text.NAME_ENDS)]
+    random.shuffle(names)
+    companies = (f"{name} {random.choice(text.TRADES)} {random.choice(text.FORMS)}" for name in names)
+    files: dict[str, str] = {}
+    splits: dict[str, list[Question]] = {}
+    for split, (contracts, asked) in _SIZES.items():
+        questions: list[Question] = []
+        for parties in _pairs(random, companies, contracts):
+            name, files[name], candidates = _contract(random, parties)
+            questions += random.sample(candidates, asked)
+        splits[split] = [replace(q, id=f"{split}-{n}") for n, q in enumerate(questions, start=1)]
+    write_splits(folder / "questions", splits)
+    for name, content in files.items():
+        write_atomically(folder / "documents" / name, content)
+    return folder / "documents", folder / "questions"
+
+
+def _pairs(random: Random, companies: Iterator[str], count: int) -> Iterator[tuple[str, str]]:
+    """Some providers have several contracts, so one name does not always identify a document."""
+    provider = next(companies)
+    for _ in range(count):
+        yield provider, next(companies)
+        if random.random() > 0.25:
+            provider = next(companies)
+
+
+def _contract(random: Random, parties: tuple[str, str]) -> tuple[str, str, list[Question]]:
+    title, a, b, subject = random.choice(text.DEALS)
+    is_markdown = random.random() < 0.5
+    name = "-".join(party.split()[0].lower() for party in parties) + (".md" if is_markdown else ".txt")
+    signed = date(2015, 1, 1) + timedelta(days=random.randrange(3600))
+    clauses = [(heading, list(text.UNASKED[heading])) for heading in random.sample(list(text.UNASKED), 5)]
+    questions = []
+    for clause in text.ASKED:
+        value, answer = _value(random, clause, signed)
+        evidence = random.choice(clause.phrasings).format(a=a, b=b, value=value)
+        contract = f"the {title} {random.choice(['between', 'of'])} {' and '.join(random.sample(parties, 2))}"
+        wording = random.choice(clause.wordings).format(contract=contract)
+        if clause.topic == _OPTIONAL_TOPIC and random.random() < 0.25:
+            questions.append(Question("", wording, "absent", "", (name,), (), clause.topic))
+            continue
+        sentences = random.sample(clause.asides, 2)
+        sentences.insert(random.choice([0, 0, 1]), evidence)
+        clauses.append((random.choice(clause.headings), sentences))
+        questions.append(Question("", wording, clause.kind, answer, (name,), (evidence,), clause.topic))
+    random.shuffle(clauses)
+
+    blocks = [
+        f"# {title}" if is_markdown else title.upper(),
+        f"{parties[0]} (the {a}) and {parties[1]} (the {b}) signed this {title} on {_spell(random, signed)}. "
+        f"The {a} will provide {subject} to the {b} on the terms below.",
+    ]
+    for number, (heading, sentences) in enumerate(clauses, start=1):
+        blocks.append(f"## {number}. {heading}" if is_markdown else f"{number}. {heading.upper()}")
+        blocks.append(" ".join(sentences).format(a=a, b=b))
+    return name, "\n\n".join(blocks) + "\n", questions
+
+
+def _value(random: Random, clause: Clause, signed: date) -> tuple[str, str]:
+    """Return a value as the contract spells it, and as the question file does."""
+    if clause.kind == "date":
+        start = signed + timedelta(days=random.randrange(7, 90))
+        return _spell(random, start), start.isoformat()
+    value = random.choice(clause.values)
+    return value, ("yes" if value == "may" else "no") if clause.kind == "yesno" else value
+
+
+def _spell(random: Random, day: date) -> str:
+    month = month_name[day.month]
+    return random.choice([f"{month} {day.day}, {day.year}", f"{day.day} {month} {day.year}"])
