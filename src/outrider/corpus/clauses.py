@@ -73,7 +73,8 @@ def _heads_line(text: str, start: int, end: int) -> bool:
 def _could_open(word_before: str, gap: str, label: str, named: bool) -> bool:
     """Tell a clause's own number from a reference to it, by the word before."""
     if _REFERRING_WORD.fullmatch(word_before.lstrip("([")):
-        return gap == "\n" and not named and word_before.isupper()
+        # A heading may end in `Rules` or `Schedule`. Hardly any ends in `Section`.
+        return gap == "\n" and not word_before.lower().startswith(("sec", "clause", "para", "art", "§"))
     if gap == "\n" or word_before.rstrip("\"”’')")[-1:] in (".", ":", ";", "]", "。"):
         return True
     if word_before.islower() or word_before.endswith(","):
@@ -96,7 +97,8 @@ def _counted(candidates: list[Clause]) -> list[Clause]:
         if clause.start - counts[at][-1].start < _LONGEST_INNER_LIST:
             # What came between two neighbours was a list inside the first, or stray figures.
             del counts[at + 1 :]
-        counts.append([*counts.pop(at), clause])
+        counts.append(counts.pop(at))
+        counts[-1].append(clause)
     return [clause for count in counts for clause in count if len(count) > 1 or clause.stands_alone]
 
 

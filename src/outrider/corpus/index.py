@@ -83,14 +83,14 @@ class Index:
     ) -> list[Hit]:
         """Rank passages by BM25. Over the whole corpus, their documents' names and openings count too."""
         self._scope(within)
-        weights = self._term_weights(query)
-        if not weights or k < 1:
+        rarities = self._rarities(query, within)
+        if not rarities or k < 1:
             return []
         if within is None:
-            ranked = rank_corpus(self._keywords, self._store, list(weights), k)
+            ranked = rank_corpus(self._keywords, self._store, rarities, k)
         else:
-            ranked = self._keywords.passages(list(weights), k, within)
-        return self._hits(ranked, weights, snippet_chars)
+            ranked = self._keywords.passages(rarities, within, k)
+        return self._hits(ranked, rarities, snippet_chars)
 
     def semantic_search(
         self, query: str, *, within: str | None = None, k: int = 3, snippet_chars: int = 200
@@ -104,20 +104,22 @@ class Index:
         if not query.strip() or k < 1:
             return []
         ranked = nearest(self._vectors, analyser.normalise(query), scope, k)
-        return self._hits(ranked, self._term_weights(query), snippet_chars)
+        return self._hits(ranked, self._rarities(query, within), snippet_chars)
 
     def _scope(self, within: str | None) -> range:
         return range(self.passage_count) if within is None else self._store.positions(within)
 
-    def _term_weights(self, query: str) -> dict[str, float]:
+    def _rarities(self, query: str, within: str | None) -> dict[str, float]:
+        """Weigh the query's terms. A party's name is rare in the corpus, but not in its own contract."""
+        document = within.partition(":")[0] if within else None
         terms = sorted(list(dict.fromkeys(analyser.terms(query)))[:MAX_QUERY_TERMS])
-        return {term: self._keywords.rarity(term) for term in terms}
+        return {term: self._keywords.rarity(term, document) for term in terms}
 
-    def _hits(self, ranked: list[Scored], weights: dict[str, float], snippet_chars: int) -> list[Hit]:
+    def _hits(self, ranked: list[Scored], rarities: dict[str, float], snippet_chars: int) -> list[Hit]:
         hits = []
         for position, score in ranked:
             passage = self._store.passage_at(position)
-            snippet = choose_snippet(passage.text, weights, snippet_chars)
+            snippet = choose_snippet(passage.text, rarities, snippet_chars)
             hits.append(Hit(passage.id, self._store.record_at(position).name, snippet, score))
         return hits
 

@@ -16,8 +16,8 @@ from outrider.corpus.store import Passage, Record
 Scored = tuple[int, float]
 """A passage's position, and its score."""
 
-PASSAGE_WEIGHTS = {"text": 1.0, "section": 0.5}
-DOCUMENT_WEIGHTS = {"name": 0.5, "opening": 1.0, "text": 2.0}
+_PASSAGE_WEIGHTS = {"text": 1.0, "section": 0.5}
+_DOCUMENT_WEIGHTS = {"name": 0.5, "opening": 1.0, "text": 2.0}
 _OPENING_CHARACTERS = 1500
 _WRITER_BYTES = 64_000_000
 _CASE_CHANGE = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=\d)")
@@ -26,8 +26,8 @@ _CASE_CHANGE = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=\d)")
 def write_keywords(folder: Path, contents: Iterable[tuple[Record, list[Passage]]]) -> None:
     try:
         with (
-            _writer(folder / "passages", PASSAGE_WEIGHTS) as passage_writer,
-            _writer(folder / "documents", DOCUMENT_WEIGHTS) as document_writer,
+            _writer(folder / "passages", _PASSAGE_WEIGHTS) as passage_writer,
+            _writer(folder / "documents", _DOCUMENT_WEIGHTS) as document_writer,
         ):
             for record, passages in contents:
                 for position, passage in zip(record.positions, passages, strict=True):
@@ -49,28 +49,35 @@ def write_keywords(folder: Path, contents: Iterable[tuple[Record, list[Passage]]
 
 class Keywords:
     def __init__(self, folder: Path) -> None:
-        self._passages = _Table(folder / "passages", PASSAGE_WEIGHTS)
-        self._documents = _Table(folder / "documents", DOCUMENT_WEIGHTS)
+        self._passages = _Table(folder / "passages", _PASSAGE_WEIGHTS)
+        self._documents = _Table(folder / "documents", _DOCUMENT_WEIGHTS)
 
     def frequency(self, term: str) -> int:
         return self._passages.searcher.doc_freq("text", term)
 
-    def rarity(self, term: str) -> float:
-        """BM25's inverse document frequency."""
-        count = self.frequency(term)
-        return log(1 + (self._passages.searcher.num_docs - count + 0.5) / (count + 0.5))
+    def rarity(self, term: str, within: str | None = None) -> float:
+        """BM25's inverse frequency, among all passages or among those under an id."""
+        searcher, schema = self._passages.searcher, self._passages.schema
+        if within is None:
+            total, count = searcher.num_docs, self.frequency(term)
+        else:
+            total = searcher.doc_freq("under", within)
+            holding = self._under(within, Query.term_query(schema, "text", term, "basic"))
+            count = searcher.search(holding, 1).count  # type: ignore[attr-defined]
+        return log(1 + (total - count + 0.5) / (count + 0.5))
 
-    def passages(self, terms: list[str], limit: int, within: str | None = None) -> list[Scored]:
-        table = self._passages
-        query = table.any_of(terms)
-        if within:
-            scope = Query.const_score_query(Query.term_query(table.schema, "under", within, "basic"), 0)
-            query = Query.boolean_query([(Occur.Must, scope), (Occur.Must, query)])
-        return table.best(query, limit)
+    def passages(self, rarities: Mapping[str, float], within: str, limit: int) -> list[Scored]:
+        """Rank the passages under an id, with the given rarity for each term in place of the corpus's."""
+        boosts = {term: rarity / self.rarity(term) for term, rarity in rarities.items()}
+        return self._passages.best(self._under(within, self._passages.any_of(boosts)), limit)
 
-    def documents(self, terms: list[str], limit: int) -> list[Scored]:
+    def documents(self, terms: Iterable[str], limit: int) -> list[Scored]:
         """Rank documents, each known by the position of its first passage."""
-        return self._documents.best(self._documents.any_of(terms), limit)
+        return self._documents.best(self._documents.any_of(dict.fromkeys(terms, 1.0)), limit)
+
+    def _under(self, id: str, query: Query) -> Query:
+        scope = Query.const_score_query(Query.term_query(self._passages.schema, "under", id, "basic"), 0)
+        return Query.boolean_query([(Occur.Must, scope), (Occur.Must, query)])
 
 
 class _Table:
@@ -82,15 +89,14 @@ class _Table:
             raise OutriderError(f"can't open {folder} ({error}): index into a new folder") from None
         self.schema, self.searcher, self._weights = index.schema, index.searcher(), weights
 
-    def any_of(self, terms: list[str]) -> Query:
+    def any_of(self, boosts: Mapping[str, float]) -> Query:
         """Build the query from terms. With no parser, nothing in a query is syntax."""
-        return Query.boolean_query(
-            [
-                (Occur.Should, Query.boost_query(Query.term_query(self.schema, field, term, "freq"), weight))
-                for term in terms
-                for field, weight in self._weights.items()
-            ]
-        )
+        matches = [
+            Query.boost_query(Query.term_query(self.schema, field, term, "freq"), weight * boost)
+            for term, boost in boosts.items()
+            for field, weight in self._weights.items()
+        ]
+        return Query.boolean_query([(Occur.Should, match) for match in matches])
 
     def best(self, query: Query, limit: int) -> list[Scored]:
         """Break ties by position. Tantivy breaks them by segment, which differs between builds."""

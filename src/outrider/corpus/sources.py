@@ -56,7 +56,7 @@ def check_sources(paths: Sequence[Path | str]) -> None:
 
 
 def nothing_readable(path: Path | str, skipped: list[Skipped]) -> OutriderError:
-    cause = f"{skipped[0].path}: {skipped[0].reason}" if skipped else "it is empty"
+    cause = f"{skipped[0].path}: {skipped[0].reason}" if skipped else "it is empty, or outrider wrote it"
     return OutriderError(f"{path} has no readable document ({cause}): give text, Markdown or JSON Lines")
 
 

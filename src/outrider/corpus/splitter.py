@@ -19,16 +19,24 @@ _SHORTEST_CUT = 200
 _LONGEST_LEAD_IN = 200
 _FEWEST_LETTERS = 60
 _DEEPEST_ID = 3
+_LONGEST_CAPTION = 60
+_CLOSER = r"""["”’')]?"""
+_ITEM = r"(?=\(\w{1,4}\)\s|[a-zA-Z][.)]\s[A-Z])"
+# The end of a word that is unlikely to be an abbreviation.
+_FULL_WORD = r"""(?:[a-z]{3}|[A-Z]{4}|\d{4}|[\])"”]|[^\x00-\x7f])"""
 # Where to cut, and how many characters from the even length such a place is worth.
 _BORDERS = [
-    (re.compile(r"""[.!?;:]["”’')]?\n(?![a-z])"""), 900),
-    (re.compile(r"""\.["”’')]?\s(?=\(\w{1,4}\)\s)"""), 850),
-    (re.compile(r"""(?:[a-z\])]{3}|[A-Z]{4}|[\])"”]|\d{4}|[^\x00-\x7f])[.!?]["”’')]?\s(?![a-z\d])"""), 700),
-    (re.compile(r"[;:](?:\sand|\sor)?\s(?=\(\w{1,4}\)\s)"), 550),
-    (re.compile(r"[。！？]|;\s|\n(?![a-z])"), 400),
+    (re.compile(rf"(?:[.!?;:]{_CLOSER}|; and|; or)\n(?![a-z])"), 900),
+    (re.compile(rf"\.{_CLOSER}\s{_ITEM}"), 900),
+    (re.compile(rf"{_FULL_WORD}[.!?]{_CLOSER}\s(?![a-z\d])"), 700),
+    (re.compile(rf"[;:](?:\sand|\sor)?\s{_ITEM}"), 550),
+    (re.compile(r";\s(?!and\s|or\s)|\n(?![a-z])"), 400),
     (re.compile(r",\s"), 150),
     (re.compile(r"\s"), 0),
 ]
+_WORTH_AFTER_CAPTION = 160
+_WORTH_OF_A_CLAUSE = 500
+_ENDS_IN_CAPTION = re.compile(r"(?:\n|[.;:]\s\(?\w{1,4}[.)]\s)[^.\n]+[.:]?\s\Z")
 
 
 @dataclass(frozen=True)
@@ -89,11 +97,17 @@ def _merge_tiny(text: str, spans: list[Span]) -> list[Span]:
         before, after = merged[-1] if merged else None, joined[at + 1] if at + 1 < len(joined) else None
         if not is_tiny(span) or not (before or after):
             merged.append(span)
-        elif after and (not before or _shared([span, after]) > _shared([span, before])):
+        elif after and (not before or _belongs_with_next(text, before, span, after)):
             joined[at + 1] = replace(after, start=span.start)
         else:
             merged[-1] = replace(merged[-1], end=span.end)
     return merged
+
+
+def _belongs_with_next(text: str, before: Span, span: Span, after: Span) -> bool:
+    closeness = _shared([span, after]) - _shared([span, before])
+    # Between equals, what ends no sentence is a heading for what follows.
+    return closeness > 0 if closeness else not text[span.start : span.end].rstrip().endswith(".")
 
 
 def _shared(spans: Iterable[Span]) -> int:
@@ -108,17 +122,27 @@ def _cut(text: str, span: Span) -> Iterator[Span]:
     while (left := span.end - start) > _LONGEST_UNCUT:
         even = start + left // ceil(left / _USUAL_LENGTH)
         first, last = start + _SHORTEST_CUT, min(start + LONGEST_PASSAGE, span.end - _SHORTEST_CUT)
-        borders = [
-            (worth - abs(match.end() - even), worth, match.end())
-            for pattern, worth in _BORDERS
-            for match in pattern.finditer(text, first, last)
-        ]
-        _, worth, end = max(borders, default=(0, 0, even))
-        if left <= LONGEST_PASSAGE and worth < 500:
+        end, worth = max(
+            _borders(text, first, last),
+            key=lambda border: border[1] - abs(border[0] - even),
+            default=(even, 0),
+        )
+        if left <= LONGEST_PASSAGE and worth < _WORTH_OF_A_CLAUSE:
             break  # One long sentence reads better whole.
         yield replace(span, start=start, end=end)
         start = end
     yield replace(span, start=start)
+
+
+def _borders(text: str, first: int, last: int) -> Iterator[tuple[int, int]]:
+    """Yield each place where a cut could go, with its worth."""
+    for pattern, worth in _BORDERS:
+        for match in pattern.finditer(text, first, last):
+            end = match.end()
+            if worth > _WORTH_AFTER_CAPTION and _ENDS_IN_CAPTION.search(text, end - _LONGEST_CAPTION, end):
+                yield end, _WORTH_AFTER_CAPTION
+            else:
+                yield end, worth
 
 
 def _places(parts: list[Span], level: int, parent: tuple[int, ...]) -> Iterator[tuple[int, ...]]:

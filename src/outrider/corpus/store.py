@@ -22,7 +22,7 @@ CREATE TABLE documents (number INTEGER PRIMARY KEY, name, path, title, digest, f
 CREATE INDEX documents_by_position ON documents (first);
 CREATE TABLE passages (document, ordinal, id, text, section, page, PRIMARY KEY (document, ordinal));
 """
-_ID = re.compile(r"d([1-9][0-9]{0,11})(?::[0-9]+)*")
+_ID = re.compile(r"d([1-9][0-9]{0,11})(?::[0-9]{1,9}){0,9}")
 _DOCUMENTS = "SELECT number, name, path, title, digest, first, size FROM documents"
 _PASSAGES = "SELECT id, 'd' || document, text, section, page FROM passages"
 

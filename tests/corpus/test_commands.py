@@ -1,0 +1,40 @@
+import pytest
+from support.command import outrider, outrider_json, refusal
+from support.leases import write_leases
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("commands")
+    (write_leases(folder / "docs") / "blank.txt").touch()
+    report = outrider_json("index", "docs", "--out", "index", "--no-semantic", cwd=folder)
+    skipped = [{"path": "blank.txt", "reason": "it has no text"}]
+    assert report == {"documents": 3, "passages": 15, "skipped": skipped}
+    return folder
+
+
+def test_search_then_read(folder):
+    [hit] = outrider_json("search", "index", "crowns deposit", "--within", "d2", "-k", 1, cwd=folder)
+    assert (hit["id"], hit["document"]) == ("d2:2:2", "orchard.txt")
+    assert outrider_json("read", "index", hit["id"], cwd=folder) == {"id": hit["id"], "text": hit["snippet"]}
+
+
+def test_plain_output(folder):
+    assert outrider("index", "docs", "--out", "index", "--no-semantic", cwd=folder).stdout == (
+        "Skipped blank.txt: it has no text\nindex holds 3 documents in 15 passages.\n"
+    )
+    assert outrider("search", "index", "Iceland", cwd=folder).stdout.startswith("d3:4  studio.txt\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("index missing --out new", "missing does not exist"),
+        ("index docs --out docs", "docs is not empty"),
+        ("search docs rent", "not an outrider index"),
+        ("search index rent --semantic", "lacks vectors"),
+        ("read index d7", "no id 'd7'"),
+    ],
+)
+def test_mistakes_get_one_line(folder, arguments, cause):
+    assert cause in refusal(*arguments.split(), cwd=folder)
