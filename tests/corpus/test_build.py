@@ -99,6 +99,15 @@ def test_builds_agree_and_an_index_moves_without_its_sources(docs, out, tmp_path
     assert not any(str(tmp_path).encode() in data for _, data in snapshot(moved).values())
 
 
+def test_searching_writes_nothing_so_an_index_may_be_read_only(docs, out):
+    update(docs, out)
+    for lock in out.rglob("*.lock"):
+        lock.unlink()
+    before = sorted(out.rglob("*"))
+    assert Index(out).keyword_search("rent")
+    assert sorted(out.rglob("*")) == before
+
+
 def test_a_killed_update_leaves_the_old_index(docs, out):
     update(docs, out)
     (docs / "harbour.txt").write_text(lease("Quillon Ferries", "Chile"))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from math import log
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import tantivy
 from tantivy import Occur, Query
@@ -82,12 +83,18 @@ class Keywords:
 
 class _Table:
     def __init__(self, folder: Path, weights: Mapping[str, float]) -> None:
-        try:
-            index = tantivy.Index.open(str(folder))
-            index.config_reader("manual")
-        except ValueError as error:
-            raise OutriderError(f"can't open {folder} ({error}): index into a new folder") from None
-        self.schema, self.searcher, self._weights = index.schema, index.searcher(), weights
+        # Tantivy takes a lock file even to read. Opened through links, an index may be read-only, and
+        # the files stay mapped once the links are gone. A thread of tantivy's may put the lock back
+        # during the clean-up.
+        with TemporaryDirectory(prefix="outrider-", ignore_cleanup_errors=True) as links:
+            for file in folder.absolute().glob("[!.]*"):
+                Path(links, file.name).symlink_to(file)
+            try:
+                index = tantivy.Index.open(links)
+                index.config_reader("manual")
+            except ValueError as error:
+                raise OutriderError(f"{folder} is damaged ({error}): index into a new folder") from None
+            self.schema, self.searcher, self._weights = index.schema, index.searcher(), weights
 
     def any_of(self, boosts: Mapping[str, float]) -> Query:
         """Build the query from terms. With no parser, nothing in a query is syntax."""
