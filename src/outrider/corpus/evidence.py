@@ -26,7 +26,7 @@ class Evidence:
 
 
 def fold(text: str) -> str:
-    """Drop what copying changes: white space, letter case, Unicode form, and the style of quotes and dashes."""
+    """Drop what copying changes: white space, letter case, Unicode form, and styles of quote and dash."""
     text = _INVISIBLE.sub("", unicodedata.normalize("NFKC", text)).casefold()
     return " ".join(_DASHES.sub("-", _QUOTES.sub("'", text)).split())
 

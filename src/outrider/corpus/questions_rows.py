@@ -100,7 +100,8 @@ def _check_answer(answer: str, kind: str) -> None:
         readable = len({mention.value for mention in found}) == 1 and not find_amounts(without(answer, found))
     if not readable:
         raise ValueError(
-            f"the answer {answer[:60]!r} is not one {kind}: write it like {_EXAMPLES[kind]}, or use kind 'text'"
+            f"the answer {answer[:60]!r} is not one {kind}: "
+            f"write it like {_EXAMPLES[kind]}, or use kind 'text'"
         )
     if kind == "date" and len(readings := find_dates(answer)[0].value) > 1:
         raise ValueError(f"the date {answer!r} is ambiguous: write {' or '.join(map(str, sorted(readings)))}")

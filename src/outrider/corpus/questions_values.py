@@ -67,19 +67,22 @@ _IN_DIGITS = r"(?<![\w.])(?:(?:\d{1,3}(?:,\d{3}){1,9}(?!\d)|\d{1,30})(?:\.\d{1,3
 _FIGURE = rf"(?:{_IN_DIGITS}(?:{_SCALE})?|{_IN_WORDS})"
 
 _AMOUNT = re.compile(
-    rf"(?P<minus>(?<![\w%)])[-−]|\bminus |\bnegative )?(?:(?P<before>[$€£¥]|\b(?:usd|eur|gbp)\b) ?)?"
-    rf"(?P<inner_minus>(?<=[$€£¥])[-−])?(?P<figure>{_FIGURE})(?![a-z])"
+    rf"(?P<minus>(?<![\w%)])[-−–]|\bminus |\bnegative )?(?:(?P<before>[$€£¥]|\b(?:usd|eur|gbp)\b) ?)?"
+    rf"(?P<inner_minus>(?<=[$€£¥])[-−–])?(?P<figure>{_FIGURE})(?![a-z])"
     r"(?: ?(?P<after>[%$€£¥]|(?:per ?cent|dollar|euro|usd|eur|gbp)(?=s?\b))s?)?",
     re.IGNORECASE | re.ASCII,
 )
 _DURATION = re.compile(
     rf"(?:(?P<figure>{_FIGURE})(?P<and_half> and a half)?(?: ?\( ?(?P<again>{_FIGURE}) ?\))?[ -]{{0,2}}"
-    r"|\b(?P<half>half )?an? )(?:(?:calendar|consecutive|full|additional|(?P<business>business|working))[ -])?"
+    r"|\b(?P<half>half )?an? )"
+    r"(?:(?:calendar|consecutive|full|additional|(?P<business>business|working))[ -])?"
     rf"(?P<unit>{'|'.join([*_DAYS, *_MONTHS])})s?\b",
     re.IGNORECASE | re.ASCII,
 )
 _MONTH = rf"\b(?P<month>{'|'.join(name for names in _CALENDAR.MONTHS for name in names)})(?![a-z])\.?"
-_DAY = rf"(?P<day>\d{{1,2}}(?: ?(?:st|nd|rd|th))?|(?:(?:twenty|thirty)[ -])?(?:{'|'.join(_ORDINALS)}))"
+# Text taken from a PDF often has spaces in a raised suffix: "19t h".
+_SUFFIX = "(?: ?(?:s ?t|n ?d|r ?d|t ?h))?"
+_DAY = rf"(?P<day>\d\d?{_SUFFIX}|(?:(?:twenty|thirty)[ -])?(?:{'|'.join(_ORDINALS)}))"
 _DATES = [
     re.compile(pattern, re.IGNORECASE | re.ASCII)
     for pattern in (

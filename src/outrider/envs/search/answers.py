@@ -19,7 +19,8 @@ _SPEAKER_ABSTAINS = re.compile(
 _NOTHING_FOUND = re.compile(
     rf"\b(?:{_CANNOT} (?:be )?(?:know|find|found|answer(?:ed)?|determined?)|unknown|idk|dunno|no idea"
     r"|not (?:sure|known|found|specified|stated|mentioned|enough information)"
-    r"|(?:does|do) ?n[o']?t (?:say|specify|state|mention)|no (?:answer|information)|insufficient information)\b"
+    r"|(?:does|do) ?n[o']?t (?:say|specify|state|mention)"
+    r"|no (?:answer|information)|insufficient information)\b"
 )
 
 

@@ -4,18 +4,16 @@ It finds the document by the question's names, searches within it, and cites. La
 things that a tool has shown: it types no id that it has not seen, and no answer that it has not read.
 """
 
-import re
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 
 from outrider import Script, ToolCall
 from outrider.corpus import Index
 from outrider.corpus.evidence import Evidence, EvidenceLocator
 from outrider.corpus.questions import Question
-from outrider.corpus.questions_values import FINDERS
 from outrider.envs.search.answers import ABSTENTION, ANSWER_PREFIX
 from outrider.envs.search.cues import Cues
-from outrider.envs.search.grading import is_right
+from outrider.envs.search.grading import copy_answer
 from outrider.envs.search.results import document_of, parse_lines
 from outrider.envs.search.wording import as_query, name_phrases, ordinary_words
 
@@ -37,36 +35,35 @@ class Demonstrator:
 
     def solve(self, question: Question) -> Script:
         """Yield calls and then the answer, or stop early if the recipe does not reach the evidence."""
-        names = name_phrases(question.question)
-        sought = self._sought(question)
-        opening = as_query(*(names or ordinary_words(question.question))) or question.question
-        shown = yield from _call("keyword_search", query=opening)
-        first = next(iter(shown), None)
+        opening = name_phrases(question.question) or ordinary_words(question.question)
+        shown = yield from _call("keyword_search", query=as_query(*opening or [question.question]))
         evidence = self._locator.locate(question)
-
-        if question.kind == "absent" or not evidence:
-            if first:
-                known = {document_of(id) for id in shown}.intersection(e.document.id for e in evidence)
-                within = min(known, default=document_of(first))
-                shown = (yield from _call("keyword_search", query=sought, within=within)) | shown
-            if question.kind == "absent":
-                yield f"{ANSWER_PREFIX} {ABSTENTION}"
-            elif found := (yield from self._extract(question, shown)):
-                yield _answer(found[0], [found[1]])
+        if evidence and question.kind != "absent":
+            yield from self._cite_evidence(question, evidence, shown)
             return
+        # With nothing to cite, it takes the same steps, since the model cannot tell such a question apart.
+        if documents := list(map(document_of, shown)):
+            named = [e.document.id for e in evidence if e.document.id in documents]
+            inside = yield from _call(
+                "keyword_search", query=self._sought(question), within=[*named, *documents][0]
+            )
+            shown = _best_first(inside, shown)
+        if question.kind == "absent":
+            yield f"{ANSWER_PREFIX} {ABSTENTION}"
+        elif found := (yield from self._extract(question, shown)):
+            yield _answer(found[0], [found[1]])
 
+    def _cite_evidence(self, question: Question, evidence: Sequence[Evidence], shown: Shown) -> Script:
         answer = None
         citations = []
         # Take the documents in the order in which the search showed them.
         order = [*map(document_of, shown), *(e.document.id for e in evidence)]
         for wanted in sorted(evidence, key=lambda e: order.index(e.document.id)):
-            for call in self._other_openings(question, names, several=len(evidence) > 1):
-                if wanted.document.id in map(document_of, shown):
-                    break
-                shown |= parse_lines((yield call))
+            if wanted.document.id not in map(document_of, shown):
+                shown |= yield from self._find_document(question, wanted.document.id)
             if wanted.document.id not in map(document_of, shown):
                 return
-            holding = yield from self._search_within(question, sought, wanted, shown)
+            holding = yield from self._search_within(question, wanted, shown)
             if not holding:
                 return
             found = None if answer is not None else (yield from self._extract(question, holding))
@@ -78,23 +75,25 @@ class Demonstrator:
     def _sought(self, question: Question) -> str:
         with self._lock:
             self._cues = self._cues or Cues(self._index, self._locator, self._training())
-            return as_query(*self._cues.query(question.question)) or as_query(question.question)
+            return as_query(*self._cues.query(question.question) or [question.question])
 
-    def _other_openings(self, question: Question, names: list[str], *, several: bool) -> Iterator[ToolCall]:
-        if several and len(names) > 1:
-            yield ToolCall(name="keyword_search", arguments={"query": as_query(names[-1])})
-        elif names:
-            query = as_query(*names, *ordinary_words(question.question))
-            yield ToolCall(name="keyword_search", arguments={"query": query})
+    def _find_document(self, question: Question, document: str) -> Generator[ToolCall, str, Shown]:
+        """Try again with the whole question, or with one of its names: whichever will show the document."""
+        names = [name for phrase in name_phrases(question.question) for name in phrase.split(" and ")]
+        for query in map(as_query, [question.question, *names]):
+            if any(document_of(hit.id) == document for hit in self._index.keyword_search(query)):
+                return (yield from _call("keyword_search", query=query))
         if self._index.has_vectors:
-            yield ToolCall(name="semantic_search", arguments={"query": as_query(question.question)})
+            return (yield from _call("semantic_search", query=as_query(question.question)))
+        return {}
 
     def _search_within(
-        self, question: Question, sought: str, wanted: Evidence, earlier: Shown
+        self, question: Question, wanted: Evidence, earlier: Shown
     ) -> Generator[ToolCall, str, Shown]:
         """Return the shown passages that hold evidence."""
-        shown = yield from _call("keyword_search", query=sought, within=wanted.document.id)
-        shown |= {id: text for id, text in earlier.items() if id not in shown}
+        sought = self._sought(question)
+        inside = yield from _call("keyword_search", query=sought, within=wanted.document.id)
+        shown = _best_first(inside, earlier)
         if wanted.passages.isdisjoint(shown) and self._index.has_vectors:
             query = as_query(*ordinary_words(question.question)) or sought
             shown = yield from _call("semantic_search", query=query, within=wanted.document.id)
@@ -112,22 +111,12 @@ class Demonstrator:
         return None
 
 
-def copy_answer(question: Question, text: str) -> str | None:
-    """Return the answer as the text spells it, or None if the text does not state it."""
-    if question.kind in ("passage", "judged"):
-        return ""
-    if question.kind == "yesno":
-        return "Yes" if is_right(question, "yes") else "No"
-    if question.kind == "text":
-        words = r"\W{1,3}".join(map(re.escape, question.answer.split()))
-        spellings = re.findall(rf"(?<!\w){words}(?!\w)", text, re.IGNORECASE)
-    else:
-        spellings = [text[found.start : found.end] for found in FINDERS[question.kind](text)]
-    return next((spelling for spelling in spellings if is_right(question, spelling)), None)
-
-
 def _call(name: str, **arguments: str) -> Generator[ToolCall, str, Shown]:
     return parse_lines((yield ToolCall(name=name, arguments=arguments)))
+
+
+def _best_first(latest: Shown, earlier: Shown) -> Shown:
+    return latest | {id: text for id, text in earlier.items() if id not in latest}
 
 
 def _answer(text: str, citations: Sequence[str]) -> str:

@@ -29,9 +29,10 @@ class Search(Environment):
     index: Path | None = None
     questions: Path | None = None
     hits: Count = 3
-    snippet_chars: Count = 200
+    snippet_chars: Count = 300
+    """For the best hit of a search `within` an id, which is where the answer is usually read."""
     preview_chars: Count = 100
-    """The snippets of a search of all documents, which mostly serves to choose one."""
+    """For every other hit, which serves to choose a document or a passage to read."""
     read_chars: Count = 1500
 
     success_reward: FiniteFloat = 1.0
@@ -42,7 +43,7 @@ class Search(Environment):
     progress_credit: Credit = 0.1
     success_bonus: Credit = 0.1
 
-    instructions = 'Search, then reply only "Answer: short answer [passage id]" or "I don\'t know".'
+    instructions = 'Search, then reply only "Answer: short answer [id]" or "I don\'t know".'
     max_turns = 6
     max_reply_tokens = 64
     answer_prefix = ANSWER_PREFIX
@@ -59,7 +60,7 @@ class Search(Environment):
         )
         if self._bands.best_failure >= self.success_reward:
             raise OutriderError(
-                f"a failure could earn {self._bands.best_failure:g}, as much as a success: raise success_reward"
+                f"a failure could earn {self._bands.best_failure:g}: set success_reward higher than that"
             )
         if self.questions and not self.index:
             raise OutriderError("search has questions but no index: add -o index=INDEX")
@@ -129,7 +130,7 @@ class Search(Environment):
         return self._demonstrator.solve(question_of(self.task))
 
     def retrieve_once(self, task: Task) -> list[bool] | None:
-        """Search once with the whole question, and say whether each of the top three passages holds evidence.
+        """Search once with the whole question, and say which of the top three passages hold evidence.
 
         Returns None if the task has no evidence to find: it names no document, or its kind is `absent`.
         """
@@ -143,8 +144,9 @@ class Search(Environment):
     def _search(self, search: Callable[..., list[Hit]], query: str, within: str | None) -> str:
         if within := _bare_id(within or "") or None:
             self._passages(within)
-        chars = self.snippet_chars if within else self.preview_chars
-        hits = search(query, within=within, k=self.hits, snippet_chars=chars)
+        hits = search(query, within=within, k=self.hits, snippet_chars=self.preview_chars)
+        if within:
+            hits[:1] = search(query, within=within, k=1, snippet_chars=self.snippet_chars)
         self._trail.searches += 1
         self._trail.shown.update(hit.id for hit in hits)
         return show_hits(hits, with_names=not within)

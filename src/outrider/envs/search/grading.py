@@ -2,92 +2,107 @@
 
 import re
 import unicodedata
+from collections.abc import Hashable
 
 from outrider.corpus.evidence import fold
 from outrider.corpus.questions import Question
 from outrider.corpus.questions_values import (
     FINDERS,
+    Amount,
+    Mention,
     find_amounts,
-    find_dates,
-    find_durations,
     parse_yes_no,
     without,
 )
 
+_BRACKETED_NUMBER = re.compile(r"\[\d{1,9}\]")
+_CROSS_REFERENCE = re.compile(r"(?:\b(?:section|clause|article|paragraph) |§ ?)\d[\d.]{0,20}")
+_DOUBT_BEFORE = re.compile(r"(?:\bnot|n't|\bnever|\bexcept|\bor)(?: (?:on|in|for|be))? $")
+_DOUBT_AFTER = re.compile(r"\W{1,3}or\b(?! (?:more|less|fewer|longer|later|earlier)\b)")
+
 # Signs and decimal points are part of a word: "-5" is not "5", nor "C++" "C#".
 _WORD = re.compile(r"(?:(?<!\w)-(?=\d)|(?<!\w)\.(?=\w))?\w+(?:(?<=\d)\.\d+)*[+#]*|[%$€£¥]")
-_FRAME = re.compile(r"(?:(?:it|that|the answer) (?:is|was) )?(?:(?:the|an?) )?(?=.)")
-# English titles of a place, which name the same place: unlike "West", or "University of".
+_OPENING = re.compile(r"^(?:(?:it|that|the answer) (?:is|was) )?(?:the |an? (?=\w\w))?")
+# Titles that leave a place the same place, unlike "West" or "University of".
 _PLACE_TITLE = re.compile(
-    r"(?:state|commonwealth|province|kingdom|(?:people s |federal )?republic) of (?:the )?"
+    r"\b(state|commonwealth|province|kingdom|(?:people s |federal )?republic) of (?:the )?"
 )
 _GLUE = frozenset(["the", "is", "are", "was", "were", "it", "its", "of", "by", "in", "under"])
 _HEDGES = frozenset(["or", "and", "not", "no", "never", "nor", "either", "neither", "except"])
-_DENIAL = re.compile(r"(?:\bnot|n't|\bnever|\bexcept)(?: (?:on|in|for|be))? $")
 
 
 def is_right(question: Question, text: str) -> bool:
     """Grade an answer's text, citations removed. For `passage` and `judged` the citation alone decides."""
-    match question.kind:
-        case "passage" | "judged":
-            return True
-        case "text":
-            return _same_text(question, text)
-        case "yesno":
-            return parse_yes_no(text) == parse_yes_no(question.answer)
-        case "date" | "duration" | "number":
-            return _same_value(question, text)
-    return False
+    if question.kind in ("passage", "judged"):
+        return True
+    if question.kind == "absent" or not (text := fold(text)):
+        return False
+    if question.kind == "yesno":
+        return parse_yes_no(text) == parse_yes_no(question.answer)
+    same = _same_text if question.kind == "text" else _same_value
+    # A year or a footnote in brackets may be part of the answer, or an aside.
+    readings = {text, " ".join(_BRACKETED_NUMBER.sub(" ", text).split())}
+    return text == fold(question.answer) or any(same(question, reading) for reading in readings)
+
+
+def copy_answer(question: Question, text: str) -> str | None:
+    """Return a right answer as the text spells it, or None if the text does not state one."""
+    if question.kind in ("passage", "judged"):
+        return ""
+    if question.kind == "yesno":
+        return "Yes" if parse_yes_no(question.answer) else "No"
+    if question.kind == "text":
+        words = r"\W{1,3}".join(map(re.escape, question.answer.split()))
+        spellings = re.findall(rf"(?<!\w){words}(?!\w)", text, re.IGNORECASE)
+    else:
+        spellings = [text[found.start : found.end] for found in FINDERS[question.kind](text)]
+    return next((spelling for spelling in spellings if is_right(question, spelling)), None)
 
 
 def _same_value(question: Question, text: str) -> bool:
-    text = fold(text)
+    """The answer may be a sentence, if it states the reference's value and no other number."""
+    text = _CROSS_REFERENCE.sub(" ", text)
     found = FINDERS[question.kind](text)
-    rest = without(text, found)
-    if not found or find_amounts(rest) or re.search(r"\bor\b", rest):
+    if not found or find_amounts(without(text, found)):
         return False
-    if any(_DENIAL.search(text[max(0, mention.start - 20) : mention.start]) for mention in found):
-        return False
-    return all(_equals(question, text[mention.start : mention.end]) for mention in found)
+    wanted = FINDERS[question.kind](question.answer)[0].value
+    return all(_states(mention, text, wanted, question) for mention in found)
 
 
-def _equals(question: Question, spelling: str) -> bool:
-    reference = fold(question.answer)
-    if question.kind == "duration":
-        return find_durations(spelling)[0].value == find_durations(reference)[0].value
-    if question.kind == "number":
-        given, wanted = find_amounts(spelling)[0].value, find_amounts(reference)[0].value
+def _states(mention: Mention[Hashable], text: str, wanted: Hashable, question: Question) -> bool:
+    given, start, end = mention
+    if _DOUBT_BEFORE.search(text, max(0, start - 20), start) or _DOUBT_AFTER.match(text, end):
+        return False
+    if isinstance(given, Amount) and isinstance(wanted, Amount):
         return given.number == wanted.number and len({given.unit, wanted.unit} - {""}) < 2
-    readings = find_dates(spelling)[0].value
-    # "03/04/2019" is two guesses in one, unless it is how the document spells the date.
-    is_clear = len(readings) == 1 or any(spelling in fold(quote) for quote in question.evidence)
-    return is_clear and find_dates(reference)[0].value <= readings
+    if isinstance(given, frozenset) and isinstance(wanted, frozenset) and wanted < given:
+        # "03/04/2019" is two guesses in one, unless it is how the document spells the date.
+        return any(text[start:end] in fold(quote) for quote in question.evidence)
+    return given == wanted
 
 
 def _same_text(question: Question, text: str) -> bool:
-    """The answer must be the reference, at most framed by a few of the question's own ordinary words."""
-    wanted, given = _bare(question.answer), _bare(text)
-    if not wanted:
-        return fold(text) == fold(question.answer)
+    """The answer must be the reference, at most in a sentence made of the question's own ordinary words."""
+    wanted, given = _plain(question.answer), _plain(text)
+    if len({tuple(_PLACE_TITLE.findall(words)) for words in (wanted, given)} - {()}) > 1:
+        return False
+    wanted, given = (_PLACE_TITLE.sub("", words) for words in (wanted, given))
     before, found, after = f" {given} ".partition(f" {wanted} ")
-    if not found:
+    # A word just before a name changes it: "new Mexico".
+    if not wanted or not found or not _GLUE.issuperset(before.split()[-1:]):
         return False
     # Where the question offers the answer as a choice, its other words are the rival choices.
-    offers_it = f" {wanted} " in f" {_bare(question.question)} "
-    asked = set() if offers_it else {_root(word) for word in re.findall(r"\b[a-z]+\b", question.question)}
-    return all(
-        word not in _HEDGES and (word in _GLUE or _root(word) in asked)
-        for word in f"{before} {after}".split()
-    )
+    offers_it = f" {wanted} " in f" {_plain(question.question)} "
+    asked = set() if offers_it else set(map(_root, re.findall(r"\b[a-z]+\b", question.question)))
+    others = f"{before} {after}".split()
+    return all(word not in _HEDGES and (word in _GLUE or _root(word) in asked) for word in others)
 
 
-def _bare(text: str) -> str:
-    text = "".join(
-        char for char in unicodedata.normalize("NFD", fold(text)) if not "\u0300" <= char <= "\u036f"
-    )
+def _plain(text: str) -> str:
+    """Drop accents, punctuation, the marks in "1,000" and "L.L.C.", and an opening article."""
+    text = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", fold(text)))
     text = re.sub(r"(?<=\d),(?=\d{3}\b)|(?<=\b[a-z])\.(?=[a-z]\b)", "", text.replace("&", " and "))
-    text = _PLACE_TITLE.sub("", " ".join(_WORD.findall(text)))
-    return text[frame.end() :] if (frame := _FRAME.match(text)) else text
+    return _OPENING.sub("", " ".join(_WORD.findall(text)))
 
 
 def _root(word: str) -> str:

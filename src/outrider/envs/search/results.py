@@ -1,4 +1,4 @@
-"""What the tools show: one line for each passage, beginning with its id. No document can forge such a line."""
+"""What the tools show: a line for each passage, beginning with its id. No document can forge one."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from outrider.corpus import Hit, Passage
 from outrider.envs.search.answers import CITATION
 
 NO_HITS = "No results."
-_NAME_CHARS = 40
+_NAME_CHARS = 30
 _LISTED_PARTS = 20
 
 
@@ -43,7 +43,7 @@ def show_hits(hits: Sequence[Hit], *, with_names: bool) -> str:
 
 
 def show_section(id: str, passages: Sequence[Passage], limit: int) -> tuple[str, list[str]]:
-    """Show whole passages up to `limit` characters, then the parts that are left. Return the ids shown too."""
+    """Show whole passages up to `limit` characters, then name the parts left. Also return the ids shown."""
     lines: list[str] = []
     room = limit
     for passage in passages:

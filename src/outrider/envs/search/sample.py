@@ -57,26 +57,32 @@ def _contract(random: Random, parties: tuple[str, str]) -> tuple[str, str, list[
     name = "-".join(party.split()[0].lower() for party in parties) + (".md" if is_markdown else ".txt")
     signed = date(2015, 1, 1) + timedelta(days=random.randrange(3600))
     clauses = [(heading, list(text.UNASKED[heading])) for heading in random.sample(list(text.UNASKED), 5)]
-    questions = []
+    preamble = random.choice(text.PREAMBLES).format(
+        first=parties[0], second=parties[1], a=a, b=b, title=title, value=_spell(random, signed)
+    )
+
+    def ask(wordings: tuple[str, ...], topic: str, kind: str, answer: str = "", *evidence: str) -> Question:
+        both = " and ".join(random.sample(parties, 2))
+        contract = f"the {title} {random.choice(['between', 'of'])} {both}"
+        return Question(
+            "", random.choice(wordings).format(contract=contract), kind, answer, (name,), evidence, topic
+        )
+
+    questions = [ask(text.SIGNING_WORDINGS, "signing date", "date", signed.isoformat(), preamble)]
     for clause in text.ASKED:
+        if clause.topic == _OPTIONAL_TOPIC and random.random() < 0.25:
+            questions.append(ask(clause.wordings, clause.topic, "absent"))
+            continue
         value, answer = _value(random, clause, signed)
         evidence = random.choice(clause.phrasings).format(a=a, b=b, value=value)
-        contract = f"the {title} {random.choice(['between', 'of'])} {' and '.join(random.sample(parties, 2))}"
-        wording = random.choice(clause.wordings).format(contract=contract)
-        if clause.topic == _OPTIONAL_TOPIC and random.random() < 0.25:
-            questions.append(Question("", wording, "absent", "", (name,), (), clause.topic))
-            continue
         sentences = random.sample(clause.asides, 2)
         sentences.insert(random.choice([0, 0, 1]), evidence)
         clauses.append((random.choice(clause.headings), sentences))
-        questions.append(Question("", wording, clause.kind, answer, (name,), (evidence,), clause.topic))
+        questions.append(ask(clause.wordings, clause.topic, clause.kind, answer, evidence))
     random.shuffle(clauses)
 
-    blocks = [
-        f"# {title}" if is_markdown else title.upper(),
-        f"{parties[0]} (the {a}) and {parties[1]} (the {b}) signed this {title} on {_spell(random, signed)}. "
-        f"The {a} will provide {subject} to the {b} on the terms below.",
-    ]
+    purpose = text.PURPOSE.format(a=a, b=b, subject=subject)
+    blocks = [f"# {title}" if is_markdown else title.upper(), f"{preamble} {purpose}"]
     for number, (heading, sentences) in enumerate(clauses, start=1):
         blocks.append(f"## {number}. {heading}" if is_markdown else f"{number}. {heading.upper()}")
         blocks.append(" ".join(sentences).format(a=a, b=b))

@@ -65,8 +65,8 @@ ASKED = (
             "Prices exclude sales taxes, which are shown separately.",
             "All sums are sent by bank transfer, without set-off.",
         ),
-        ("How long is allowed for paying an invoice under {contract}?", "How soon are bills due in {contract}?"),
-        ("14 days", "thirty (30) days", "45 days", "sixty (60) days", "21 days", "ninety (90) days", "10 days"),
+        ("How long is the payment period in {contract}?", "How soon are bills due in {contract}?"),
+        ("14 days", "thirty (30) days", "45 days", "sixty (60) days", "21 days", "90 days", "10 days"),
     ),
     Clause(
         "notice period", "duration", ("Termination", "Ending this Agreement", "Early Exit"),
@@ -80,7 +80,7 @@ ASKED = (
             "Rights that have already arisen are not affected.",
             "On leaving, each party shall return the property of the other.",
         ),
-        ("How much notice is needed to end {contract}?", "What warning must a party give to leave {contract}?"),
+        ("How much notice is needed to end {contract}?", "What warning is due before leaving {contract}?"),
         ("one (1) month", "2 months", "three (3) months", "6 months", "120 days", "8 weeks", "75 days"),
     ),
     Clause(
@@ -95,7 +95,7 @@ ASKED = (
             "Nothing here excuses fraud or personal injury.",
             "Lost profits and lost goodwill cannot be recovered.",
         ),
-        ("What is the cap on liability in {contract}?", "What is the most that a party can owe under {contract}?"),
+        ("What is the cap on liability in {contract}?", "How much can a party owe at most in {contract}?"),
         ("$50,000", "$75,000", "$120,000", "$250,000", "$400,000", "$650,000", "$900,000", "$1,500,000"),
     ),
     Clause(
@@ -109,7 +109,7 @@ ASKED = (
             "The {a} answers for the conduct of everyone that it sends.",
             "Neither party shall poach the employees of the other.",
         ),
-        ("Is subcontracting allowed under {contract}?", "Can the work in {contract} be handed to another firm?"),
+        ("Is subcontracting allowed under {contract}?", "Can work in {contract} go to another firm?"),
         ("may", "must not"),
     ),
     Clause(
@@ -138,9 +138,16 @@ ASKED = (
             "Any excess is borne by the party that holds the policy.",
             "A lapse must be reported within 3 days.",
         ),
-        ("Which clause of {contract} requires insurance?", "Where does {contract} oblige a party to be insured?"),
+        ("Which clause of {contract} requires insurance?", "Where does {contract} demand insurance cover?"),
     ),
 )
+
+PREAMBLES = (
+    "{first} (the {a}) and {second} (the {b}) signed this {title} on {value}.",
+    "This {title} was signed on {value} by {first} (the {a}) and {second} (the {b}).",
+)
+PURPOSE = "The {a} will provide {subject} to the {b} on the terms below."
+SIGNING_WORDINGS = ("When was {contract} signed?", "What is the signing date of {contract}?")
 
 UNASKED = {
     "Notices": (
