@@ -1,6 +1,8 @@
 """Train language-model agents for multi-turn work, with rewards that can be checked."""
 
 import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from outrider.core.environment import Environment, Script
 from outrider.core.episode import Episode, Reward
@@ -9,19 +11,52 @@ from outrider.core.messages import Message, ToolCall
 from outrider.core.task import Task
 from outrider.core.tools import Tool, tool
 
+if TYPE_CHECKING:
+    from outrider.policies.endpoint import Endpoint
+    from outrider.policies.scripted import ScriptedPolicy
+    from outrider.workflows.ask import ask
+    from outrider.workflows.compare import compare
+    from outrider.workflows.episodes import read_episodes
+    from outrider.workflows.evaluate import evaluate
+    from outrider.workflows.learn import learn
+    from outrider.workflows.train import train
+
 # The hub client reads this when it is first imported.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 __all__ = [
+    "Endpoint",
     "Environment",
     "Episode",
     "Message",
     "OutriderError",
     "Reward",
     "Script",
+    "ScriptedPolicy",
     "Task",
     "Tool",
     "ToolCall",
     "ToolError",
+    "ask",
+    "compare",
+    "evaluate",
+    "learn",
+    "read_episodes",
     "tool",
+    "train",
 ]
+
+# Loaded on first use, so that `import outrider` needs no torch.
+_LAZY = {
+    "Endpoint": "policies.endpoint",
+    "ScriptedPolicy": "policies.scripted",
+    "read_episodes": "workflows.episodes",
+    **{name: f"workflows.{name}" for name in ("ask", "compare", "evaluate", "learn", "train")},
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'outrider' has no attribute {name!r}")
+        return getattr(import_module(f"outrider.{_LAZY[name]}"), name)

@@ -11,7 +11,7 @@ import typer
 from outrider.cli.console import printable
 from outrider.core.errors import OutriderError, explain
 
-COMMANDS = ["index", "search", "read"]
+COMMANDS = ["demo", "learn", "ask", "index", "search", "read", "train", "eval", "compare"]
 
 app = typer.Typer(
     help="Train language-model agents for multi-turn work, with rewards that can be checked.",

@@ -1,7 +1,10 @@
 """Errors, by whose mistake they are: the user's, the model's or a back end's."""
 
+import sysconfig
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import PurePath
 
 from pydantic import ValidationError
 
@@ -42,3 +45,20 @@ def explain(error: BaseException) -> str:
     if isinstance(error, OutriderError):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def raised_at(error: BaseException) -> str:
+    """Point at the deepest line of the user's own code in a traceback, or else at its deepest line."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    libraries = (
+        sysconfig.get_path("stdlib"),
+        sysconfig.get_path("purelib"),
+        str(PurePath(__file__).parents[1]),
+    )
+    own = [
+        (frame, line) for frame, line in frames if not frame.f_code.co_filename.startswith((*libraries, "<"))
+    ]
+    if not frames:
+        return ""
+    frame, line = (own or frames)[-1]
+    return f" ({PurePath(frame.f_code.co_filename).name}, line {line})"

@@ -1,1 +1,3 @@
 """Whole jobs that join several packages. Each command calls one of these."""
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,0 +1,30 @@
+"""`outrider demo`."""
+
+import sys
+from pathlib import Path
+
+from outrider.cli import arguments
+from outrider.cli.console import JsonFlag, print_json, say, working
+from outrider.cli.figures import print_answer, print_report
+from outrider.workflows import DEFAULT_MODEL
+
+
+def command(
+    out: arguments.Out = Path("runs/demo"),
+    model: arguments.Model = DEFAULT_MODEL,
+    overrides: arguments.Overrides = None,
+    json: JsonFlag = False,
+) -> None:
+    """Train a search agent on fictional contracts, and show it at work."""
+    with working() as progress:
+        from outrider.workflows.demo import demo
+
+        report, answers = demo(out, model, arguments.pairs(overrides, "--set"), progress)
+    if json:
+        print_json({**dict(report), "answers": answers})
+        return
+    print_report(report)
+    for answer in answers:
+        say(f"\n{answer.question}")
+        print_answer(answer)
+    say(f'\nAsk your own: {sys.argv[0]} ask {out} "your question"')

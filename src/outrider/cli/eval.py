@@ -1,0 +1,122 @@
+"""`outrider eval`."""
+
+import os
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from outrider.cli import arguments
+from outrider.cli.console import JsonFlag, print_json, print_table, say, working
+from outrider.cli.figures import number, percent, percent_range
+from outrider.core.errors import OutriderError
+from outrider.workflows import DEFAULT_MODEL
+
+if TYPE_CHECKING:
+    from outrider.evaluation.summary import Summary
+    from outrider.policies.endpoint import Endpoint
+
+KEY_VARIABLE = "OUTRIDER_API_KEY"
+
+
+def command(
+    environment: arguments.EnvironmentName,
+    out: arguments.Out,
+    model: Annotated[
+        str | None, typer.Option(help="A hub name, a folder, a trained run, or a model at --base-url.")
+    ] = None,
+    options: arguments.Options = None,
+    split: Annotated[str, typer.Option(help="train, dev or test.")] = "test",
+    limit: Annotated[int | None, typer.Option(help="Play only the first N tasks.")] = None,
+    samples: Annotated[int, typer.Option(help="Episodes for each task.")] = 1,
+    temperature: Annotated[float | None, typer.Option(help="Default: 0 for one sample, else 1.")] = None,
+    max_turns: Annotated[int | None, typer.Option(help="Default: the environment's.")] = None,
+    max_reply_tokens: Annotated[int | None, typer.Option(help="Default: the environment's.")] = None,
+    max_context_tokens: Annotated[int | None, typer.Option(help="For a local model. Default: 8192.")] = None,
+    tool_timeout: Annotated[float | None, typer.Option(help="Seconds for a tool call. Default: 120.")] = None,
+    episode_timeout: Annotated[float | None, typer.Option(help="Seconds. Default: 3600.")] = None,
+    concurrency: Annotated[int, typer.Option(help="Episodes in flight.")] = 32,
+    seed: Annotated[int, typer.Option(help="The seed of sampling.")] = 0,
+    precision: Annotated[str, typer.Option(help="auto, fp32 or bf16.")] = "auto",
+    base_url: Annotated[str | None, typer.Option(help="An OpenAI-compatible endpoint, up to /v1.")] = None,
+    api_key_env: Annotated[
+        str, typer.Option(help="The variable that holds the endpoint's key.")
+    ] = KEY_VARIABLE,
+    token_budget: Annotated[
+        int | None, typer.Option(help="Tokens to spend at the endpoint. Default: 20M.")
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Measure a model on an environment's tasks."""
+    limits = arguments.without_unset(
+        max_turns=max_turns,
+        max_reply_tokens=max_reply_tokens,
+        max_context_tokens=max_context_tokens,
+        tool_timeout=tool_timeout,
+        episode_timeout=episode_timeout,
+    )
+    with working() as progress:
+        from outrider.workflows.evaluate import evaluate
+
+        summary = evaluate(
+            environment,
+            (model or DEFAULT_MODEL)
+            if base_url is None
+            else _endpoint(model, base_url, api_key_env, token_budget),
+            out,
+            options=arguments.pairs(options),
+            split=split,
+            limit=limit,
+            samples=samples,
+            temperature=temperature,
+            seed=seed,
+            concurrency=concurrency,
+            precision=precision,
+            limits=limits,
+            progress=progress,
+        )
+    if json:
+        print_json(summary)
+    else:
+        _print_summary(summary)
+
+
+def _endpoint(model: str | None, base_url: str, key_variable: str, token_budget: int | None) -> "Endpoint":
+    from outrider.policies.endpoint import Endpoint
+
+    if model is None:
+        raise OutriderError("--base-url needs --model, with the name that the endpoint knows")
+    key = os.environ.get(key_variable, "").strip()
+    if not key and key_variable != KEY_VARIABLE:
+        raise OutriderError("--api-key-env takes the name of a variable that is set, such as OPENAI_API_KEY")
+    return Endpoint(model, base_url, api_key=key, **arguments.without_unset(token_budget=token_budget))
+
+
+def _print_summary(summary: "Summary") -> None:
+    scored = summary.episodes - summary.errors
+    say(f"Success: {percent(summary.success_rate)} (95% interval {percent_range(summary.interval)})")
+    say(f"Episodes: {scored} scored, on {summary.tasks} tasks. Mean reward: {number(summary.mean_reward, 3)}")
+    if summary.errors:
+        say(
+            f"Errors: {summary.errors}. With those as misses, success is {percent(summary.overall_success_rate)}"
+        )
+    if len(summary.pass_at_k) > 1:
+        say("  ".join(f"pass@{k}: {percent(rate)}" for k, rate in summary.pass_at_k.items()))
+    say(
+        f"Each episode: {number(summary.mean_turns)} turns, {number(summary.mean_tool_calls)} tool calls "
+        f"({number(summary.mean_bad_calls)} bad), {number(summary.mean_prompt_tokens, 0)} prompt and "
+        f"{number(summary.mean_completion_tokens, 0)} completion tokens, {number(summary.mean_seconds)} s"
+    )
+    for title, slices in ("Topic", summary.by_topic), ("Stop reason", summary.by_stop):
+        if slices:
+            say()
+            print_table(
+                (title, "Episodes", "Success", "95% interval"),
+                (
+                    (name, s.episodes, percent(s.success_rate), percent_range(s.interval))
+                    for name, s in slices.items()
+                ),
+            )
+    for title, means in ("Reward part", summary.parts), ("Metric", summary.metrics):
+        if means:
+            say()
+            print_table((title, "Mean"), ((name, number(mean, 3)) for name, mean in means.items()))

@@ -1,0 +1,66 @@
+"""Results as text."""
+
+from textwrap import fill
+from typing import TYPE_CHECKING
+
+from outrider.cli.console import print_table, say
+
+if TYPE_CHECKING:
+    from outrider.training.checkpoint import TrainState
+    from outrider.workflows.ask import Answer
+    from outrider.workflows.report import LearnReport
+
+_STOPS = {"steps": "step budget", "tokens": "token budget", "minutes": "time budget", "no_signal": "patience"}
+
+
+def percent(rate: float | None) -> str:
+    return "-" if rate is None else f"{rate:.1%}"
+
+
+def percent_range(interval: tuple[float, float] | None) -> str:
+    return "-" if interval is None else f"{100 * interval[0]:.1f} to {100 * interval[1]:.1f}"
+
+
+def number(value: float | None, digits: int = 1) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
+
+
+def print_training(state: "TrainState") -> None:
+    say(
+        f"Trained on {state.demonstrations} demonstrations, then {state.steps} RL steps ({state.updates} updates): "
+        f"{state.trained_tokens:,} tokens in {state.seconds / 60:.1f} minutes, to the end of the {_STOPS[state.stop]}."
+    )
+
+
+def print_report(report: "LearnReport") -> None:
+    rows = (
+        (
+            row.name,
+            percent(row.success_rate),
+            percent_range(row.interval),
+            number(row.mean_turns),
+            row.questions,
+        )
+        for row in report.rows
+    )
+    say()
+    print_table(
+        (f"Held-out questions ({report.split})", "Success", "95% interval", "Turns", "Questions"), rows
+    )
+    say("\nRetrieval succeeds if it finds the evidence. The agent must cite it and answer rightly.")
+    for row in report.rows:
+        if row.errors:
+            say(f"{row.name}: {row.errors} episodes failed, and are left out.")
+    if report.split == "dev" and report.training.dev_checks:
+        say("Dev also chose the checkpoint, so the last row may flatter it.")
+    print_training(report.training)
+    say(report.verdict)
+
+
+def print_answer(answer: "Answer") -> None:
+    say(answer.answer or "See this passage:")
+    if not answer.citations and not answer.abstained:
+        say("(It cites no passage of the index, so nothing supports this answer.)")
+    for citation in answer.citations:
+        say(f"  [{citation.id}] {', '.join(filter(None, [citation.document, citation.section]))}")
+        say(fill(citation.quote, width=100, initial_indent="  > ", subsequent_indent="  > "))

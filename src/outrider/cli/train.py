@@ -1,0 +1,33 @@
+"""`outrider train`."""
+
+from outrider.cli import arguments
+from outrider.cli.console import JsonFlag, print_json, say, working
+from outrider.cli.figures import print_training
+from outrider.workflows import DEFAULT_MODEL
+
+
+def command(
+    environment: arguments.EnvironmentName,
+    out: arguments.Out,
+    model: arguments.Model = DEFAULT_MODEL,
+    options: arguments.Options = None,
+    config: arguments.ConfigFile = None,
+    overrides: arguments.Overrides = None,
+    steps: arguments.Steps = None,
+    tokens: arguments.Tokens = None,
+    minutes: arguments.Minutes = None,
+    seed: arguments.Seed = None,
+    json: JsonFlag = False,
+) -> None:
+    """Train a model in an environment: a warm start, then RL."""
+    settings = arguments.train_config(config, overrides, seed, steps=steps, tokens=tokens, minutes=minutes)
+    given = arguments.pairs(options)
+    with working() as progress:
+        from outrider.workflows.train import train
+
+        state = train(environment, model, out=out, options=given, config=settings, progress=progress)
+    if json:
+        print_json(state)
+    else:
+        print_training(state)
+        say(f"The adapter of step {state.kept_step} is in {out / 'adapter'}. Use it with --model {out}.")

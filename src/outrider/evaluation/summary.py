@@ -1,0 +1,116 @@
+"""What a set of episodes comes to. Failed episodes are counted, and left out of every rate and mean."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+from pydantic import BaseModel
+
+from outrider.core.episode import Episode
+from outrider.evaluation.intervals import Interval, pass_at, rate_interval
+
+
+class Slice(BaseModel):
+    """The episodes of one topic or stop reason. The rate is None if none was scored."""
+
+    episodes: int
+    errors: int
+    success_rate: float | None
+    interval: Interval | None
+    mean_reward: float | None
+
+
+class Summary(Slice):
+    """`overall_success_rate` counts errors as misses. Costs are means over scored episodes."""
+
+    tasks: int
+    overall_success_rate: float | None
+    pass_at_k: dict[int, float]
+    mean_turns: float | None
+    mean_tool_calls: float | None
+    mean_bad_calls: float | None
+    mean_prompt_tokens: float | None
+    mean_completion_tokens: float | None
+    mean_seconds: float | None
+    parts: dict[str, float]
+    metrics: dict[str, float]
+    by_topic: dict[str, Slice]
+    by_stop: dict[str, Slice]
+    error_causes: dict[str, int]
+
+
+def summarise(episodes: Iterable[Episode]) -> Summary:
+    # Transcripts are dropped as they stream by, so memory doesn't grow with their length.
+    outcomes, calls, bad_calls = [], [], []
+    for episode in episodes:
+        outcomes.append(episode.model_copy(update={"messages": [], "spans": [], "calls": []}))
+        if episode.reward:
+            calls.append(len(episode.calls))
+            bad_calls.append(episode.bad_calls)
+    scored = [episode for episode in outcomes if episode.reward]
+    rewards = [episode.reward for episode in outcomes if episode.reward]
+    topics, stops = defaultdict(list), defaultdict(list)
+    for episode in outcomes:
+        stops[episode.stop.value].append(episode)
+        if episode.topic is not None:
+            topics[episode.topic].append(episode)
+    return Summary(
+        **dict(_slice(outcomes)),
+        tasks=len({episode.task_id for episode in outcomes}),
+        overall_success_rate=sum(reward.success for reward in rewards) / len(outcomes) if outcomes else None,
+        pass_at_k=_pass_at_k(scored),
+        mean_turns=_mean([episode.turns for episode in scored]),
+        mean_tool_calls=_mean(calls),
+        mean_bad_calls=_mean(bad_calls),
+        mean_prompt_tokens=_mean([episode.prompt_tokens for episode in scored]),
+        mean_completion_tokens=_mean([episode.completion_tokens for episode in scored]),
+        mean_seconds=_mean([episode.seconds for episode in scored]),
+        parts=_named_means(reward.parts for reward in rewards),
+        metrics=_named_means(reward.metrics for reward in rewards),
+        by_topic={topic: _slice(topics[topic]) for topic in sorted(topics)},
+        by_stop={stop: _slice(stops[stop]) for stop in sorted(stops)},
+        error_causes=dict(Counter(episode.error for episode in outcomes if episode.error).most_common(5)),
+    )
+
+
+def cluster_key(cluster: str | None, task_id: str) -> tuple[str, str]:
+    """A task with no cluster stands alone."""
+    return ("task", task_id) if cluster is None else ("cluster", cluster)
+
+
+def _slice(episodes: Sequence[Episode]) -> Slice:
+    scored = [(episode, episode.reward) for episode in episodes if episode.reward]
+    successes = [float(reward.success) for _, reward in scored]
+    clusters = [cluster_key(episode.cluster, episode.task_id) for episode, _ in scored]
+    tasks = len({episode.task_id for episode, _ in scored})
+    return Slice(
+        episodes=len(episodes),
+        errors=len(episodes) - len(scored),
+        success_rate=_mean(successes),
+        interval=rate_interval(successes, clusters, tasks) if scored else None,
+        mean_reward=_mean([reward.value for _, reward in scored]),
+    )
+
+
+def _pass_at_k(scored: Sequence[Episode]) -> dict[int, float]:
+    """Report powers of two and the largest k, each over the tasks with that many scored samples."""
+    samples = Counter(episode.task_id for episode in scored)
+    successes = Counter(episode.task_id for episode in scored if episode.reward and episode.reward.success)
+    most = max(samples.values(), default=0)
+    return {
+        k: fmean(pass_at(k, count, successes[task]) for task, count in samples.items() if count >= k)
+        for k in range(1, most + 1)
+        if k == most or k.bit_count() == 1
+    }
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return fmean(values) if values else None
+
+
+def _named_means(records: Iterable[dict[str, float]]) -> dict[str, float]:
+    values = defaultdict(list)
+    for record in records:
+        for name, value in record.items():
+            values[name].append(value)
+    return {name: fmean(found) for name, found in values.items()}

@@ -1,0 +1,155 @@
+"""The ways in which models write tool calls. A parser never raises: a bad call carries its error."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from pydantic import JsonValue, TypeAdapter
+
+from outrider.core.messages import ToolCall
+from outrider.core.tools import Tool
+
+Parser = Callable[[str, Sequence[Tool]], tuple[str, list[ToolCall]]]
+"""Splits a reply into its prose and its calls."""
+
+UNREADABLE = "unreadable"
+COMPACT_EXAMPLE = 'call tool("text", option=1)'
+_JSON: TypeAdapter[Any] = TypeAdapter(JsonValue)
+_COMPACT_START = re.compile(r"\s*call\s+[\w.-]+\s*\(")
+
+
+def call_from_json(name: object, arguments: object) -> ToolCall:
+    """Make a call from a name and arguments that may still be JSON text."""
+    if not isinstance(name, str) or not name:
+        return _unreadable("a call needs a name")
+    if isinstance(arguments, str):
+        try:
+            arguments = _JSON.validate_json(arguments.strip() or "{}")
+        except ValueError:
+            return ToolCall(name=name, error="the arguments are not valid JSON")
+    if not isinstance(arguments, dict):
+        return ToolCall(name=name, error="the arguments must be a JSON object")
+    return ToolCall(name=name, arguments=arguments)
+
+
+def parse_tagged(text: str, tools: Sequence[Tool]) -> tuple[str, list[ToolCall]]:
+    """Read `<tool_call>` blocks holding JSON (Qwen2.5, Qwen3, Hermes) or `<function=...>` (Qwen3.5)."""
+    prose, *blocks = text.split("<tool_call>")
+    calls = []
+    for block in blocks:
+        body, closed, after = block.partition("</tool_call>")
+        prose += after
+        if not closed:
+            calls.append(_unreadable("<tool_call> was not closed"))
+        elif body.lstrip().startswith("<function="):
+            calls.append(_parse_function_tags(body.strip(), tools))
+        else:
+            calls.append(_parse_object(body))
+    return prose, calls
+
+
+def parse_bare_json(text: str, tools: Sequence[Tool]) -> tuple[str, list[ToolCall]]:
+    """Read a reply that is one JSON call and nothing else (Llama 3)."""
+    body = text.strip().removeprefix("<|python_tag|>")
+    if re.match(r'\{\s*"(name"|type":\s*"function")', body) and '"parameters"' in body:
+        return "", [_parse_object(body)]
+    return text, []
+
+
+def parse_compact(text: str, tools: Sequence[Tool]) -> tuple[str, list[ToolCall]]:
+    """Read lines such as `call search("term", within="d3")`."""
+    prose, calls = [], []
+    for line in text.split("\n"):
+        if _COMPACT_START.match(line):
+            calls.append(_parse_compact_line(line.strip().removeprefix("call").strip(), tools))
+        else:
+            prose.append(line)
+    return "\n".join(prose), calls
+
+
+def write_compact(call: ToolCall, tools: Sequence[Tool]) -> str:
+    """Write a call as `parse_compact` reads it. The first parameter needs no name."""
+    first = _parameters(call.name, tools)[:1]
+    arguments = [
+        _literal(value) if position == 0 and [name] == first else f"{name}={_literal(value)}"
+        for position, (name, value) in enumerate(call.arguments.items())
+    ]
+    return f"call {call.name}({', '.join(arguments)})"
+
+
+def describe_compact(tools: Sequence[Tool]) -> str:
+    """List the tools for a model whose template has no tool calling."""
+    lines = ["Tools:"]
+    for tool in tools:
+        required = tool.parameters.get("required", ())
+        names = (name if name in required else f"{name}=" for name in tool.parameters.get("properties", {}))
+        lines.append(f"call {tool.name}({', '.join(names)}): {' '.join(tool.description.split())}")
+    return "\n".join(lines)
+
+
+def _unreadable(cause: str) -> ToolCall:
+    return ToolCall(name=UNREADABLE, error=cause)
+
+
+def _properties(name: str, tools: Sequence[Tool]) -> dict[str, Any]:
+    return next((tool.parameters.get("properties", {}) for tool in tools if tool.name == name), {})
+
+
+def _parameters(name: str, tools: Sequence[Tool]) -> list[str]:
+    return list(_properties(name, tools))
+
+
+def _literal(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
+
+
+def _parse_object(body: str) -> ToolCall:
+    try:
+        call = _JSON.validate_json(body)
+    except ValueError:
+        return _unreadable("the call is not valid JSON")
+    if not isinstance(call, dict):
+        return _unreadable('a call is a JSON object with "name" and "arguments"')
+    return call_from_json(call.get("name"), call.get("arguments", call.get("parameters", {})))
+
+
+def _parse_function_tags(body: str, tools: Sequence[Tool]) -> ToolCall:
+    head, *parameters = body.removeprefix("<function=").split("<parameter=")
+    name = head.partition(">")[0]
+    arguments: dict[str, Any] = {}
+    for parameter in parameters:
+        key, _, rest = parameter.partition(">")
+        value, closed, _ = rest.partition("</parameter>")
+        if not closed:
+            return _unreadable("<parameter> was not closed")
+        arguments[key] = value.removeprefix("\n").removesuffix("\n")
+        # This syntax has no quotes, so only the schema tells 5 from "5".
+        schema = _properties(name, tools).get(key, {})
+        if all(option.get("type") != "string" for option in schema.get("anyOf", [schema])):
+            with suppress(ValueError):
+                arguments[key] = _JSON.validate_json(arguments[key])
+    return call_from_json(name, arguments)
+
+
+def _parse_compact_line(line: str, tools: Sequence[Tool]) -> ToolCall:
+    name, _, rest = line.partition("(")
+    name = name.strip()
+    try:
+        # Parsed, never evaluated. Python's parser reports deep nesting as either of the last two errors.
+        with warnings.catch_warnings(action="ignore"):
+            node = ast.parse(f"tool({rest}", mode="eval").body
+        if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name):
+            raise ValueError
+        values = [ast.literal_eval(argument) for argument in node.args]
+        named = [(keyword.arg, ast.literal_eval(keyword.value)) for keyword in node.keywords]
+        values, named = json.loads(json.dumps([values, named], allow_nan=False))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return ToolCall(name=name, error=f"write a call on one line, like {COMPACT_EXAMPLE}")
+    arguments = dict([*zip(_parameters(name, tools), values, strict=False), *named])
+    if len(arguments) < len(values) + len(named) or None in arguments:
+        return ToolCall(name=name, error=f"too many or repeated arguments for {name}")
+    return ToolCall(name=name, arguments=arguments)

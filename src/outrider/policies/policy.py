@@ -1,0 +1,83 @@
+"""The two kinds of policy: one continues token ids, and the other continues a conversation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from outrider.core.messages import Message
+from outrider.core.tools import Tool
+
+if TYPE_CHECKING:
+    from outrider.policies.template import ChatFormat
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to sample one reply. There is no top-k or top-p, which would bias training's ratios."""
+
+    temperature: float = 1.0
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Completion:
+    """Sampled ids, the end token among them, with their log-probabilities at the sampling temperature."""
+
+    ids: list[int]
+    logprobs: list[float] | None
+    finish: Literal["end", "stop", "length"]
+    version: int | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    """An assistant message, whether a length limit cut it off, and what it cost."""
+
+    message: Message
+    cut_off: bool = False
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Policy:
+    """What writes the agent's messages. Episodes record tokens if it has a `format`."""
+
+    format: "ChatFormat | None" = None
+    window: int | None = None
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def fingerprint(self) -> str:
+        """Identify the model, so that a run refuses to resume with another."""
+        return self.name
+
+    def reserve(self, episodes: int) -> None:
+        """Hear that this many more episodes are in flight; a negative number releases them."""
+
+    async def disconnect(self) -> None:
+        """Drop what is tied to the running event loop. The policy stays usable."""
+
+
+class TokenPolicy(Policy, ABC):
+    """Token in, token out: the only kind whose episodes RL can train on."""
+
+    format: "ChatFormat"
+
+    @abstractmethod
+    async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Completion:
+        """Continue the prompt, or raise `PolicyError`."""
+
+
+class ChatPolicy(Policy, ABC):
+    """Messages in, a message out."""
+
+    @abstractmethod
+    async def chat(
+        self, messages: Sequence[Message], tools: Sequence[Tool], sampling: Sampling, *, must_answer: bool
+    ) -> Reply:
+        """Write the next message, or raise `PolicyError` or `ContextFullError`."""

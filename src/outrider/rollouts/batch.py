@@ -1,0 +1,85 @@
+"""Playing many episodes at once."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from outrider.core.digest import derive_seed
+from outrider.core.environment import Rollout
+from outrider.core.episode import Episode
+from outrider.core.task import Task
+from outrider.policies.policy import Policy
+from outrider.rollouts.limits import Limits
+from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.loop import run_episode
+
+Job = tuple[Task, Rollout]
+
+
+def plan_jobs(tasks: Iterable[Task], samples: int, seed: int, step: int | None = None) -> list[Job]:
+    """Plan a group of rollouts for each task. Seeds depend on no order or timing."""
+    return [
+        (task, Rollout(sample, group_seed, step))
+        for task in tasks
+        for group_seed in [derive_seed(seed, step, task.id)]
+        for sample in range(samples)
+    ]
+
+
+@dataclass(frozen=True)
+class Player:
+    """An environment and a policy, with the terms on which they meet."""
+
+    environment: OpenEnvironment
+    policy: Policy
+    limits: Limits
+    temperature: float = 0.0
+    concurrency: int = 32
+    scored: bool = True
+
+    def play(self, jobs: Sequence[Job]) -> list[Episode]:
+        """Return the jobs' episodes, in the jobs' order."""
+        finished: dict[tuple[str, int], Episode] = {}
+        self.stream(jobs, lambda episode: finished.update({(episode.task_id, episode.sample): episode}))
+        return [finished[task.id, rollout.sample] for task, rollout in jobs]
+
+    def stream(self, jobs: Sequence[Job], on_episode: Callable[[Episode], object]) -> None:
+        """Hand over each episode as it ends. If `on_episode` raises, the others are cancelled."""
+        _run_to_end(self._stream(jobs, on_episode))
+
+    async def _stream(self, jobs: Sequence[Job], on_episode: Callable[[Episode], object]) -> None:
+        remaining = iter(jobs)
+
+        async def work() -> None:
+            for task, rollout in remaining:
+                environment = self.environment.instance(task, rollout)
+                episode = await run_episode(
+                    environment, self.policy, self.limits, self.temperature, scored=self.scored
+                )
+                on_episode(episode)
+                # An episode may never have waited, and Ctrl-C is only seen at a wait.
+                await asyncio.sleep(0)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(min(self.concurrency, len(jobs))):
+                    self.policy.reserve(1)
+                    group.create_task(work()).add_done_callback(lambda _: self.policy.reserve(-1))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        finally:
+            await self.policy.disconnect()
+
+
+def _run_to_end(coroutine: Coroutine[Any, Any, None]) -> None:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        # A notebook already runs a loop on this thread.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, coroutine).result()
+    return asyncio.run(coroutine)

@@ -1,0 +1,161 @@
+"""Finding an environment by name or file, opening it once, and making an instance for each episode."""
+
+import importlib.util
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import entry_points
+from itertools import islice
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from pydantic_core import to_jsonable_python
+
+from outrider.core.digest import digest
+from outrider.core.environment import Environment, Rollout
+from outrider.core.errors import OutriderError, explain, raised_at, suggest
+from outrider.core.options import resolve_options
+from outrider.core.task import Task
+
+ENTRY_POINTS = "outrider.environments"
+SPLITS = ("train", "dev", "test")
+MAX_TASKS = 1_000_000
+EnvironmentSource = str | type[Environment]
+
+
+class OpenEnvironment:
+    """An environment's class and options, with its shared resources open. Use it in a `with` block."""
+
+    def __init__(self, source: EnvironmentSource, options: Mapping[str, Any] | None = None) -> None:
+        self.cls = find_environment(source) if isinstance(source, str) else source
+        self._installed = isinstance(source, str) and ":" not in source
+        self.name = str(source) if self._installed else self.cls.__name__
+        for required in "tasks", "score":
+            if getattr(self.cls, required) is getattr(Environment, required):
+                raise OutriderError(f"{self.name} has no `{required}` method: every environment needs one")
+        self.given = dict(options or {})
+        self.options = resolve_options(self.cls, self.given)
+        with self._users_code("open"):
+            self.prototype = self.cls(**self.given)
+            before = dict(vars(self.prototype))
+            self.prototype.open_resources()
+        self._shared = {
+            name: value
+            for name, value in vars(self.prototype).items()
+            if name not in before or before[name] is not value
+        }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        with self._users_code("close"):
+            self.prototype.close_resources()
+
+    def instance(self, task: Task, rollout: Rollout) -> Environment:
+        """Make one episode's environment. It has its own copy of the task, so nothing leaks between them."""
+        with self._users_code("start an episode"):
+            environment = self.cls(**self.given)
+        vars(environment).update(self._shared, task=task.model_copy(deep=True), rollout=rollout)
+        return environment
+
+    def tasks(self, split: str, limit: int | None = None) -> list[Task]:
+        if split not in SPLITS:
+            raise OutriderError(f"there is no split {split!r}: {suggest(split, SPLITS)}")
+        with self._users_code(f"list its {split} tasks"):
+            tasks = list(islice(self.prototype.tasks(split), limit or MAX_TASKS + 1))
+        if len(tasks) > MAX_TASKS:
+            raise OutriderError(f"{self.name} has over {MAX_TASKS:,} {split} tasks: make `tasks` end sooner")
+        seen = set()
+        for task in tasks:
+            if not isinstance(task, Task):
+                raise OutriderError(f"{self.name}.tasks gave a {type(task).__name__}: yield Task objects")
+            if task.id in seen:
+                raise OutriderError(f"{self.name} has two {split} tasks with the id {task.id!r}")
+            seen.add(task.id)
+        return tasks
+
+    def prepare_training(self, folder: Path) -> dict[str, Any]:
+        """Return the options to replace for training, after the environment has saved what it needs."""
+        with self._users_code("prepare for training"):
+            return dict(self.prototype.prepare_training(folder))
+
+    def plain_options(self, paths: bool) -> dict[str, Any]:
+        """Return as JSON the options that are paths, or those that are not."""
+        return {
+            name: to_jsonable_python(value, fallback=lambda item: type(item).__qualname__)
+            for name, value in self.options.items()
+            if isinstance(value, Path) == paths
+        }
+
+    def fingerprints(self) -> dict[str, str]:
+        """Identify the environment and its data. A user's own class is known by its source code too."""
+        code = "" if self._installed else _source_code(self.cls)
+        with self._users_code("fingerprint its data"):
+            return {"environment": digest(self.name, self.cls.version, code), **self.prototype.fingerprints()}
+
+    @contextmanager
+    def _users_code(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except OutriderError:
+            raise
+        except Exception as error:
+            raise OutriderError(
+                f"{self.name} failed to {doing}: {explain(error)}{raised_at(error)}"
+            ) from error
+
+
+def find_environment(source: str) -> type[Environment]:
+    """Return the class for an installed environment's name, or for `file.py:Class`."""
+    file, colon, class_name = source.rpartition(":")
+    if source.endswith(".py"):
+        raise OutriderError(f"name the class too, as in {source}:MyEnvironment")
+    if colon:
+        members = vars(_import_file(Path(file).expanduser()))
+        classes = {name: value for name, value in members.items() if _is_environment(value)}
+        if class_name not in classes:
+            raise OutriderError(f"{file} has no environment {class_name!r}: {suggest(class_name, classes)}")
+        return classes[class_name]  # type: ignore[no-any-return]
+    installed = entry_points(group=ENTRY_POINTS)
+    if source not in installed.names:
+        raise OutriderError(
+            f"there is no environment {source!r}: {suggest(source, installed.names)} (or give file.py:Class)"
+        )
+    try:
+        loaded = installed[source].load()
+    except Exception as error:
+        raise OutriderError(f"the environment {source!r} failed to load: {explain(error)}") from error
+    if not _is_environment(loaded):
+        raise OutriderError(f"the entry point {source!r} is not a subclass of outrider.Environment")
+    return loaded  # type: ignore[no-any-return]
+
+
+def _is_environment(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Environment) and value is not Environment
+
+
+def _import_file(path: Path) -> object:
+    name = f"outrider_environment_{digest(str(path.resolve()))}"
+    spec = importlib.util.spec_from_file_location(name, path) if path.is_file() else None
+    if spec is None or spec.loader is None:
+        raise OutriderError(f"there is no Python file {path}: give file.py:Class or an installed name")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # The file may import its neighbours. They come last, so that they shadow nothing.
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        place = "" if isinstance(error, SyntaxError) else raised_at(error)
+        raise OutriderError(f"{path} failed to load: {explain(error)}{place}") from error
+    return module
+
+
+def _source_code(cls: type) -> str:
+    try:
+        return inspect.getsource(cls)
+    except (OSError, TypeError):  # A class typed at a prompt has none.
+        return ""

@@ -1,0 +1,72 @@
+"""The recorder turns messages into a tree of token spans.
+
+Sampled ids are never encoded again. While the template only adds to what the model has seen, a prompt is
+the last one, the sampled ids, and the new text. When it rewrites anything, a new branch starts.
+"""
+
+from collections.abc import Sequence
+
+from outrider.core.episode import Span
+from outrider.core.errors import ContextFullError
+from outrider.core.messages import Message
+from outrider.core.tools import Tool
+from outrider.policies.policy import Completion
+from outrider.policies.template import ChatFormat
+
+
+class Recorder:
+    """Call `prompt` and then `record` for each turn. Spans are appended to the list given."""
+
+    def __init__(self, format: ChatFormat, tools: Sequence[Tool], window: int, spans: list[Span]) -> None:
+        self._format, self._tools, self._window, self._spans = format, tools, window, spans
+        self._ids: list[int] = []
+        self._shown: list[Message] = []
+        self._rendered = ""
+
+    def prompt(self, messages: Sequence[Message], forced_start: str = "") -> list[int]:
+        """Return the ids to sample from, or raise `ContextFullError` if they leave no room."""
+        rendered = self._format.render(messages, self._tools)
+        forced = self._format.force_start(rendered, forced_start) if forced_start else ""
+        added = self._added_text(messages, rendered)
+        if added is None:
+            parent, past, new = None, [], self._format.encode(rendered + forced)
+        else:
+            closing = [] if self._ids[-1] in self._format.end_ids else [self._format.end_id]
+            parent, past, new = len(self._spans) - 1, self._ids, closing + self._format.encode(added + forced)
+        if len(past) + len(new) >= self._window:
+            raise ContextFullError
+        self._spans.append(Span(parent=parent, ids=new))
+        self._ids, self._shown, self._rendered = past + new, list(messages), rendered + forced
+        return list(self._ids)
+
+    def read(self, completion: Completion, stop: Sequence[str] = ()) -> Message:
+        """Parse a completion of the last prompt. A stop string stays in the ids and leaves the text."""
+        text = self._format.decode(completion.ids[: -1 if completion.finish == "end" else None])
+        for string in stop:
+            text = text.partition(string)[0]
+        return self._format.parse(self._rendered, text, self._tools)
+
+    def record(self, completion: Completion, message: Message) -> None:
+        """Keep a completion's ids, and the message that stands for them in later turns."""
+        self._spans.append(
+            Span(
+                parent=len(self._spans) - 1,
+                ids=completion.ids,
+                sampled=True,
+                logprobs=completion.logprobs,
+                version=completion.version,
+            )
+        )
+        self._ids += completion.ids
+        self._shown.append(message)
+
+    def _added_text(self, messages: Sequence[Message], rendered: str) -> str | None:
+        """Return the text after the last reply's end token, or None if the history was rewritten."""
+        if not self._shown or list(messages[: len(self._shown)]) != self._shown:
+            return None
+        if not rendered.startswith(self._rendered):
+            return None
+        parts = self._format.split_reply(rendered[len(self._rendered) :])
+        if parts is None or self._format.escape(self._shown[-1].reasoning) not in parts[0]:
+            return None
+        return parts[1]

@@ -1,0 +1,151 @@
+"""The run store: a folder with a manifest, and a SQLite file of episodes and metrics.
+
+A run is known by its `identity`: the settings and fingerprints that decide its results. It holds no
+path, so a run resumes wherever it and its inputs have been moved.
+"""
+
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Self
+
+from outrider.core.digest import digest
+from outrider.core.episode import Episode
+from outrider.core.errors import OutriderError
+from outrider.core.task import Task
+from outrider.storage import FolderFormat
+
+RUN = FolderFormat("run", 1)
+DATABASE = "episodes.sqlite"
+_PACKAGES = ("outrider", "torch", "transformers", "peft", "tantivy")
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS tasks (
+    split TEXT, id TEXT, digest TEXT NOT NULL, PRIMARY KEY (split, id));
+CREATE TABLE IF NOT EXISTS episodes (
+    phase TEXT, step INTEGER, task_id TEXT, sample INTEGER, failed INTEGER NOT NULL, episode TEXT NOT NULL,
+    PRIMARY KEY (phase, step, task_id, sample));
+CREATE TABLE IF NOT EXISTS metrics (
+    phase TEXT, step INTEGER, metrics TEXT NOT NULL, PRIMARY KEY (phase, step));
+"""
+
+
+class Run:
+    """A stored run. Phases are `eval` in an evaluation, and `warm_start`, `rl` and `dev` in a training."""
+
+    def __init__(self, folder: Path | str) -> None:
+        self.folder = Path(folder)
+        self.manifest = RUN.read(self.folder)
+
+    @classmethod
+    @contextmanager
+    def writing(
+        cls, folder: Path, kind: str, identity: Mapping[str, Any], details: Mapping[str, Any]
+    ) -> Iterator[Self]:
+        """Start a run, or resume the same one. `details` are recorded, and may change between starts."""
+        with RUN.lock(folder):
+            identity = json.loads(json.dumps(identity))
+            check_same_run(folder, kind, identity)
+            packages = {package: version(package) for package in _PACKAGES}
+            earlier = RUN.read(folder) if RUN.holds(folder) else {}
+            RUN.write(folder, earlier | {"kind": kind, "identity": identity, **details, "packages": packages})
+            run = cls(folder)
+            with run._database(writing=True) as database:
+                database.executescript(_SCHEMA)
+            yield run
+
+    def episodes(self, phase: str = "eval", step: int | None = None) -> Iterator[Episode]:
+        """Yield a phase's episodes, by step, task and sample."""
+        key: tuple[Any, ...] = (-1, "", -1)
+        query = """SELECT step, task_id, sample, episode FROM episodes
+            WHERE phase = ?1 AND (?2 IS NULL OR step = ?2) AND (step, task_id, sample) > (?3, ?4, ?5)
+            ORDER BY step, task_id, sample LIMIT 256"""
+        # In pages, since an open read would keep a training from writing.
+        while page := self._select(query, phase, step, *key):
+            yield from (Episode.model_validate_json(row[3]) for row in page)
+            key = page[-1][:3]
+
+    def metrics(self, phase: str = "rl") -> list[dict[str, Any]]:
+        """Return a phase's metrics, one entry for each step."""
+        rows = self._select("SELECT step, metrics FROM metrics WHERE phase = ? ORDER BY step", phase)
+        return [{"step": step, **json.loads(metrics)} for step, metrics in rows]
+
+    def update_manifest(self, **fields: Any) -> None:
+        self.manifest |= fields
+        RUN.write(self.folder, self.manifest)
+
+    def task_digests(self, split: str) -> dict[str, str]:
+        return dict(self._select("SELECT id, digest FROM tasks WHERE split = ?", split))
+
+    def scored(self, phase: str) -> set[tuple[str, int]]:
+        return set(self._select("SELECT task_id, sample FROM episodes WHERE phase = ? AND NOT failed", phase))
+
+    def add_tasks(self, split: str, tasks: Iterable[Task]) -> None:
+        rows = ((split, task.id, task_digest(task)) for task in tasks)
+        with self._database(writing=True) as database:
+            database.executemany("INSERT OR REPLACE INTO tasks VALUES (?, ?, ?)", rows)
+
+    def add(
+        self, phase: str, step: int, episodes: Iterable[Episode], metrics: Mapping[str, Any] | None = None
+    ) -> None:
+        rows = (
+            (phase, step, each.task_id, each.sample, each.error is not None, each.model_dump_json())
+            for each in episodes
+        )
+        with self._database(writing=True) as database:
+            database.executemany("INSERT OR REPLACE INTO episodes VALUES (?, ?, ?, ?, ?, ?)", rows)
+            if metrics is not None:
+                row = phase, step, json.dumps(metrics)
+                database.execute("INSERT OR REPLACE INTO metrics VALUES (?, ?, ?)", row)
+
+    def _select(self, query: str, *values: object) -> list[Any]:
+        if not (self.folder / DATABASE).exists():
+            return []
+        with self._database(writing=False) as database:
+            return database.execute(query, values).fetchall()
+
+    @contextmanager
+    def _database(self, writing: bool) -> Iterator[sqlite3.Connection]:
+        """One transaction, with the rollback journal: WAL is unsafe on shared file systems."""
+        path = self.folder / DATABASE
+        try:
+            with closing(sqlite3.connect(path, timeout=60)) as database, database:
+                yield database
+        except sqlite3.DatabaseError as error:
+            mend = ": finished work is kept, so mend this and run the same command again" if writing else ""
+            raise OutriderError(f"can't {'write' if writing else 'read'} {path}: {error}{mend}") from None
+
+
+def task_digest(task: Task) -> str:
+    """Identify a task by what it asks and expects."""
+    return digest(task.prompt, task.hidden)
+
+
+def check_same_run(folder: Path, kind: str, identity: Mapping[str, Any]) -> None:
+    """Refuse a folder that holds another run, and name what differs."""
+    if not RUN.holds(folder):
+        return
+    stored = RUN.read(folder)
+    if stored["kind"] != kind:
+        raise OutriderError(
+            f"{folder} holds a run of `{stored['kind']}`, not of `{kind}`: choose another --out"
+        )
+    if changes := differences(stored["identity"], identity):
+        raise OutriderError(
+            f"{folder} holds another run ({'; '.join(changes)}): repeat its settings, or choose another --out"
+        )
+
+
+def differences(first: Mapping[str, Any], second: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """Describe each setting or fingerprint that differs."""
+    found = []
+    for key in {**first, **second}:
+        old, new = first.get(key), second.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            found += differences(old, new, f"{prefix}{key}.")
+        elif old != new:
+            is_fingerprint = prefix == "fingerprints."
+            found.append(f"different {key}" if is_fingerprint else f"{prefix}{key}: {old!r}, then {new!r}")
+    return found

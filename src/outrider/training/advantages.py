@@ -1,0 +1,18 @@
+"""GRPO's advantages: each reward against the others of its group."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+
+
+def group_advantages(rewards: Sequence[float | None], scale: bool) -> list[float | None]:
+    """Centre rewards on their mean, and divide by their deviation if `scale`.
+
+    A missing reward stays missing and out of the mean. Rewards that differ by rounding alone give
+    exactly 0, where arithmetic would give noise for scaling to blow up.
+    """
+    scored = [reward for reward in rewards if reward is not None]
+    if not scored or math.isclose(min(scored), max(scored), rel_tol=1e-9, abs_tol=1e-12):
+        return [None if reward is None else 0.0 for reward in rewards]
+    mean, unit = fmean(scored), pstdev(scored) if scale else 1.0
+    return [None if reward is None else (reward - mean) / unit for reward in rewards]

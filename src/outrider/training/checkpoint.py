@@ -1,0 +1,72 @@
+"""All that a training needs to go on, in one file that is replaced atomically.
+
+No random state is kept: every seed and the task order are functions of the run's seed and the step.
+"""
+
+from pathlib import Path
+
+import safetensors.torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from outrider.core.errors import OutriderError, explain
+from outrider.policies.model import LanguageModel
+from outrider.storage import write_atomically
+from outrider.training.optimizer import Optimizer
+
+BEST = Path("adapter")
+WARM_START, LAST = Path("checkpoints/warm-start"), Path("checkpoints/last")
+_STATE = Path("checkpoints/state.safetensors")
+
+
+class DevCheck(BaseModel):
+    """A greedy evaluation on the dev split. Step 0 is the model before any RL."""
+
+    step: int
+    success_rate: float
+    mean_reward: float
+
+
+class TrainState(BaseModel):
+    """How far a training has come. `trained_tokens` and `seconds` include the warm start."""
+
+    demonstrations: int = 0
+    warm_start_batches: int = 0
+    warm_start_tokens: int = 0
+    warm_start_done: bool = False
+    steps: int = 0
+    updates: int = 0
+    steps_without_update: int = 0
+    trained_tokens: int = 0
+    next_step_tokens: int = 0
+    seconds: float = 0.0
+    checked_step: int | None = None
+    kept_step: int = 0
+    dev_checks: list[DevCheck] = []
+    stop: str = ""
+
+
+def save_checkpoint(run: Path, model: LanguageModel, optimizer: Optimizer, state: TrainState) -> None:
+    parts = {"adapter": model.adapter_state(), "optimizer": optimizer.state()}
+    tensors = {f"{part}/{name}": value for part, named in parts.items() for name, value in named.items()}
+    metadata = {"state": state.model_dump_json(), "version": str(model.version)}
+    write_atomically(run / _STATE, safetensors.torch.save(tensors, metadata))
+
+
+def restore_checkpoint(run: Path, model: LanguageModel, optimizer: Optimizer) -> TrainState:
+    """Restore the model and optimizer if there is a checkpoint, and return how far the training had come."""
+    if not (run / _STATE).exists():
+        return TrainState()
+    parts: dict[str, dict[str, Tensor]] = {"adapter": {}, "optimizer": {}}
+    try:
+        with safetensors.safe_open(run / _STATE, "pt") as file:
+            metadata = file.metadata()
+            for key in file.offset_keys():
+                part, name = key.split("/")
+                parts[part][name] = file.get_tensor(key).clone()
+    except safetensors.SafetensorError as error:
+        raise OutriderError(f"{run / _STATE} is damaged: copy it again ({explain(error)})") from None
+    model.set_adapter_state(parts["adapter"])
+    model.version = int(metadata["version"])
+    optimizer.set_state(parts["optimizer"])
+    return TrainState.model_validate_json(metadata["state"])

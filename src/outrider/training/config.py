@@ -1,0 +1,140 @@
+"""A training's settings. A TOML file has the same tables and keys."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, ValidationError
+
+from outrider.core.errors import OutriderError, suggest
+from outrider.rollouts.limits import Limits, Settings
+
+DEFAULT_STEPS = 30
+
+
+class Lora(Settings):
+    rank: int = Field(16, ge=1)
+    alpha: float = Field(32, gt=0)
+
+
+class WarmStart(Settings):
+    """Imitation of the environment's demonstrations. `demonstrations = 0` skips it."""
+
+    demonstrations: int = Field(512, ge=0)
+    epochs: int = Field(1, ge=1)
+    batch_size: int = Field(4, ge=1)
+    learning_rate: float = Field(1e-3, gt=0)
+    budget_share: float = Field(0.6, gt=0, le=1)
+
+
+class Rl(Settings):
+    tasks_per_step: int = Field(6, ge=1)
+    group_size: int = Field(8, ge=2)
+    learning_rate: float = Field(1e-4, gt=0)
+    temperature: float = Field(1.0, gt=0)
+    scale_advantages: bool = False
+    clip_low: float = Field(0.2, gt=0, le=1)
+    clip_high: float = Field(0.28, gt=0)
+    kl: float = Field(0.0, ge=0)
+    drop_equal_groups: bool = True
+    epochs: int = Field(1, ge=1)
+    patience: int = Field(20, ge=1)
+
+
+class Budget(Settings):
+    """Training ends at whichever comes first. With none set, it takes 30 RL steps."""
+
+    steps: int | None = Field(None, ge=0)
+    tokens: int | None = Field(None, ge=1)
+    minutes: float | None = Field(None, gt=0)
+
+    @property
+    def step_limit(self) -> int | None:
+        return DEFAULT_STEPS if self == Budget() else self.steps
+
+
+class Dev(Settings):
+    """Greedy checks on the dev split. `tasks = 0` turns them off, and the last checkpoint is kept."""
+
+    every: int = Field(10, ge=1)
+    tasks: int = Field(128, ge=0)
+
+
+class TrainConfig(Settings):
+    seed: int = Field(0, ge=0, lt=2**63)
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    concurrency: int = Field(64, ge=1)
+    pass_tokens: int = Field(2048, ge=1)
+    max_grad_norm: float = Field(1.0, gt=0)
+    lora: Lora = Lora()
+    warm_start: WarmStart = WarmStart()
+    rl: Rl = Rl()
+    budget: Budget = Budget()
+    dev: Dev = Dev()
+    limits: Limits = Limits()
+
+    @classmethod
+    def load(cls, *layers: "ConfigSource") -> Self:
+        """Merge TOML files, mappings and configs; later ones win. Keys may be dotted, as in `rl.kl`."""
+        merged: dict[str, Any] = {}
+        for layer in layers:
+            if isinstance(layer, TrainConfig):
+                layer = layer.model_dump(exclude_unset=True)
+            where = f"{layer}: " if isinstance(layer, str | Path) else ""
+            _merge(merged, _read_toml(Path(layer)) if isinstance(layer, str | Path) else layer or {})
+            try:
+                cls.model_validate(merged)
+            except ValidationError as error:
+                raise OutriderError(where + _explain_setting(cls, error)) from None
+        return cls.model_validate(merged)
+
+    def identity(self) -> dict[str, Any]:
+        """Return what may not change when a run resumes: all but its budget, timeouts and use of the machine."""
+        free = {"budget", "precision", "concurrency", "pass_tokens", "limits"}
+        settings = self.model_dump(mode="json", exclude=free)
+        del settings["rl"]["patience"]
+        return settings | {"limits": self.limits.identity()}
+
+
+ConfigSource = TrainConfig | Mapping[str, Any] | Path | str | None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise OutriderError(f"can't read the config file {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise OutriderError(f"{path} is not TOML in UTF-8: {error}") from None
+
+
+def _merge(target: dict[str, Any], source: Mapping[str, Any]) -> None:
+    for dotted, value in source.items():
+        key, _, rest = dotted.partition(".")
+        value = {rest: value} if rest else value
+        if isinstance(value, Mapping):
+            if not isinstance(target.get(key), dict):
+                target[key] = {}
+            _merge(target[key], value)
+        else:
+            target[key] = value
+
+
+def _keys(settings: type[BaseModel], prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in settings.model_fields.items():
+        is_table = isinstance(field.default, BaseModel)
+        keys += [prefix + name, *(_keys(type(field.default), f"{name}.") if is_table else ())]
+    return keys
+
+
+def _explain_setting(settings: type[BaseModel], error: ValidationError) -> str:
+    problem = error.errors()[0]
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] != "extra_forbidden":
+        return f"the setting {key} = {problem['input']!r} is wrong: {problem['msg']}"
+    known = _keys(settings)
+    if misplaced := [other for other in known if other.endswith(f".{problem['loc'][-1]}")]:
+        return f"there is no setting {key!r}: did you mean {' or '.join(map(repr, misplaced))}?"
+    return f"there is no setting {key!r}: {suggest(key, known)}"

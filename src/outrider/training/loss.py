@@ -1,0 +1,62 @@
+"""The two objectives. Each adds to the adapter's gradient, and passes may be cut anywhere.
+
+A token's weight is one over its episode's sampled tokens and over the batch's episodes. It is fixed
+before packing, so the gradient does not depend on how rows are split into passes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from outrider.policies.model import LanguageModel
+from outrider.training.config import Rl
+from outrider.training.packing import Pack
+from outrider.training.tree_pass import target_logprobs
+
+_MAX_LOG_RATIO = 20.0
+
+
+@dataclass(frozen=True)
+class Drift:
+    """Means over trained tokens: distance from the sampler's log-probability, clipping, and KL."""
+
+    gap: float
+    clipped: float
+    kl: float
+
+
+def imitate(model: LanguageModel, packs: Sequence[Pack], episodes: int) -> float:
+    """Add the gradient of the demonstrations' negative log-likelihood, and return that loss."""
+    total = 0.0
+    for pack in packs:
+        weights = torch.tensor([target.weight for target in pack.targets])
+        loss = -(weights * target_logprobs(model, pack)).sum() / episodes
+        loss.backward()
+        total += loss.item()
+    return total
+
+
+def reinforce(
+    model: LanguageModel, packs: Sequence[Pack], episodes: int, rl: Rl, reference: Sequence[Tensor] = ()
+) -> Drift:
+    """Add the gradient of GRPO's clipped objective. `reference` has each pack's log-probabilities, for KL."""
+    sums = torch.zeros(3)
+    for number, pack in enumerate(packs):
+        sampled, advantages, weights = torch.tensor(
+            [(target.sampled_logprob, target.advantage, target.weight) for target in pack.targets]
+        ).T
+        logprobs = target_logprobs(model, pack, rl.temperature)
+        ratio = (logprobs - sampled).clamp(max=_MAX_LOG_RATIO).exp()
+        free, clipped = ratio * advantages, ratio.clamp(1 - rl.clip_low, 1 + rl.clip_high) * advantages
+        kl = torch.zeros(())
+        if reference:
+            # Schulman's k3 estimate, which is never negative.
+            log_ratio = (reference[number] - logprobs).clamp(max=_MAX_LOG_RATIO)
+            kl = log_ratio.exp() - log_ratio - 1
+        loss = (weights * (rl.kl * kl - torch.minimum(free, clipped))).sum() / episodes
+        if loss.requires_grad:
+            loss.backward()
+        sums += torch.stack([(logprobs - sampled).abs().sum(), (clipped < free).sum(), kl.sum()]).detach()
+    return Drift(*(sums / sum(len(pack.targets) for pack in packs)).tolist())

@@ -1,0 +1,95 @@
+"""From episodes to training passes. A pass is a prefix tree: tokens that rows share appear in it once."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from operator import eq
+from typing import NamedTuple
+
+from outrider.core.episode import Episode
+
+
+class Target(NamedTuple):
+    """A sampled token, predicted from the input at index `source`. An episode's weights sum to 1."""
+
+    source: int
+    token: int
+    sampled_logprob: float
+    advantage: float
+    weight: float
+
+
+@dataclass(frozen=True)
+class Row:
+    """The inputs of one branch of an episode, up to its last target."""
+
+    ids: list[int]
+    targets: list[Target]
+
+
+class Chain(NamedTuple):
+    """The pack's tokens from `start` to `end`. They attend along `path`, which ends with themselves."""
+
+    start: int
+    end: int
+    path: list[int]
+
+
+@dataclass
+class Pack:
+    """The distinct tokens of some rows, depth first and with no padding."""
+
+    ids: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    chains: list[Chain] = field(default_factory=list)
+    targets: list[Target] = field(default_factory=list)
+
+
+def episode_rows(episode: Episode, advantage: float) -> Iterator[Row]:
+    """Yield a row for each branch. A sampled span that branches share carries its loss once."""
+    sampled_tokens = sum(len(span.ids) for span in episode.spans if span.sampled)
+    trained: set[int] = set()
+    for branch in episode.branches():
+        ids: list[int] = []
+        targets: list[Target] = []
+        for index in branch:
+            span = episode.spans[index]
+            if span.sampled and index not in trained:
+                trained.add(index)
+                logprobs = span.logprobs or [0.0] * len(span.ids)
+                targets += (
+                    Target(len(ids) + offset - 1, token, logprob, advantage, 1 / sampled_tokens)
+                    for offset, (token, logprob) in enumerate(zip(span.ids, logprobs, strict=True))
+                )
+            ids += span.ids
+        if targets:
+            yield Row(ids[: targets[-1].source + 1], targets)
+
+
+def pack_rows(rows: Iterable[Row], max_tokens: int, share: bool = True) -> list[Pack]:
+    """Pack rows into passes of at most `max_tokens`; a longer row gets a pass to itself.
+
+    In sorted order, each row shares its longest prefix with the row before it. Without `share`, each row
+    is a pass, as the plain path needs.
+    """
+    packs: list[Pack] = []
+    previous: list[int] = []
+    path: list[int] = []
+    for row in sorted(rows, key=lambda row: row.ids):
+        shared = sum(takewhile(bool, map(eq, previous, row.ids)))
+        added = len(row.ids) - shared
+        if not packs or not share or (added and len(packs[-1].ids) + added > max_tokens):
+            packs.append(Pack())
+            shared = 0
+        pack, start = packs[-1], len(packs[-1].ids)
+        pack.ids += row.ids[shared:]
+        pack.positions += range(shared, len(row.ids))
+        previous, path = row.ids, [*path[:shared], *range(start, len(pack.ids))]
+        if len(pack.ids) > start:
+            pack.chains.append(Chain(start, len(pack.ids), path))
+        pack.targets += (target._replace(source=path[target.source]) for target in row.targets)
+    return packs
+
+
+def count_tokens(packs: Sequence[Pack]) -> int:
+    return sum(len(pack.ids) for pack in packs)

@@ -1,0 +1,37 @@
+"""Comparing two stored evaluations."""
+
+import json
+from pathlib import Path
+
+from outrider.core.errors import OutriderError
+from outrider.evaluation.paired import Comparison, pair
+from outrider.rollouts.store import Run, differences
+
+REPORT = "report.json"
+
+
+def compare(first: str | Path, second: str | Path) -> Comparison:
+    """Pair two runs task by task. A run of `learn` stands for the evaluation of the model that it kept."""
+    runs = _evaluation(Path(first)), _evaluation(Path(second))
+    tasks = [run.task_digests(run.manifest["config"]["split"]) for run in runs]
+    if odd := tasks[0].items() ^ tasks[1].items():
+        raise OutriderError(
+            f"{first} and {second} hold different tasks ({len(tasks[0])} and {len(tasks[1])}; see "
+            f"{min(odd)[0]!r}): evaluate both with the same environment, --split and --limit"
+        )
+    comparison = pair(*(run.episodes() for run in runs))
+    settings = ({**run.manifest["identity"], "packages": run.manifest["packages"]} for run in runs)
+    return comparison.model_copy(
+        update={"other_differences": differences(*settings), "unpaired": len(tasks[0]) - comparison.tasks}
+    )
+
+
+def _evaluation(folder: Path) -> Run:
+    run = Run(folder)
+    if run.manifest["kind"] == "eval":
+        return run
+    if (folder / REPORT).is_file():
+        return Run(folder / json.loads((folder / REPORT).read_bytes())["kept_evaluation"])
+    raise OutriderError(
+        f"{folder} holds no evaluation: run `outrider eval ENV --model {folder}` and compare that"
+    )

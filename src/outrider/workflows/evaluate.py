@@ -1,0 +1,165 @@
+"""Evaluating a policy into a run."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError
+
+from outrider.core.episode import Episode, Stop
+from outrider.core.errors import OutriderError, PolicyError, explain
+from outrider.core.progress import Progress, no_progress
+from outrider.core.task import Task
+from outrider.evaluation.summary import Summary, summarise
+from outrider.policies.endpoint import Endpoint
+from outrider.policies.policy import Policy
+from outrider.rollouts.batch import Player, plan_jobs
+from outrider.rollouts.limits import Limits, Settings
+from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
+from outrider.rollouts.store import RUN, Run, task_digest
+from outrider.workflows.describe import identify, locate, required_tasks
+
+logger = logging.getLogger(__name__)
+MAX_POLICY_ERRORS_IN_A_ROW = 64
+
+
+class EvalSettings(Settings):
+    split: str = "test"
+    limit: int | None = Field(None, ge=1)
+    samples: int = Field(1, ge=1, le=4096)
+    temperature: float | None = Field(None, ge=0)
+    seed: int = 0
+    concurrency: int = Field(32, ge=1, le=4096)
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    limits: Limits = Limits()
+
+
+def evaluate(
+    environment: EnvironmentSource,
+    model: str | Path | Policy,
+    out: str | Path | None = None,
+    *,
+    options: Mapping[str, Any] | None = None,
+    split: str = "test",
+    limit: int | None = None,
+    samples: int = 1,
+    temperature: float | None = None,
+    seed: int = 0,
+    concurrency: int = 32,
+    precision: str = "auto",
+    limits: Mapping[str, Any] | None = None,
+    progress: Progress = no_progress,
+) -> Summary:
+    """Play a split and summarise it. The same call again plays only what is missing or failed.
+
+    `temperature` defaults to 0 for one sample a task, and to 1 for more. With no `out`, nothing is kept.
+    """
+    try:
+        settings = EvalSettings.model_validate(
+            dict(
+                split=split,
+                limit=limit,
+                samples=samples,
+                temperature=temperature,
+                seed=seed,
+                concurrency=concurrency,
+                precision=precision,
+                limits=limits or {},
+            )
+        )
+    except ValidationError as error:
+        raise OutriderError(explain(error)) from None
+    with ExitStack() as stack:
+        folder = Path(out if out is not None else stack.enter_context(TemporaryDirectory()))
+        RUN.check_writable(folder)
+        opened = stack.enter_context(OpenEnvironment(environment, options))
+        tasks = required_tasks(opened, split, limit)
+        if isinstance(model, Policy):
+            policy = model
+        else:
+            from outrider.policies.engine import Engine
+            from outrider.policies.model import LanguageModel
+
+            policy = Engine(LanguageModel(model, settings.precision), max_batch=concurrency)
+            _warn_of_trained_tasks(Path(model), tasks)
+        name = policy.name if isinstance(model, Policy) else str(model)
+        return evaluate_into(folder, opened, policy, name, tasks, settings, progress)
+
+
+def evaluate_into(
+    folder: Path,
+    environment: OpenEnvironment,
+    policy: Policy,
+    model_name: str,
+    tasks: Sequence[Task],
+    settings: EvalSettings,
+    progress: Progress,
+) -> Summary:
+    temperature = float(settings.samples > 1) if settings.temperature is None else settings.temperature
+    identity = identify(environment, {settings.split: tasks}, policy.fingerprint()) | {
+        "samples": settings.samples,
+        "temperature": temperature,
+        "seed": settings.seed,
+        "limits": settings.limits.identity(),
+    }
+    details = {
+        "model": model_name,
+        "config": settings.model_dump(mode="json"),
+        "paths": locate(environment.plain_options(paths=True), folder),
+    }
+    player = Player(environment, policy, settings.limits, temperature, settings.concurrency)
+    if isinstance(policy, Endpoint) and not RUN.holds(folder):
+        policy.check()
+    with Run.writing(folder, "eval", identity, details) as run:
+        run.add_tasks(settings.split, tasks)
+        if isinstance(policy, Endpoint):
+            policy.budget.spent = sum(record["tokens"] for record in run.metrics("spent"))
+            policy.budget.save = lambda spent: run.add("spent", 0, [], {"tokens": spent})
+        try:
+            _play_missing(run, player, tasks, settings, progress)
+        finally:
+            if isinstance(policy, Endpoint):
+                policy.budget.save = None
+        summary = summarise(run.episodes())
+        run.add("eval", 0, [], summary.model_dump(mode="json"))
+    if summary.errors:
+        cause = next(iter(summary.error_causes))
+        if summary.by_stop.keys() == {Stop.POLICY_ERROR}:
+            raise PolicyError(f"every episode failed: {cause}")
+        logger.warning("%d of %d episodes failed, mostly with: %s", summary.errors, summary.episodes, cause)
+    return summary
+
+
+def _play_missing(
+    run: Run, player: Player, tasks: Sequence[Task], settings: EvalSettings, progress: Progress
+) -> None:
+    scored = run.scored("eval")
+    jobs = plan_jobs(tasks, settings.samples, settings.seed)
+    missing = [(task, rollout) for task, rollout in jobs if (task.id, rollout.sample) not in scored]
+    done, failures_in_a_row = len(jobs) - len(missing), 0
+    if missing and isinstance(player.policy, Endpoint) and scored:
+        player.policy.check()
+
+    def keep(episode: Episode) -> None:
+        nonlocal done, failures_in_a_row
+        run.add("eval", 0, [episode])
+        done += 1
+        progress("Evaluating", done, len(jobs))
+        failures_in_a_row = failures_in_a_row + 1 if episode.stop is Stop.POLICY_ERROR else 0
+        if failures_in_a_row >= MAX_POLICY_ERRORS_IN_A_ROW:
+            raise PolicyError(
+                f"the model keeps failing, so the run has stopped and can resume: {episode.error}"
+            )
+
+    progress("Evaluating", done, len(jobs))
+    player.stream(missing, keep)
+
+
+def _warn_of_trained_tasks(model: Path, tasks: Sequence[Task]) -> None:
+    if RUN.holds(model):
+        trained = set(Run(model).task_digests("train").values())
+        if seen := sum(task_digest(task) in trained for task in tasks):
+            logger.warning("%d of these %d tasks are in %s's training split.", seen, len(tasks), model)

@@ -1,0 +1,76 @@
+"""Training a model in any environment."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from outrider.core.progress import Progress, no_progress
+from outrider.core.task import Task
+from outrider.policies.model import LanguageModel
+from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
+from outrider.rollouts.store import RUN, Run
+from outrider.training.checkpoint import TrainState
+from outrider.training.config import ConfigSource, TrainConfig
+from outrider.training.trainer import Trainer
+from outrider.workflows import DEFAULT_MODEL
+from outrider.workflows.describe import identify, locate, required_tasks
+
+
+def train(
+    environment: EnvironmentSource,
+    model: str | Path = DEFAULT_MODEL,
+    *,
+    out: str | Path,
+    options: Mapping[str, Any] | None = None,
+    config: ConfigSource = None,
+    progress: Progress = no_progress,
+) -> TrainState:
+    """Warm-start and then reinforce a model. The same call again goes on from the last checkpoint."""
+    settings, folder = TrainConfig.load(config), Path(out)
+    RUN.check_writable(folder)
+    with OpenEnvironment(environment, options) as given:
+        # A rehearsal in a scratch folder finds bad input before anything is written to the run.
+        with TemporaryDirectory() as scratch, _prepared(environment, given, Path(scratch)) as rehearsed:
+            tasks = training_tasks(rehearsed)
+            language_model = LanguageModel(model, settings.precision)
+            identity = identify(rehearsed, tasks, language_model.fingerprint()) | settings.identity()
+        details = describe_training(str(model), language_model, settings)
+        with (
+            Run.writing(folder, "train", identity, details) as run,
+            _prepared(environment, given, folder) as opened,
+        ):
+            return train_into(run, opened, language_model, tasks, settings, progress)
+
+
+def training_tasks(environment: OpenEnvironment) -> dict[str, list[Task]]:
+    return {"train": required_tasks(environment, "train"), "dev": environment.tasks("dev")}
+
+
+def describe_training(name: str, model: LanguageModel, config: TrainConfig) -> dict[str, Any]:
+    return {"model": name, "dtype": str(model.dtype), "config": config.model_dump(mode="json")}
+
+
+def train_into(
+    run: Run,
+    environment: OpenEnvironment,
+    model: LanguageModel,
+    tasks: Mapping[str, Sequence[Task]],
+    config: TrainConfig,
+    progress: Progress,
+) -> TrainState:
+    run.update_manifest(paths=locate(environment.plain_options(paths=True), run.folder))
+    for split, found in tasks.items():
+        run.add_tasks(split, found)
+    return Trainer(run, environment, model, tasks, config, progress).train()
+
+
+@contextmanager
+def _prepared(source: EnvironmentSource, given: OpenEnvironment, folder: Path) -> Iterator[OpenEnvironment]:
+    """Yield the environment to train on: the given one, unless it replaces some options for training."""
+    if replaced := given.prepare_training(folder):
+        with OpenEnvironment(source, given.given | replaced) as opened:
+            yield opened
+    else:
+        yield given
