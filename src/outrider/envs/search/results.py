@@ -57,7 +57,7 @@ def show_section(id: str, passages: Sequence[Passage], limit: int) -> tuple[str,
         if len(parts) > _LISTED_PARTS:
             parts[_LISTED_PARTS - 1 : -1] = ["..."]
         lines.append(f"More in: {' '.join(parts)}")
-    return "\n".join(lines) or "It is empty.", [passage.id for passage in shown]
+    return "\n".join(lines), [passage.id for passage in shown]
 
 
 def parse_lines(result: str) -> dict[str, str]:

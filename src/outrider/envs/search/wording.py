@@ -34,7 +34,7 @@ def name_phrases(question: str) -> list[str]:
 def ordinary_words(question: str) -> list[str]:
     """Return the content words that are not names, in order, each once."""
     words = (word[0].lower() for word, is_name in _words(question) if not is_name)
-    return list(dict.fromkeys(word for word in words if word not in FUNCTION_WORDS))
+    return list(dict.fromkeys(word for word in words if not _is_function_word(word)))
 
 
 def as_query(*phrases: str) -> str:
@@ -42,10 +42,14 @@ def as_query(*phrases: str) -> str:
     return shorten(re.sub(r'["\\]', "", " ".join(phrases)), _QUERY_CHARS, placeholder="")
 
 
+def _is_function_word(word: str) -> bool:
+    return re.split("['’]", word.lower())[0] in FUNCTION_WORDS
+
+
 def _words(question: str) -> Iterator[tuple[re.Match[str], bool]]:
     for match in _WORD.finditer(question):
         word = match[0]
         # A capital says nothing in "I", or in "What's" at the start of a sentence.
         opens = question[max(0, match.start() - 3) : match.start()].strip()[-1:] in ("", "?", ".", ":")
-        is_plain = word == "I" or (opens and re.split("['’]", word.lower())[0] in FUNCTION_WORDS)
+        is_plain = word == "I" or (opens and _is_function_word(word))
         yield match, not is_plain and (word != word.lower() or bool(re.search(r"[\d./]", word)))
