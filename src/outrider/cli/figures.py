@@ -10,7 +10,12 @@ if TYPE_CHECKING:
     from outrider.workflows.ask import Answer
     from outrider.workflows.report import LearnReport
 
-_STOPS = {"steps": "step budget", "tokens": "token budget", "minutes": "time budget", "no_signal": "patience"}
+_STOPS = {
+    "steps": "It used all its steps",
+    "tokens": "The token budget ended it",
+    "minutes": "The time budget ended it",
+    "no_signal": "It stopped early, with nothing to learn from",
+}
 
 
 def percent(rate: float | None) -> str:
@@ -27,8 +32,9 @@ def number(value: float | None, digits: int = 1) -> str:
 
 def print_training(state: "TrainState") -> None:
     say(
-        f"Trained on {state.demonstrations} demonstrations, then {state.steps} RL steps ({state.updates} updates): "
-        f"{state.trained_tokens:,} tokens in {state.seconds / 60:.1f} minutes, to the end of the {_STOPS[state.stop]}."
+        f"Trained on {state.demonstrations} demonstrations, then {state.steps} RL steps "
+        f"({state.updates} updates): {state.trained_tokens:,} tokens in {state.seconds / 60:.1f} minutes. "
+        f"{_STOPS[state.stop]}."
     )
 
 

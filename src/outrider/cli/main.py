@@ -1,5 +1,6 @@
 """The command's entry point: it lists the commands, and turns a user's mistake into one line."""
 
+import io
 import os
 import sqlite3
 import sys
@@ -24,6 +25,8 @@ for name in COMMANDS:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:

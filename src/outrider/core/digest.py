@@ -8,7 +8,7 @@ from pydantic_core import to_jsonable_python
 
 def digest(*values: object) -> str:
     """Fingerprint values by their JSON form."""
-    text = json.dumps(values, sort_keys=True, default=_plain)
+    text = json.dumps(_plain(values), sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
@@ -18,9 +18,15 @@ def derive_seed(*values: object) -> int:
 
 
 def _plain(value: object) -> object:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, dict):
+        return {key if isinstance(key, str) else digest(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
     if isinstance(value, set | frozenset):
         return sorted(map(digest, value))
     if hasattr(value, "tolist"):
-        return value.tolist()
+        return _plain(value.tolist())
     # An object's repr may hold its address, so only its type is stable.
     return to_jsonable_python(value, bytes_mode="hex", fallback=lambda item: type(item).__qualname__)

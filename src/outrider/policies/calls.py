@@ -17,9 +17,12 @@ Parser = Callable[[str, Sequence[Tool]], tuple[str, list[ToolCall]]]
 """Splits a reply into its prose and its calls."""
 
 UNREADABLE = "unreadable"
+MAX_DEPTH = 32
 COMPACT_EXAMPLE = 'call tool("text", option=1)'
 _JSON: TypeAdapter[Any] = TypeAdapter(JsonValue)
 _COMPACT_START = re.compile(r"\s*call\s+[\w.-]+\s*\(")
+_STRING_OR_WORD = re.compile(r"""(["'])(?:\\.|(?!\1).)*+\1?|(?<![\w.])([^\W\d][\w-]*+)(\s*+=)?""")
+_JSON_WORDS = {"true": "True", "false": "False", "null": "None"}
 
 
 def call_from_json(name: object, arguments: object) -> ToolCall:
@@ -33,6 +36,8 @@ def call_from_json(name: object, arguments: object) -> ToolCall:
             return ToolCall(name=name, error="the arguments are not valid JSON")
     if not isinstance(arguments, dict):
         return ToolCall(name=name, error="the arguments must be a JSON object")
+    if _depth(arguments) > MAX_DEPTH:
+        return ToolCall(name=name, error=f"the arguments are nested more than {MAX_DEPTH} deep")
     return ToolCall(name=name, arguments=arguments)
 
 
@@ -95,6 +100,14 @@ def _unreadable(cause: str) -> ToolCall:
     return ToolCall(name=UNREADABLE, error=cause)
 
 
+def _depth(value: object) -> int:
+    depth, level = 0, [value]
+    while nested := [item for item in level if isinstance(item, dict | list)]:
+        level = [inner for item in nested for inner in (item.values() if isinstance(item, dict) else item)]
+        depth += 1
+    return depth
+
+
 def _properties(name: str, tools: Sequence[Tool]) -> dict[str, Any]:
     return next((tool.parameters.get("properties", {}) for tool in tools if tool.name == name), {})
 
@@ -136,20 +149,27 @@ def _parse_function_tags(body: str, tools: Sequence[Tool]) -> ToolCall:
 
 
 def _parse_compact_line(line: str, tools: Sequence[Tool]) -> ToolCall:
-    name, _, rest = line.partition("(")
-    name = name.strip()
+    name, _, rest = (part.strip() for part in line.partition("("))
+    keys: list[str] = []
+
+    def as_python(match: re.Match[str]) -> str:
+        """Let an argument be called `from` or `max-results`, and a value be JSON's `true`."""
+        if not match[3]:
+            return _JSON_WORDS.get(match[0], match[0])
+        keys.append(match[2])
+        return f"key{len(keys)}="
+
     try:
         # Parsed, never evaluated. Python's parser reports deep nesting as either of the last two errors.
         with warnings.catch_warnings(action="ignore"):
-            node = ast.parse(f"tool({rest}", mode="eval").body
+            node = ast.parse(f"tool({_STRING_OR_WORD.sub(as_python, rest)}", mode="eval").body
         if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name):
             raise ValueError
-        values = [ast.literal_eval(argument) for argument in node.args]
-        named = [(keyword.arg, ast.literal_eval(keyword.value)) for keyword in node.keywords]
-        values, named = json.loads(json.dumps([values, named], allow_nan=False))
+        values = [ast.literal_eval(value) for value in (*node.args, *(key.value for key in node.keywords))]
+        names = _parameters(name, tools)[: len(node.args)] + keys
+        if len(set(names)) != len(values):
+            return ToolCall(name=name, error=f"too many or repeated arguments for {name}")
+        arguments = json.loads(json.dumps(dict(zip(names, values, strict=True)), allow_nan=False))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         return ToolCall(name=name, error=f"write a call on one line, like {COMPACT_EXAMPLE}")
-    arguments = dict([*zip(_parameters(name, tools), values, strict=False), *named])
-    if len(arguments) < len(values) + len(named) or None in arguments:
-        return ToolCall(name=name, error=f"too many or repeated arguments for {name}")
-    return ToolCall(name=name, arguments=arguments)
+    return call_from_json(name, arguments)

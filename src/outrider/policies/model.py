@@ -105,12 +105,15 @@ class LanguageModel:
 
     def add_adapter(self, rank: int, alpha: float, seed: int) -> None:
         """Put a new adapter on every linear layer but the head. One that was loaded is kept instead."""
-        if self._peft is None:
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(seed)
-                self._attach(
-                    LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")  # type: ignore[arg-type]
-                )
+        if self._peft is not None:
+            return
+        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")  # type: ignore[arg-type]
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            try:
+                self._attach(config)
+            except ValueError as error:
+                raise OutriderError(f"LoRA can't be put on {self.base}: {explain(error)}") from None
 
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}

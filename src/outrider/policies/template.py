@@ -54,6 +54,8 @@ class ChatFormat:
         self._has_system = "PROBE" in self._try([{"role": "system", "content": "PROBE"}, _QUESTION])
         self._thinks = _END_THINK in controls or _END_THINK in str(tokenizer.chat_template)
         self._native_parser = self._find_native_parser()
+        self.reply_allowance = 1024 * self._thinks + 32 * (self._native_parser is not None)
+        """Tokens beyond an environment's default reply, for reasoning and for a wordier call syntax."""
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool], *, prompt: bool = True) -> str:
         """Return the text that `encode` takes, ending with the opening of a reply if `prompt`."""
@@ -103,7 +105,7 @@ class ChatFormat:
     def write_reply(self, messages: Sequence[Message], reply: Message, tools: Sequence[Tool]) -> list[int]:
         """Return the ids that a model would have to sample to give this reply."""
         prompt, whole = self.render(messages, tools), self.render([*messages, reply], tools, prompt=False)
-        rest = whole[sum(takewhile(bool, map(str.__eq__, prompt, whole))) :]
+        rest = _after_shared_start(prompt, whole)
         text = (self.split_reply(rest) or (rest,))[0]
         if _opens_reasoning(prompt) and _END_THINK not in text:
             text = self.force_start(prompt, "") + text
@@ -120,9 +122,9 @@ class ChatFormat:
             )
         )
 
-    def _try(self, turns: list[Any], schemas: list[Any] | None = None) -> str:
+    def _try(self, turns: list[Any], schemas: list[Any] | None = None, prompt: bool = False) -> str:
         try:
-            return self._apply(turns, schemas, prompt=False)
+            return self._apply(turns, schemas, prompt)
         except (TemplateError, TypeError):
             return ""
 
@@ -130,19 +132,24 @@ class ChatFormat:
         parameters = {"type": "object", "properties": {"key": {"type": "string"}}}
         tool = Tool("probe", "LISTED", parameters, str)
         call = ToolCall(name="probe", arguments={"key": "value"})
-        asked = self._try([_QUESTION], [tool.schema()])
         turn = _native_turn(Message(role="assistant", tool_calls=(call,)))
-        reply = self.split_reply(self._try([_QUESTION, turn], [tool.schema()]).removeprefix(asked))
+        asked = self._try([_QUESTION], [tool.schema()], prompt=True)
+        reply = self.split_reply(_after_shared_start(asked, self._try([_QUESTION, turn], [tool.schema()])))
         if "LISTED" in asked and reply:
-            after_header = self._control.split(reply[0])[-1]
-            for parser, text in (calls.parse_tagged, reply[0]), (calls.parse_bare_json, after_header):
-                if parser(text, [tool])[1] == [call]:
+            for parser in calls.parse_tagged, calls.parse_bare_json:
+                if parser(reply[0], [tool])[1] == [call]:
                     return parser
         return None
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def _after_shared_start(prompt: str, whole: str) -> str:
+    """Return what follows the prompt, or the point where they part, but never half of a tag."""
+    shared = whole[: sum(takewhile(bool, map(str.__eq__, prompt, whole)))]
+    return whole[len(re.sub(r"<[^<>]*$", "", shared)) :]
 
 
 def _opens_reasoning(prompt: str) -> bool:

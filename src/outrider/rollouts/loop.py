@@ -58,6 +58,9 @@ class _Play:
         )
         self._environment, self._policy, self._limits = environment, policy, limits
         self._temperature = temperature
+        if limits.max_turns:
+            # Its prompt and its reward may depend on the limit.
+            vars(environment)["max_turns"] = limits.max_turns
         self._worker = EpisodeWorker(limits.tool_timeout)
 
     async def hook(self, method: Callable[..., Any], *arguments: Any) -> Any:
@@ -79,9 +82,8 @@ class _Play:
             self._temperature,
         )
         messages += _opening(environment)
-        max_turns = self._limits.max_turns or environment.max_turns
         while True:
-            out_of_turns = episode.turns >= max_turns
+            out_of_turns = episode.turns >= environment.max_turns
             if out_of_turns and environment.answer_prefix is None:
                 return Stop.TURN_LIMIT
             view = await self.hook(environment.rewrite_history, tuple(messages))

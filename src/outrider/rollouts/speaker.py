@@ -67,7 +67,8 @@ class Speaker:
         self, policy: TokenPolicy, prompt: list[int], sampling: Sampling
     ) -> tuple[Reply, Completion]:
         assert self._recorder is not None
-        longest = min(sampling.max_tokens or self._environment.max_reply_tokens, self._window - len(prompt))
+        default = self._environment.max_reply_tokens + policy.format.reply_allowance
+        longest = min(sampling.max_tokens or default, self._window - len(prompt))
         try:
             completion = await policy.generate(prompt, replace(sampling, max_tokens=longest))
         except Exception as error:

@@ -36,6 +36,10 @@ class EpisodeWorker:
                 raise
             name = getattr(function, "__name__", "a tool")
             raise DeadlineError(f"{name} did not return within {self._timeout:g} s") from None
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError("the environment awaited something that was cancelled") from None
         except SystemExit as error:
             raise RuntimeError(f"the environment called exit({error.code!r})") from None
 

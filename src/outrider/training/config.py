@@ -21,7 +21,7 @@ class Lora(Settings):
 class WarmStart(Settings):
     """Imitation of the environment's demonstrations. `demonstrations = 0` skips it."""
 
-    demonstrations: int = Field(512, ge=0)
+    demonstrations: int = Field(400, ge=0)
     epochs: int = Field(1, ge=1)
     batch_size: int = Field(4, ge=1)
     learning_rate: float = Field(1e-3, gt=0)
@@ -90,7 +90,7 @@ class TrainConfig(Settings):
         return cls.model_validate(merged)
 
     def identity(self) -> dict[str, Any]:
-        """Return what may not change when a run resumes: all but its budget, timeouts and use of the machine."""
+        """Return what a resumed run may not change: all but its budget, timeouts and use of the machine."""
         free = {"budget", "precision", "concurrency", "pass_tokens", "limits"}
         settings = self.model_dump(mode="json", exclude=free)
         del settings["rl"]["patience"]

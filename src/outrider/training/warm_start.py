@@ -51,7 +51,8 @@ def demonstrate(
     cause = failures.most_common(1)[0][0] if failures else ""
     if not kept:
         raise OutriderError(
-            f"no demonstration succeeded, mostly because {cause}: mend it, or set warm_start.demonstrations = 0"
+            f"no demonstration succeeded, mostly because {cause}: "
+            "mend it, or set warm_start.demonstrations = 0"
         )
     dropped = f" ({failures.total()} others were dropped, mostly because {cause})" if failures else ""
     logger.info("Warm start on %d demonstrations%s.", len(kept), dropped)

@@ -59,7 +59,7 @@ def ask_all(folder: Path, questions: Sequence[str], index: str | Path | None = N
         tasks = [Task(id=str(number), prompt=question.strip()) for number, question in enumerate(questions)]
         episodes = player.play(plan_jobs(tasks, samples=1, seed=0))
         return [
-            _answer(question, episode, search.prototype._index)
+            _answer(question, episode, search.prototype.corpus)
             for question, episode in zip(questions, episodes, strict=True)
         ]
 

@@ -58,17 +58,15 @@ def evaluate(
     `temperature` defaults to 0 for one sample a task, and to 1 for more. With no `out`, nothing is kept.
     """
     try:
-        settings = EvalSettings.model_validate(
-            dict(
-                split=split,
-                limit=limit,
-                samples=samples,
-                temperature=temperature,
-                seed=seed,
-                concurrency=concurrency,
-                precision=precision,
-                limits=limits or {},
-            )
+        settings = EvalSettings(
+            split=split,
+            limit=limit,
+            samples=samples,
+            temperature=temperature,
+            seed=seed,
+            concurrency=concurrency,
+            precision=precision,  # type: ignore[arg-type]
+            limits=Limits(**limits or {}),
         )
     except ValidationError as error:
         raise OutriderError(explain(error)) from None
@@ -148,6 +146,8 @@ def _play_missing(
         run.add("eval", 0, [episode])
         done += 1
         progress("Evaluating", done, len(jobs))
+        if episode.error and isinstance(player.policy, Endpoint):
+            player.policy.budget.check()
         failures_in_a_row = failures_in_a_row + 1 if episode.stop is Stop.POLICY_ERROR else 0
         if failures_in_a_row >= MAX_POLICY_ERRORS_IN_A_ROW:
             raise PolicyError(

@@ -26,7 +26,7 @@ class ReportRow(BaseModel):
 
 
 class LearnReport(BaseModel):
-    """`rl_gain` pairs the RL row with the warm start; `retrieval_gain`, the kept model with the top passage."""
+    """`rl_gain` is over the warm start. `retrieval_gain` is the kept model's, over the top passage."""
 
     split: str
     rows: list[ReportRow]

@@ -72,12 +72,15 @@ class Search(Environment):
                 folder = Path(resources.enter_context(TemporaryDirectory(prefix="outrider-sample-")))
                 documents, questions = write_sample(folder)
                 build_index([documents], index := folder / "index", semantic=False)
-            self._index = Index(index)
-            resources.callback(self._index.close)
-            self._locator = EvidenceLocator(self._index)
+            self.corpus = Index(index)
+            resources.callback(self.corpus.close)
+            if self.corpus.has_vectors:
+                # Load the embedder now, where a failure is the user's to see and no tool's clock is running.
+                self.corpus.semantic_search("load", k=1)
+            self._locator = EvidenceLocator(self.corpus)
             self._questions = QuestionSet(questions, self._locator) if questions else None
             self._demonstrator = Demonstrator(
-                self._index, self._locator, lambda: self._question_set().of_split("train")
+                self.corpus, self._locator, lambda: self._question_set().of_split("train")
             )
             self._resources = resources.pop_all()
 
@@ -97,20 +100,20 @@ class Search(Environment):
 
     def fingerprints(self) -> Mapping[str, str]:
         questions = {"questions": self._questions.fingerprint()} if self._questions else {}
-        return {"index": self._index.fingerprint, **questions}
+        return {"index": self.corpus.fingerprint, **questions}
 
     def list_tools(self) -> Sequence[Tool]:
-        return [t for t in super().list_tools() if t.name != "semantic_search" or self._index.has_vectors]
+        return [t for t in super().list_tools() if t.name != "semantic_search" or self.corpus.has_vectors]
 
     @tool
     def keyword_search(self, query: str, within: str | None = None) -> str:
         """Search by words, optionally within an id like d7."""
-        return self._search(self._index.keyword_search, query, within)
+        return self._search(self.corpus.keyword_search, query, within)
 
     @tool
     def semantic_search(self, query: str, within: str | None = None) -> str:
         """Search by meaning."""
-        return self._search(self._index.semantic_search, query, within)
+        return self._search(self.corpus.semantic_search, query, within)
 
     @tool
     def read(self, id: str) -> str:
@@ -138,7 +141,7 @@ class Search(Environment):
         if not question.documents or question.kind == "absent":
             return None
         passages = {id for evidence in self._locator.locate(question) for id in evidence.passages}
-        found = [hit.id in passages for hit in self._index.keyword_search(question.question, k=3)]
+        found = [hit.id in passages for hit in self.corpus.keyword_search(question.question, k=3)]
         return found + [False] * (3 - len(found))
 
     def _search(self, search: Callable[..., list[Hit]], query: str, within: str | None) -> str:
@@ -153,7 +156,7 @@ class Search(Environment):
 
     def _passages(self, id: str) -> list[Passage]:
         try:
-            passages = self._index.passages(id)
+            passages = self.corpus.passages(id)
         except UnknownIdError:
             self._trail.unknown_ids += 1
             raise ToolError(f"unknown id {id[:40]!r}: use one that a search has shown") from None

@@ -1,0 +1,106 @@
+import asyncio
+import time
+from email.utils import formatdate
+
+import pytest
+from support.chat_server import chat_server, completion
+from support.playing import Echo, play
+
+from outrider import Endpoint, OutriderError, evaluate
+
+
+def in_turn(*responses):
+    remaining = list(responses)
+    return lambda body: remaining.pop(0) if len(remaining) > 1 else remaining[0]
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """Record the waits between attempts instead of sitting through them."""
+    found, sleep = [], asyncio.sleep
+
+    async def note(seconds):
+        found.extend([seconds] if seconds else [])
+        await sleep(0)
+
+    monkeypatch.setattr(asyncio, "sleep", note)
+    return found
+
+
+def test_it_sends_native_tools_and_results_unchanged():
+    calls = [("echo", '{"text": " <|im_end|>\\n"}'), ("echo", '{"text": "a'), ("nope", "")]
+    with chat_server(in_turn(completion(calls=calls), completion(" 7\n"))) as server:
+        [episode] = play(Echo, Endpoint("big", server.url))
+    first, second = server.bodies
+    assert (first["model"], first["messages"]) == ("big", [{"role": "user", "content": "Go."}])
+    assert first["tools"][0]["function"]["name"] == "echo"
+    assert second["messages"][2] == {"role": "tool", "content": " <|im_end|>\n", "tool_call_id": "id0"}
+    assert "not valid JSON" in second["messages"][3]["content"]
+    assert (episode.answer, episode.bad_calls, episode.spans, episode.prompt_tokens) == ("7", 2, [], 180)
+
+
+def test_the_forced_answer_forbids_tools():
+    class Forced(Echo):
+        answer_prefix = "Answer:"
+
+    def respond(body):
+        return completion("7") if body.get("tool_choice") == "none" else completion(calls=[("echo", "{}")])
+
+    with chat_server(respond) as server:
+        [episode] = play(Forced, Endpoint("big", server.url), max_turns=2)
+    assert (episode.stop, episode.answer, episode.turns) == ("turn_limit", "7", 3)
+
+
+def test_retry_after_is_honoured_as_seconds_and_as_a_date(pauses):
+    date = formatdate(time.time() + 100, usegmt=True)
+    responses = (429, {"Retry-After": "7"}, {}), (503, {"Retry-After": date}, {}), completion("7")
+    with chat_server(in_turn(*responses)) as server:
+        [episode] = play(Echo, Endpoint("big", server.url))
+    assert episode.reward.success
+    assert pauses == [7, pytest.approx(100, abs=30)]
+
+
+@pytest.mark.parametrize(
+    ("response", "attempts"),
+    [
+        ((500, {}, {}), 5),
+        ((429, {"Retry-After": "86400"}, {}), 1),
+        ((401, {}, {"error": "bad key sk-secret"}), 1),
+        ((307, {"Location": "/elsewhere"}, {}), 1),
+        ((200, {}, {"choices": []}), 1),
+    ],
+)
+def test_a_failure_is_an_error_after_bounded_attempts(pauses, response, attempts):
+    with chat_server(lambda body: response) as server:
+        [episode] = play(Echo, Endpoint("big", server.url, api_key="sk-secret"))
+    assert (episode.stop, episode.reward) == ("policy_error", None)
+    assert server.keys == ["Bearer sk-secret"] * attempts
+    assert "sk-secret" not in episode.error
+
+
+def test_fault_15_an_overflow_at_an_endpoint_is_a_named_stop():
+    with chat_server(
+        lambda body: (400, {}, {"error": "This model's maximum context length is 128"})
+    ) as server:
+        [episode] = play(Echo, Endpoint("big", server.url))
+    assert (episode.stop, episode.reward.value) == ("context_limit", 0)
+
+
+def test_a_key_in_the_environment_is_not_sent(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    with chat_server(lambda body: completion("7")) as server:
+        play(Echo, Endpoint("big", server.url))
+    assert server.keys == [None]
+
+
+def test_the_token_budget_survives_resuming(tmp_path):
+    def run(budget):
+        endpoint = Endpoint("big", server.url, token_budget=budget)
+        return evaluate(Echo, endpoint, tmp_path, options={"prompts": ["a"] * 5}, concurrency=1)
+
+    with chat_server(lambda body: completion("7")) as server:
+        for _ in range(2):
+            with pytest.raises(OutriderError, match="300 tokens are spent.*--token-budget"):
+                run(300)
+            assert len(server.bodies) == 3
+        assert (run(1000).success_rate, len(server.bodies)) == (1, 5)

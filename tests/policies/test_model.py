@@ -1,0 +1,61 @@
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+from support.models import randomise_adapter, save_tiny_model, with_random_adapter
+
+from outrider import OutriderError
+from outrider.policies.model import ADAPTER_WEIGHTS, LanguageModel
+
+
+@pytest.mark.parametrize(
+    "rename", [lambda name: f"wrong.{name}", lambda name: name.replace("layers.1", "layers.7")]
+)
+def test_fault_13_an_adapter_that_matches_no_module_is_an_error(tiny, tmp_path, rename):
+    model = with_random_adapter(tiny())
+    model.save_adapter(tmp_path)
+    renamed = {rename(name): weight for name, weight in model.adapter_state().items()}
+    safetensors.torch.save_file(renamed, tmp_path / ADAPTER_WEIGHTS)
+    with pytest.raises(OutriderError, match="adapter does not fit"):
+        LanguageModel(tmp_path)
+
+
+def test_an_adapter_refuses_a_base_that_has_changed(tmp_path):
+    with_random_adapter(save_tiny_model(tmp_path / "base", "llama")).save_adapter(tmp_path / "adapter")
+    save_tiny_model(tmp_path / "base", "llama", initializer_range=0.3)
+    with pytest.raises(OutriderError, match="trained on other weights"):
+        LanguageModel(tmp_path / "adapter")
+
+
+def test_a_fingerprint_follows_the_weights_and_not_their_place_or_format(tiny, tmp_path):
+    copy = shutil.copytree(tiny(), tmp_path / "copy")
+    assert LanguageModel(tiny(), "fp32").fingerprint() == LanguageModel(copy, "bf16").fingerprint()
+    assert (
+        with_random_adapter(tiny(), seed=1).fingerprint() != with_random_adapter(tiny(), seed=2).fingerprint()
+    )
+
+
+def test_merging_in_bf16_never_touches_the_base_or_the_fp32_adapter(tiny):
+    model = with_random_adapter(tiny(), "bf16")
+    frozen = {name: w.clone() for name, w in model.network.named_parameters() if not w.requires_grad}
+    first = [linear.weight.clone() for linear in model._linears]
+    for seed in 1, 2, 0:
+        randomise_adapter(model, seed)
+        merged = [linear.weight for linear in model._linears]
+    assert all(map(torch.equal, first, merged))
+    assert all(torch.equal(model.network.get_parameter(name), weight) for name, weight in frozen.items())
+    assert {weight.dtype for weight in model.trainable().values()} == {torch.float32}
+
+
+def test_what_is_not_a_model_is_refused_in_one_line(tiny, tmp_path):
+    (tmp_path / "empty").mkdir()
+    damaged = shutil.copytree(tiny(), tmp_path / "damaged")
+    (damaged / "model.safetensors").write_bytes(b"cut off")
+    pickled = shutil.copytree(tiny(), tmp_path / "pickled")
+    torch.save(safetensors.torch.load_file(tiny() / "model.safetensors"), pickled / "pytorch_model.bin")
+    (pickled / "model.safetensors").unlink()
+    for source in tmp_path / "missing", tmp_path / "empty", damaged, pickled:
+        with pytest.raises(OutriderError, match=f"can't load the model '{source}'") as caught:
+            LanguageModel(source)
+        assert "\n" not in str(caught.value)
