@@ -11,7 +11,7 @@ from outrider.core.errors import OutriderError, suggest
 from outrider.corpus.questions_values import FINDERS, find_amounts, find_dates, parse_yes_no, without
 
 KINDS = ("text", "date", "duration", "number", "yesno", "passage", "absent", "judged")
-_COLUMNS = ("id", "question", "kind", "answer", "document", "evidence", "topic")
+_COLUMNS = ("id", "question", "kind", "answer", "document", "evidence", "topic", "generated")
 _EXAMPLES = {"date": "2024-03-31", "duration": "30 days", "number": "1,250.5", "yesno": "yes or no"}
 _LONGEST_NAME = 8
 """An answer of more words is prose."""
@@ -29,12 +29,14 @@ class Question:
     evidence: tuple[str, ...] = ()
     topic: str | None = None
     source: str = field(default="", compare=False)
+    generated: bool = False
+    """Code or a model wrote it, and no person has checked it."""
 
     def row(self) -> dict[str, Any]:
         """Return the row that reads back as this question."""
         document = self.documents[0] if len(self.documents) == 1 else list(self.documents)
         cells = (self.id, self.question, self.kind, self.answer, document, list(self.evidence), self.topic)
-        return {column: cell for column, cell in zip(_COLUMNS, cells, strict=True) if cell}
+        return {column: cell for column, cell in zip(_COLUMNS, (*cells, self.generated), strict=True) if cell}
 
 
 def parse_row(row: Mapping[str, Any], source: str) -> Question:
@@ -86,7 +88,10 @@ def _parse(row: Mapping[str, Any], source: str) -> Question:
         raise ValueError("kind 'passage' needs a 'document'")
     _check_answer(answer, kind)
     id, topic = (_text(cells.get(column), column) for column in ("id", "topic"))
-    return Question(id, question, kind, answer, documents, evidence, topic or None, source)
+    generated = parse_yes_no(_text(cells.get("generated"), "generated") or "no")
+    if generated is None:
+        raise ValueError("'generated' must be true or false")
+    return Question(id, question, kind, answer, documents, evidence, topic or None, source, generated)
 
 
 def _check_answer(answer: str, kind: str) -> None:

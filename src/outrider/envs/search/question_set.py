@@ -65,6 +65,7 @@ class QuestionSet:
             "answer": question.answer,
             "documents": list(question.documents),
             "evidence": list(question.evidence),
+            **({"generated": True} if question.generated else {}),
         }
         cluster = min(self._paths(question), default=None)
         return Task(
@@ -89,4 +90,5 @@ def question_of(task: Task) -> Question:
     labels = task.hidden
     documents, evidence = (tuple(labels.get(key, ())) for key in ("documents", "evidence"))
     kind, answer = labels.get("kind", "text"), labels.get("answer", "")
-    return Question(task.id, prompt, kind, answer, documents, evidence, task.topic, f"task {task.id}")
+    source, generated = f"task {task.id}", bool(labels.get("generated"))
+    return Question(task.id, prompt, kind, answer, documents, evidence, task.topic, source, generated)
