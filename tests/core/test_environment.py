@@ -15,6 +15,7 @@ class Configured(Environment):
     seen: list[int] = []  # noqa: RUF012
     label: str = ""
     constant: ClassVar[int] = 1
+    state: "NeverImported"  # noqa: F821
 
     def __init__(self):
         self.doubled = 2 * self.size

@@ -100,7 +100,7 @@ def test_the_token_budget_survives_resuming(tmp_path):
 
     with chat_server(lambda body: completion("7")) as server:
         for _ in range(2):
-            with pytest.raises(OutriderError, match="300 tokens are spent.*--token-budget"):
+            with pytest.raises(OutriderError, match=r"300 tokens are spent.*--token-budget"):
                 run(300)
             assert len(server.bodies) == 3
         assert (run(1000).success_rate, len(server.bodies)) == (1, 5)

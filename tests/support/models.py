@@ -26,7 +26,8 @@ def qwen_style(call=JSON_CALL, opening=""):
     """Like Qwen's, it has tools, and keeps only the reasoning that follows the last user message."""
     return (
         "{% set last = namespace(user=0) %}"
-        "{% for m in messages %}{% if m.role == 'user' %}{% set last.user = loop.index %}{% endif %}{% endfor %}"
+        "{% for m in messages %}{% if m.role == 'user' %}{% set last.user = loop.index %}{% endif %}"
+        "{% endfor %}"
         "{% if tools %}<|im_start|>system\nFunctions: {{ tools | tojson }}<|im_end|>\n{% endif %}"
         "{% for m in messages %}"
         "{% if m.role == 'tool' %}<|im_start|>user\n<tool_response>\n{{ m.content }}\n</tool_response>"

@@ -123,7 +123,7 @@ def test_a_moved_run_goes_on_under_a_larger_budget_and_refuses_other_settings(co
         LanguageModel(tmp_path / out / "checkpoints/last").fingerprint() for out in ("whole", "moved")
     )
     assert whole == moved
-    with pytest.raises(OutriderError, match="another run .*seed: 0, then 1"):
+    with pytest.raises(OutriderError, match=r"another run .*seed: 0, then 1"):
         run("moved", 5, seed=1)
     manifest = json.loads((tmp_path / "moved/run.json").read_text())
     assert manifest["format_version"] == 1

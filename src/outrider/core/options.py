@@ -16,15 +16,29 @@ from outrider.core.errors import OutriderError, explain, suggest
 def option_types(cls: type) -> dict[str, TypeAdapter[Any]]:
     """Map each option of a class to its validator."""
     config = ConfigDict(arbitrary_types_allowed=True)
+    hints = {name: hint for base in cls.__mro__[::-1] for name, hint in _own_hints(base, cls).items()}
     return {
         # Wrapped in a tuple, since Pydantic refuses a config for a bare model or dataclass.
         name: TypeAdapter(tuple[hint], config=config)  # type: ignore[valid-type]
-        for name, hint in get_type_hints(cls, include_extras=True).items()
+        for name, hint in hints.items()
+        if ClassVar not in (hint, get_origin(hint))
+    }
+
+
+def _own_hints(base: type, cls: type) -> dict[str, Any]:
+    """Resolve only the annotations of options: those of episode state may name types that aren't imported."""
+    annotations = {
+        name: annotation
+        for name, annotation in inspect.get_annotations(base).items()
         if not name.startswith("_")
-        and ClassVar not in (hint, get_origin(hint))
         and hasattr(cls, name)
         and not inspect.isdatadescriptor(getattr(cls, name))
     }
+    holder = type("Options", (), {"__annotations__": annotations, "__module__": base.__module__})
+    try:
+        return get_type_hints(holder, include_extras=True)
+    except NameError as error:
+        raise OutriderError(f"an option of {cls.__name__} has an unknown type: {error}") from None
 
 
 def resolve_options(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -65,7 +65,7 @@ class _Play:
 
     async def hook(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Call a part of the environment. One that it has not replaced is trivial, and needs no thread."""
-        if getattr(method, "__func__", None) in vars(Environment).values():
+        if getattr(method, "__func__", method) in vars(Environment).values():
             return method(*arguments)
         return await self._worker.call(method, *arguments)
 
@@ -83,7 +83,7 @@ class _Play:
         )
         messages += _opening(environment)
         while True:
-            out_of_turns = episode.turns >= environment.max_turns
+            out_of_turns = episode.turns >= (self._limits.max_turns or environment.max_turns)
             if out_of_turns and environment.answer_prefix is None:
                 return Stop.TURN_LIMIT
             view = await self.hook(environment.rewrite_history, tuple(messages))

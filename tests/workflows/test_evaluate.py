@@ -1,0 +1,113 @@
+import errno
+import json
+import shutil
+import signal
+import sqlite3
+
+import pytest
+from support.playing import Echo, call
+
+from outrider import OutriderError, ScriptedPolicy, compare, evaluate, read_episodes, storage
+from outrider.rollouts.store import RUN
+
+PROMPTS = {"prompts": [str(number) for number in range(10)]}
+
+
+def answering(right):
+    return ScriptedPolicy(lambda messages: "7" if int(messages[0].content) < right else "no")
+
+
+def test_a_summary_has_costs_and_stop_reasons():
+    summary = evaluate(Echo, ScriptedPolicy([call(text="a"), call("nope"), "7"]), options=PROMPTS, samples=2)
+    assert (summary.episodes, summary.tasks, summary.success_rate) == (20, 10, 1)
+    assert (summary.mean_turns, summary.mean_tool_calls, summary.mean_bad_calls) == (3, 2, 1)
+    assert summary.by_stop["answered"].episodes == 20
+
+
+def test_an_interrupted_run_plays_only_what_is_missing_or_failed_even_after_a_move(tmp_path):
+    played = []
+    # A shell starts background jobs with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def script(messages):
+        played.append(number := int(messages[0].content))
+        if len(played) == 2:
+            raise ConnectionError
+        if len(played) == 6:
+            signal.raise_signal(signal.SIGINT)
+        return str(number)
+
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(Echo, ScriptedPolicy(script), tmp_path / "run", options=PROMPTS, concurrency=1)
+    assert len(played) < 10
+    moved = shutil.move(tmp_path / "run", tmp_path / "moved")
+    summary = evaluate(Echo, ScriptedPolicy(script), moved, options=PROMPTS, concurrency=1)
+    assert [played.count(number) for number in range(5)] == [1, 2, 1, 1, 1]
+    assert (summary.episodes, summary.errors, summary.success_rate) == (10, 0, 0.1)
+
+
+def test_a_full_disk_is_explained_and_keeps_finished_episodes(tmp_path, monkeypatch):
+    connect = sqlite3.connect
+
+    def small_disk(*arguments, **named):
+        database = connect(*arguments, **named)
+        database.execute("PRAGMA max_page_count = 20")
+        return database
+
+    policy = ScriptedPolicy([call(text="x", times=10_000), "7"])
+    with monkeypatch.context() as patch, pytest.raises(OutriderError, match=r"disk is full.*same command"):
+        patch.setattr(sqlite3, "connect", small_disk)
+        evaluate(Echo, policy, tmp_path, options=PROMPTS)
+    assert 0 < len(list(read_episodes(tmp_path))) < 10
+    assert evaluate(Echo, policy, tmp_path, options=PROMPTS).episodes == 10
+
+
+def test_a_write_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    storage.write_atomically(tmp_path / "file", "old")
+    monkeypatch.setattr(storage.os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        storage.write_atomically(tmp_path / "file", "new")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("file", "old")]
+
+
+def test_resuming_across_a_mismatch_names_the_cause(tmp_path):
+    evaluate(Echo, answering(5), tmp_path, options=PROMPTS)
+    with pytest.raises(OutriderError, match="different test tasks"):
+        evaluate(Echo, answering(5), tmp_path, options=PROMPTS, limit=3)
+    with pytest.raises(OutriderError, match=r"limits\.max_turns: None, then 2"):
+        evaluate(Echo, answering(5), tmp_path, options=PROMPTS, limits={"max_turns": 2})
+
+
+def test_a_second_writer_is_refused(tmp_path):
+    with RUN.lock(tmp_path), pytest.raises(OutriderError, match="another process is writing"):
+        evaluate(Echo, answering(5), tmp_path, options=PROMPTS)
+
+
+@pytest.mark.parametrize("name", ["thesis.tex", "run.json"])
+def test_a_folder_that_holds_something_else_is_left_alone(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(OutriderError, match="not an outrider run"):
+        evaluate(Echo, answering(5), tmp_path, options=PROMPTS)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "{}")]
+
+
+def test_a_run_in_a_later_format_is_refused(tmp_path):
+    evaluate(Echo, answering(5), tmp_path, options=PROMPTS)
+    manifest = json.loads((tmp_path / "run.json").read_text())
+    (tmp_path / "run.json").write_text(json.dumps(manifest | {"format_version": 99}))
+    with pytest.raises(OutriderError, match="format 99"):
+        read_episodes(tmp_path)
+
+
+def test_compare_pairs_runs_names_other_differences_and_requires_the_same_tasks(tmp_path):
+    evaluate(Echo, answering(2), tmp_path / "a", options=PROMPTS)
+    evaluate(Echo, answering(8), tmp_path / "b", options=PROMPTS, seed=3)
+    evaluate(Echo, answering(8), tmp_path / "fewer", options=PROMPTS, limit=9)
+    result = compare(tmp_path / "a", tmp_path / "b")
+    assert (result.difference, result.other_differences) == (0.6, ["seed: 0, then 3"])
+    assert 0 < result.interval[0] < 0.6 < result.interval[1]
+    with pytest.raises(OutriderError, match="different tasks"):
+        compare(tmp_path / "a", tmp_path / "fewer")
