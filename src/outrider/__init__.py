@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from outrider.core.environment import Environment, Script
 from outrider.core.episode import Episode, Reward
 from outrider.core.errors import OutriderError, ToolError
+from outrider.core.judge import Judge
 from outrider.core.messages import Message, ToolCall
 from outrider.core.task import Task
 from outrider.core.tools import Tool, tool
@@ -14,10 +15,11 @@ from outrider.core.tools import Tool, tool
 if TYPE_CHECKING:
     from outrider.policies.endpoint import Endpoint
     from outrider.policies.scripted import ScriptedPolicy
-    from outrider.workflows.ask import ask
+    from outrider.workflows.ask import Agent, ask
     from outrider.workflows.compare import compare
     from outrider.workflows.episodes import read_episodes
     from outrider.workflows.evaluate import evaluate
+    from outrider.workflows.export import export
     from outrider.workflows.learn import learn
     from outrider.workflows.train import train
 
@@ -25,9 +27,11 @@ if TYPE_CHECKING:
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 __all__ = [
+    "Agent",
     "Endpoint",
     "Environment",
     "Episode",
+    "Judge",
     "Message",
     "OutriderError",
     "Reward",
@@ -40,6 +44,7 @@ __all__ = [
     "ask",
     "compare",
     "evaluate",
+    "export",
     "learn",
     "read_episodes",
     "tool",
@@ -48,10 +53,11 @@ __all__ = [
 
 # Loaded on first use, so that `import outrider` needs no torch.
 _LAZY = {
+    "Agent": "workflows.ask",
     "Endpoint": "policies.endpoint",
     "ScriptedPolicy": "policies.scripted",
     "read_episodes": "workflows.episodes",
-    **{name: f"workflows.{name}" for name in ("ask", "compare", "evaluate", "learn", "train")},
+    **{name: f"workflows.{name}" for name in ("ask", "compare", "evaluate", "export", "learn", "train")},
 }
 
 if not TYPE_CHECKING:

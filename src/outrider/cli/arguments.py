@@ -1,5 +1,6 @@
 """The arguments that several commands share."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,6 +10,7 @@ import typer
 from outrider.core.errors import OutriderError
 
 if TYPE_CHECKING:
+    from outrider.policies.endpoint import Endpoint
     from outrider.training.config import TrainConfig
 
 EnvironmentName = Annotated[str, typer.Argument(metavar="ENV", help="An installed name, or file.py:Class.")]
@@ -26,6 +28,42 @@ Steps = Annotated[int | None, typer.Option("--steps", help="Stop after this many
 Tokens = Annotated[int | None, typer.Option("--tokens", help="Train on at most this many tokens.")]
 Minutes = Annotated[float | None, typer.Option("--minutes", help="Stop training after this long.")]
 Seed = Annotated[int | None, typer.Option("--seed", help="The seed of every random choice (default 0).")]
+Judge = Annotated[
+    str | None,
+    typer.Option("--judge", metavar="MODEL", help="A model at --judge-url, to grade prose answers."),
+]
+JudgeUrl = Annotated[
+    str | None, typer.Option("--judge-url", metavar="URL", help="An OpenAI-compatible endpoint, up to /v1.")
+]
+JudgeKeyEnv = Annotated[
+    str | None,
+    typer.Option("--judge-key-env", metavar="NAME", help="The variable that holds the judge's key."),
+]
+TokenBudget = Annotated[
+    int | None,
+    typer.Option("--token-budget", min=0, help="Tokens to spend at all endpoints together. Default: 20M."),
+]
+
+
+def endpoint(
+    role: str, model: str | None, url: str | None, key_variable: str | None, token_budget: int | None
+) -> "Endpoint | None":
+    """Read the flags `--ROLE`, `--ROLE-url` and `--ROLE-key-env`. A key goes only where it was named for."""
+    if model is None and url is None and key_variable is None:
+        return None
+    if not model or not url:
+        raise OutriderError(f"give both --{role} MODEL and --{role}-url URL, or neither")
+    from outrider.policies.endpoint import Endpoint
+
+    key = None if key_variable is None else named_key(key_variable, f"--{role}-key-env")
+    return Endpoint(model, url, api_key=key, **without_unset(token_budget=token_budget))
+
+
+def named_key(variable: str, flag: str) -> str:
+    if key := os.environ.get(variable, "").strip():
+        return key
+    # The value is not repeated, since it may be the key itself.
+    raise OutriderError(f"{flag} takes the name of a variable that is set, such as OPENAI_API_KEY")
 
 
 def pairs(items: Sequence[str] | None, flag: str = "-o") -> dict[str, str]:

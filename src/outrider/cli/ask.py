@@ -1,26 +1,58 @@
 """`outrider ask`."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from outrider.cli.console import JsonFlag, print_json, working
+from outrider.cli.console import JsonFlag, print_json, printable, say, working
 from outrider.cli.figures import print_answer
+from outrider.core.errors import OutriderError
 
 
 def command(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run of learn, demo or `train search`.")],
-    question: Annotated[str, typer.Argument(metavar="QUESTION")],
+    question: Annotated[
+        str | None, typer.Argument(metavar="[QUESTION]", help="Left out, questions are read one to a line.")
+    ] = None,
+    within: Annotated[
+        str | None, typer.Option(metavar="ID", help="Search only this file, document id or section id.")
+    ] = None,
     index: Annotated[Path | None, typer.Option(help="Search this index instead of the run's own.")] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Answer a question, and quote the passages cited."""
+    """Answer questions, and quote the passages cited."""
     with working():
-        from outrider.workflows.ask import ask
+        from outrider.workflows.ask import Agent
 
-        answer = ask(run, question, index=index)
-    if json:
-        print_json(answer)
-    else:
-        print_answer(answer)
+        agent = Agent(run, index=index)
+    with agent:
+        scope = None if within is None else agent.find(within)
+        if question is not None:
+            (print_json if json else print_answer)(agent.ask(question, within=scope))
+        elif json:
+            print_json([agent.ask(line, within=scope) for line in _questions(prompt="")])
+        else:
+            for line in _questions(prompt="? "):
+                try:
+                    print_answer(agent.ask(line, within=scope))
+                except OutriderError as error:
+                    # One bad question should not cost the loaded model.
+                    print(f"Error: {printable(str(error))}", file=sys.stderr)
+                say()
+
+
+def _questions(prompt: str) -> Iterator[str]:
+    if not sys.stdin.isatty():
+        prompt = ""
+    elif prompt:
+        with suppress(ImportError):
+            import readline  # noqa: F401  # It gives `input` line editing and a history.
+        say("Ask a question. Ctrl-D ends.")
+    with suppress(EOFError):
+        while True:
+            if line := input(prompt).strip():
+                yield line

@@ -1,7 +1,9 @@
 """`outrider eval`."""
 
 import os
-from typing import TYPE_CHECKING, Annotated
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -41,8 +43,19 @@ def command(
     api_key_env: Annotated[
         str, typer.Option(help="The variable that holds the endpoint's key.")
     ] = KEY_VARIABLE,
-    token_budget: Annotated[
-        int | None, typer.Option(help="Tokens to spend at the endpoint. Default: 20M.")
+    judge: arguments.Judge = None,
+    judge_url: arguments.JudgeUrl = None,
+    judge_key_env: arguments.JudgeKeyEnv = None,
+    token_budget: arguments.TokenBudget = None,
+    baseline: Annotated[
+        Literal["rag", "prompted"] | None,
+        typer.Option(
+            "--as", help="For search: use the model as plain RAG, or as an agent with a full prompt."
+        ),
+    ] = None,
+    answers: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="For search: grade another system's answers and quotes."),
     ] = None,
     json: JsonFlag = False,
 ) -> None:
@@ -54,14 +67,20 @@ def command(
         tool_timeout=tool_timeout,
         episode_timeout=episode_timeout,
     )
+    if (answers or baseline) and environment != "search":
+        raise OutriderError(
+            f"{'--answers' if answers else '--as'} is for the search environment: leave it out"
+        )
+    if answers and (model or base_url or baseline or samples != 1):
+        raise OutriderError("--answers runs no model: leave out --model, --base-url, --as and --samples")
+    grader = arguments.endpoint("judge", judge, judge_url, judge_key_env, token_budget)
+    policy = (
+        (model or DEFAULT_MODEL)
+        if base_url is None
+        else _endpoint(model, base_url, api_key_env, token_budget)
+    )
     with working() as progress:
-        from outrider.workflows.evaluate import evaluate
-
-        summary = evaluate(
-            environment,
-            (model or DEFAULT_MODEL)
-            if base_url is None
-            else _endpoint(model, base_url, api_key_env, token_budget),
+        summary = _evaluator(environment, policy, baseline, answers)(
             out,
             options=arguments.pairs(options),
             split=split,
@@ -72,6 +91,7 @@ def command(
             concurrency=concurrency,
             precision=precision,
             limits=limits,
+            judge=grader,
             progress=progress,
         )
     if json:
@@ -80,14 +100,33 @@ def command(
         _print_summary(summary)
 
 
+def _evaluator(
+    environment: str, policy: "str | Endpoint", baseline: str | None, answers: Path | None
+) -> "partial[Summary]":
+    from outrider.workflows.evaluate import evaluate
+
+    if answers:
+        from outrider.workflows.answers import evaluate_answers
+
+        return partial(evaluate_answers, answers)
+    if baseline:
+        from outrider.workflows.baselines import BASELINES
+
+        return partial(evaluate, BASELINES[baseline][1], policy)
+    return partial(evaluate, environment, policy)
+
+
 def _endpoint(model: str | None, base_url: str, key_variable: str, token_budget: int | None) -> "Endpoint":
     from outrider.policies.endpoint import Endpoint
 
     if model is None:
         raise OutriderError("--base-url needs --model, with the name that the endpoint knows")
-    key = os.environ.get(key_variable, "").strip()
-    if not key and key_variable != KEY_VARIABLE:
-        raise OutriderError("--api-key-env takes the name of a variable that is set, such as OPENAI_API_KEY")
+    is_default = key_variable == KEY_VARIABLE
+    key = (
+        os.environ.get(key_variable, "").strip()
+        if is_default
+        else arguments.named_key(key_variable, "--api-key-env")
+    )
     return Endpoint(model, base_url, api_key=key, **arguments.without_unset(token_budget=token_budget))
 
 
@@ -96,9 +135,10 @@ def _print_summary(summary: "Summary") -> None:
     say(f"Success: {percent(summary.success_rate)} (95% interval {percent_range(summary.interval)})")
     say(f"Episodes: {scored} scored, on {summary.tasks} tasks. Mean reward: {number(summary.mean_reward, 3)}")
     if summary.errors:
-        say(
-            f"Errors: {summary.errors}. With those as misses, success is {percent(summary.overall_success_rate)}"
-        )
+        overall = percent(summary.overall_success_rate)
+        say(f"Errors: {summary.errors}. With those as misses, success is {overall}")
+    for note in summary.notes:
+        say(note)
     if len(summary.pass_at_k) > 1:
         say("  ".join(f"pass@{k}: {percent(rate)}" for k, rate in summary.pass_at_k.items()))
     say(

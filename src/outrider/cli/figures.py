@@ -68,5 +68,6 @@ def print_answer(answer: "Answer") -> None:
     if not answer.citations and not answer.abstained:
         say("(It cites no passage of the index, so nothing supports this answer.)")
     for citation in answer.citations:
-        say(f"  [{citation.id}] {', '.join(filter(None, [citation.document, citation.section]))}")
+        page = "" if citation.page is None else f"page {citation.page}"
+        say(f"  [{citation.id}] {', '.join(filter(None, [citation.document, citation.section, page]))}")
         say(fill(citation.quote, width=100, initial_indent="  > ", subsequent_indent="  > "))

@@ -12,7 +12,7 @@ import typer
 from outrider.cli.console import printable
 from outrider.core.errors import OutriderError, explain
 
-COMMANDS = ["demo", "learn", "ask", "index", "search", "read", "train", "eval", "compare"]
+COMMANDS = ["demo", "learn", "ask", "index", "search", "read", "train", "eval", "compare", "export", "mcp"]
 
 app = typer.Typer(
     help="Train language-model agents for multi-turn work, with rewards that can be checked.",

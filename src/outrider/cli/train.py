@@ -17,15 +17,22 @@ def command(
     tokens: arguments.Tokens = None,
     minutes: arguments.Minutes = None,
     seed: arguments.Seed = None,
+    judge: arguments.Judge = None,
+    judge_url: arguments.JudgeUrl = None,
+    judge_key_env: arguments.JudgeKeyEnv = None,
+    token_budget: arguments.TokenBudget = None,
     json: JsonFlag = False,
 ) -> None:
     """Train a model in an environment: a warm start, then RL."""
     settings = arguments.train_config(config, overrides, seed, steps=steps, tokens=tokens, minutes=minutes)
     given = arguments.pairs(options)
+    grader = arguments.endpoint("judge", judge, judge_url, judge_key_env, token_budget)
     with working() as progress:
         from outrider.workflows.train import train
 
-        state = train(environment, model, out=out, options=given, config=settings, progress=progress)
+        state = train(
+            environment, model, out=out, options=given, config=settings, judge=grader, progress=progress
+        )
     if json:
         print_json(state)
     else:

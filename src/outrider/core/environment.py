@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, dataclass_transform
 
 from outrider.core.episode import Episode, Reward
+from outrider.core.judge import Judge
 from outrider.core.messages import Message, ToolCall
 from outrider.core.options import resolve_options
 from outrider.core.task import Task
@@ -52,6 +53,8 @@ class Environment(metaclass=_WithOptions):
     """If set, an agent that runs out of turns gets one more reply, which starts so and can call no tool."""
     version = 1
     """Raise it when a change to tools or scoring makes earlier results incomparable."""
+    judge: ClassVar[Judge | None] = None
+    """The judge that the user named, for an `async` score to ask, or None."""
 
     task: Task
     rollout: Rollout
@@ -104,6 +107,10 @@ class Environment(metaclass=_WithOptions):
     def fingerprints(self) -> Mapping[str, str]:
         """Identify the data behind the tools, so that a run refuses to resume on other data."""
         return {}
+
+    def grading_notes(self, tasks: Sequence[Task]) -> Sequence[str]:
+        """Say what a reader of results on these tasks must know, such as that some are graded loosely."""
+        return ()
 
     def end_episode(self) -> None:
         """Call this from a tool to end the episode after that call, as when a game is over."""

@@ -37,6 +37,8 @@ class Summary(Slice):
     by_topic: dict[str, Slice]
     by_stop: dict[str, Slice]
     error_causes: dict[str, int]
+    notes: list[str] = []
+    """What the environment says about how these tasks were graded."""
 
 
 def summarise(episodes: Iterable[Episode]) -> Summary:

@@ -62,13 +62,13 @@ class Endpoint(ChatPolicy):
     def name(self) -> str:
         return f"{self.model} at {self.address}"
 
-    def check(self) -> None:
+    def check(self, flag: str = "--base-url") -> None:
         """Fail now if nothing answers at the address. It spends no tokens, and any status will do."""
         try:
             httpx.get(self._route("models"), headers=self._headers(), timeout=10)
         except httpx.HTTPError as error:
             raise OutriderError(
-                f"can't reach {self.address} ({explain(error)}): start the server or mend --base-url"
+                f"can't reach {self.address} ({explain(error)}): start the server or mend {flag}"
             ) from None
 
     async def chat(

@@ -8,7 +8,7 @@ from typing import Any
 
 from outrider.core.digest import derive_seed
 from outrider.core.environment import Rollout
-from outrider.core.episode import Episode
+from outrider.core.episode import Episode, Stop
 from outrider.core.task import Task
 from outrider.policies.policy import Policy
 from outrider.rollouts.limits import Limits
@@ -50,7 +50,7 @@ class Player:
         _run_to_end(self._stream(jobs, on_episode))
 
     async def _stream(self, jobs: Sequence[Job], on_episode: Callable[[Episode], object]) -> None:
-        remaining = iter(jobs)
+        remaining, judge = iter(jobs), self.environment.judge
 
         async def work() -> None:
             for task, rollout in remaining:
@@ -59,6 +59,8 @@ class Player:
                     environment, self.policy, self.limits, self.temperature, scored=self.scored
                 )
                 on_episode(episode)
+                if judge and episode.stop is Stop.SCORE_ERROR:
+                    judge.check_usable()
                 # An episode may never have waited, and Ctrl-C is only seen at a wait.
                 await asyncio.sleep(0)
 
@@ -71,6 +73,8 @@ class Player:
             raise errors.exceptions[0] from None
         finally:
             await self.policy.disconnect()
+            if judge:
+                await judge.disconnect()
 
 
 def _run_to_end(coroutine: Coroutine[Any, Any, None]) -> None:

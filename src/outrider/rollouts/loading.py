@@ -3,13 +3,13 @@
 import importlib.util
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import entry_points
 from itertools import islice
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic_core import to_jsonable_python
 
@@ -18,6 +18,9 @@ from outrider.core.environment import Environment, Rollout
 from outrider.core.errors import OutriderError, explain, raised_at, suggest
 from outrider.core.options import resolve_options
 from outrider.core.task import Task
+
+if TYPE_CHECKING:
+    from outrider.rollouts.judge import EndpointJudge
 
 ENTRY_POINTS = "outrider.environments"
 SPLITS = ("train", "dev", "test")
@@ -28,7 +31,13 @@ EnvironmentSource = str | type[Environment]
 class OpenEnvironment:
     """An environment's class and options, with its shared resources open. Use it in a `with` block."""
 
-    def __init__(self, source: EnvironmentSource, options: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        source: EnvironmentSource,
+        options: Mapping[str, Any] | None = None,
+        judge: "EndpointJudge | None" = None,
+    ) -> None:
+        self.judge = judge
         self.cls = find_environment(source) if isinstance(source, str) else source
         self._installed = isinstance(source, str) and ":" not in source
         self.name = str(source) if self._installed else self.cls.__name__
@@ -40,6 +49,8 @@ class OpenEnvironment:
         with self._users_code("open"):
             self.prototype = self.cls(**self.given)
             before = dict(vars(self.prototype))
+            if judge:
+                vars(self.prototype).update(judge=judge)
             self.prototype.open_resources()
         self._shared = {
             name: value
@@ -81,6 +92,18 @@ class OpenEnvironment:
         """Return the options to replace for training, after the environment has saved what it needs."""
         with self._users_code("prepare for training"):
             return dict(self.prototype.prepare_training(folder))
+
+    def grading_notes(self, tasks: Sequence[Task]) -> list[str]:
+        with self._users_code("describe its grading"):
+            return list(self.prototype.grading_notes(tasks))
+
+    def interface(self) -> dict[str, Any]:
+        """Return the instructions and tool schemas. `tools` is None if only an episode can list them."""
+        try:
+            tools = [tool.schema() for tool in self.prototype.list_tools()]
+        except Exception:  # It reads the task, or what `setup` makes.
+            tools = None
+        return {"instructions": self.prototype.instructions, "tools": tools}
 
     def plain_options(self, paths: bool) -> dict[str, Any]:
         """Return as JSON the options that are paths, or those that are not."""

@@ -1,4 +1,4 @@
-"""The run store: a folder with a manifest, and a SQLite file of episodes and metrics.
+"""The run store: a folder with a manifest, and a SQLite file of episodes, metrics and verdicts.
 
 A run is known by its `identity`: the settings and fingerprints that decide its results. It holds no
 path, so a run resumes wherever it and its inputs have been moved.
@@ -29,6 +29,7 @@ CREATE TABLE IF NOT EXISTS episodes (
     PRIMARY KEY (phase, step, task_id, sample));
 CREATE TABLE IF NOT EXISTS metrics (
     phase TEXT, step INTEGER, metrics TEXT NOT NULL, PRIMARY KEY (phase, step));
+CREATE TABLE IF NOT EXISTS verdicts (key TEXT PRIMARY KEY, holds INTEGER NOT NULL);
 """
 
 
@@ -81,6 +82,15 @@ class Run:
 
     def scored(self, phase: str) -> set[tuple[str, int]]:
         return set(self._select("SELECT task_id, sample FROM episodes WHERE phase = ? AND NOT failed", phase))
+
+    def verdict(self, key: str) -> bool | None:
+        """Return what the judge said to a request, if it has been asked."""
+        rows = self._select("SELECT holds FROM verdicts WHERE key = ?", key)
+        return bool(rows[0][0]) if rows else None
+
+    def add_verdict(self, key: str, holds: bool) -> None:
+        with self._database(writing=True) as database:
+            database.execute("INSERT OR REPLACE INTO verdicts VALUES (?, ?)", (key, holds))
 
     def add_tasks(self, split: str, tasks: Iterable[Task]) -> None:
         rows = ((split, task.id, task_digest(task)) for task in tasks)

@@ -20,9 +20,9 @@ def compare(first: str | Path, second: str | Path) -> Comparison:
             f"{min(odd)[0]!r}): evaluate both with the same environment, --split and --limit"
         )
     comparison = pair(*(run.episodes() for run in runs))
-    settings = ({**run.manifest["identity"], "packages": run.manifest["packages"]} for run in runs)
+    old, new = ({**run.manifest["identity"], "packages": run.manifest["packages"]} for run in runs)
     return comparison.model_copy(
-        update={"other_differences": differences(*settings), "unpaired": len(tasks[0]) - comparison.tasks}
+        update={"other_differences": differences(old, new), "unpaired": len(tasks[0]) - comparison.tasks}
     )
 
 

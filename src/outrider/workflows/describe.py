@@ -30,6 +30,7 @@ def identify(
     return {
         "environment": environment.name,
         "options": environment.plain_options(paths=False),
+        **({"judge": environment.judge.endpoint.name} if environment.judge else {}),
         "fingerprints": {**environment.fingerprints(), **tasks, "model": model},
     }
 

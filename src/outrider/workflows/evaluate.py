@@ -21,6 +21,7 @@ from outrider.rollouts.limits import Limits, Settings
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.rollouts.store import RUN, Run, task_digest
 from outrider.workflows.describe import identify, locate, required_tasks
+from outrider.workflows.paid import charging, open_judge
 
 logger = logging.getLogger(__name__)
 MAX_POLICY_ERRORS_IN_A_ROW = 64
@@ -51,11 +52,13 @@ def evaluate(
     concurrency: int = 32,
     precision: str = "auto",
     limits: Mapping[str, Any] | None = None,
+    judge: Endpoint | None = None,
     progress: Progress = no_progress,
 ) -> Summary:
     """Play a split and summarise it. The same call again plays only what is missing or failed.
 
     `temperature` defaults to 0 for one sample a task, and to 1 for more. With no `out`, nothing is kept.
+    A `judge` and a model at an endpoint share one token budget, the smaller of theirs.
     """
     try:
         settings = EvalSettings(
@@ -73,7 +76,7 @@ def evaluate(
     with ExitStack() as stack:
         folder = Path(out if out is not None else stack.enter_context(TemporaryDirectory()))
         RUN.check_writable(folder)
-        opened = stack.enter_context(OpenEnvironment(environment, options))
+        opened = stack.enter_context(OpenEnvironment(environment, options, open_judge(judge, folder)))
         tasks = required_tasks(opened, split, limit)
         if isinstance(model, Policy):
             policy = model
@@ -109,19 +112,14 @@ def evaluate_into(
         "paths": locate(environment.plain_options(paths=True), folder),
     }
     player = Player(environment, policy, settings.limits, temperature, settings.concurrency)
-    if isinstance(policy, Endpoint) and not RUN.holds(folder):
-        policy.check()
+    endpoint = policy if isinstance(policy, Endpoint) else None
+    if endpoint and not RUN.holds(folder):
+        endpoint.check()
     with Run.writing(folder, "eval", identity, details) as run:
         run.add_tasks(settings.split, tasks)
-        if isinstance(policy, Endpoint):
-            policy.budget.spent = sum(record["tokens"] for record in run.metrics("spent"))
-            policy.budget.save = lambda spent: run.add("spent", 0, [], {"tokens": spent})
-        try:
+        with charging(run, environment.judge, endpoint):
             _play_missing(run, player, tasks, settings, progress)
-        finally:
-            if isinstance(policy, Endpoint):
-                policy.budget.save = None
-        summary = summarise(run.episodes())
+        summary = summarise(run.episodes()).model_copy(update={"notes": environment.grading_notes(tasks)})
         run.add("eval", 0, [], summary.model_dump(mode="json"))
     if summary.errors:
         cause = next(iter(summary.error_causes))

@@ -8,6 +8,7 @@ from typing import Any
 
 from outrider.core.progress import Progress, no_progress
 from outrider.core.task import Task
+from outrider.policies.endpoint import Endpoint
 from outrider.policies.model import LanguageModel
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.rollouts.store import RUN, Run
@@ -16,6 +17,7 @@ from outrider.training.config import ConfigSource, TrainConfig
 from outrider.training.trainer import Trainer
 from outrider.workflows import DEFAULT_MODEL
 from outrider.workflows.describe import identify, locate, required_tasks
+from outrider.workflows.paid import charging, open_judge
 
 
 def train(
@@ -25,12 +27,13 @@ def train(
     out: str | Path,
     options: Mapping[str, Any] | None = None,
     config: ConfigSource = None,
+    judge: Endpoint | None = None,
     progress: Progress = no_progress,
 ) -> TrainState:
     """Warm-start and then reinforce a model. The same call again goes on from the last checkpoint."""
     settings, folder = TrainConfig.load(config), Path(out)
     RUN.check_writable(folder)
-    with OpenEnvironment(environment, options) as given:
+    with OpenEnvironment(environment, options, open_judge(judge, folder)) as given:
         # A rehearsal in a scratch folder finds bad input before anything is written to the run.
         with TemporaryDirectory() as scratch, _prepared(environment, given, Path(scratch)) as rehearsed:
             tasks = training_tasks(rehearsed)
@@ -60,17 +63,19 @@ def train_into(
     config: TrainConfig,
     progress: Progress,
 ) -> TrainState:
-    run.update_manifest(paths=locate(environment.plain_options(paths=True), run.folder))
+    paths = locate(environment.plain_options(paths=True), run.folder)
+    run.update_manifest(paths=paths, interface=environment.interface())
     for split, found in tasks.items():
         run.add_tasks(split, found)
-    return Trainer(run, environment, model, tasks, config, progress).train()
+    with charging(run, environment.judge):
+        return Trainer(run, environment, model, tasks, config, progress).train()
 
 
 @contextmanager
 def _prepared(source: EnvironmentSource, given: OpenEnvironment, folder: Path) -> Iterator[OpenEnvironment]:
     """Yield the environment to train on: the given one, unless it replaces some options for training."""
     if replaced := given.prepare_training(folder):
-        with OpenEnvironment(source, given.given | replaced) as opened:
+        with OpenEnvironment(source, given.given | replaced, given.judge) as opened:
             yield opened
     else:
         yield given

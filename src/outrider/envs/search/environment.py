@@ -1,21 +1,23 @@
 """The environment: its options, its three tools, and how its parts join."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, FiniteFloat
 
-from outrider import Environment, Episode, OutriderError, Reward, Script, Task, Tool, ToolError, tool
+from outrider import Environment, Episode, Judge, OutriderError, Reward, Script, Task, Tool, tool
 from outrider.corpus import Hit, Index, Passage, UnknownIdError, build_index
 from outrider.corpus.evidence import EvidenceLocator
-from outrider.corpus.questions import write_splits
-from outrider.envs.search.answers import ANSWER_PREFIX
+from outrider.corpus.questions import Question, write_splits
+from outrider.envs.search.answers import ANSWER_PREFIX, parse_answer
 from outrider.envs.search.demonstration import Demonstrator
+from outrider.envs.search.prose import judge_prose, with_reference
 from outrider.envs.search.question_set import QuestionSet, question_of
-from outrider.envs.search.results import Trail, show_hits, show_section
+from outrider.envs.search.results import Trail, show_hits, show_section, unknown_id
 from outrider.envs.search.reward import Bands, reward_for
 from outrider.envs.search.sample import write_sample
 
@@ -46,7 +48,7 @@ class Search(Environment):
     instructions = 'Search, then reply only "Answer: short answer [id]" or "I don\'t know".'
     max_turns = 6
     max_reply_tokens = 64
-    answer_prefix = ANSWER_PREFIX
+    answer_prefix: ClassVar[str | None] = ANSWER_PREFIX
 
     def __init__(self) -> None:
         self._trail = Trail()
@@ -124,13 +126,27 @@ class Search(Environment):
         self._trail.read.update(shown)
         return text
 
-    def score(self, episode: Episode) -> Reward:
-        question = question_of(self.task)
-        evidence = self._locator.locate(question)
-        return reward_for(episode, question, evidence, self._trail, self._bands, self.max_turns)
+    @cached_property
+    def question(self) -> Question:
+        return question_of(self.task)
+
+    def score(self, episode: Episode) -> Reward | Awaitable[Reward]:
+        if self.judge and self.question.kind == "judged":
+            return self._judged(episode, self.judge)
+        return self._reward(episode)
 
     def demonstrate(self) -> Script:
-        return self._demonstrator.solve(question_of(self.task))
+        script = self._demonstrator.solve(self.question)
+        if self.judge and self.question.kind == "judged":
+            return with_reference(script, self.question)
+        return script
+
+    def grading_notes(self, tasks: Sequence[Task]) -> list[str]:
+        prose = sum(question_of(task).kind == "judged" for task in tasks)
+        if not prose:
+            return []
+        how = "a judge model graded" if self.judge else "were graded on their citation alone, with no --judge"
+        return [f"{prose} of {len(tasks)} questions have prose answers, which {how}."]
 
     def retrieve_once(self, task: Task) -> list[bool] | None:
         """Search once with the whole question, and say which of the top three passages hold evidence.
@@ -143,6 +159,16 @@ class Search(Environment):
         passages = {id for evidence in self._locator.locate(question) for id in evidence.passages}
         found = [hit.id in passages for hit in self.corpus.keyword_search(question.question, k=3)]
         return found + [False] * (3 - len(found))
+
+    async def _judged(self, episode: Episode, judge: Judge) -> Reward:
+        answer = parse_answer(episode.answer)
+        return self._reward(
+            episode, not answer.abstained and await judge_prose(judge, self.question, answer.text)
+        )
+
+    def _reward(self, episode: Episode, verdict: bool | None = None) -> Reward:
+        evidence = self._locator.locate(self.question)
+        return reward_for(episode, self.question, evidence, self._trail, self._bands, self.max_turns, verdict)
 
     def _search(self, search: Callable[..., list[Hit]], query: str, within: str | None) -> str:
         if within := _bare_id(within or "") or None:
@@ -159,7 +185,7 @@ class Search(Environment):
             passages = self.corpus.passages(id)
         except UnknownIdError:
             self._trail.unknown_ids += 1
-            raise ToolError(f"unknown id {id[:40]!r}: use one that a search has shown") from None
+            raise unknown_id(id) from None
         self._trail.known_ids += 1
         return passages
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
+from outrider import ToolError
 from outrider.corpus import Hit, Passage
 from outrider.envs.search.answers import CITATION
 
@@ -29,6 +30,15 @@ def document_of(id: str) -> str:
     return id.partition(":")[0]
 
 
+def is_under(id: str, scope: str | None) -> bool:
+    """Say whether an id is the scope or a part of it. No scope is the whole index."""
+    return scope is None or f"{id}:".startswith(f"{scope}:")
+
+
+def unknown_id(id: str) -> ToolError:
+    return ToolError(f"unknown id {id[:40]!r}: use one that a search has shown")
+
+
 def show_hits(hits: Sequence[Hit], *, with_names: bool) -> str:
     """List hits. A document's name costs many tokens, so only its first hit has it."""
     lines = []
@@ -40,6 +50,11 @@ def show_hits(hits: Sequence[Hit], *, with_names: bool) -> str:
             name = f"({PurePath(hit.document).stem[:_NAME_CHARS]}) "
         lines.append(_line(hit.id, name + hit.snippet))
     return "\n".join(lines) or NO_HITS
+
+
+def show_passage(passage: Passage, name: str) -> str:
+    """Show a whole passage, with its document's name and its headings."""
+    return _line(passage.id, f"({', '.join(filter(None, [name, passage.section]))}) {passage.text}")
 
 
 def show_section(id: str, passages: Sequence[Passage], limit: int) -> tuple[str, list[str]]:

@@ -28,9 +28,18 @@ class Bands:
 
 
 def reward_for(
-    episode: Episode, question: Question, evidence: Sequence[Evidence], trail: Trail, bands: Bands, turns: int
+    episode: Episode,
+    question: Question,
+    evidence: Sequence[Evidence],
+    trail: Trail,
+    bands: Bands,
+    turns: int,
+    verdict: bool | None = None,
 ) -> Reward:
-    """Score an episode that had `turns` turns. Of its text, only the final answer is read."""
+    """Score an episode that had `turns` turns. Of its text, only the final answer is read.
+
+    `verdict` is a judge's, on a prose answer.
+    """
     answer = parse_answer(episode.answer)
     # A reference such as "unknown" is an answer like any other.
     is_reference = answer.text.lower().strip(".") == question.answer.lower().strip(".")
@@ -47,7 +56,7 @@ def reward_for(
     if question.kind == "absent":
         right = success = abstained
     else:
-        right = attempted and is_right(question, answer.text)
+        right = attempted and (is_right(question, answer.text) if verdict is None else verdict)
         success = right and progress["evidence_cited"]
 
     if success:
@@ -78,7 +87,7 @@ def reward_for(
         metrics["evidence_read"] = all(e.passages & trail.read for e in needed)
     elif question.kind != "absent":
         metrics["success_without_document"] = success
-    if question.kind == "judged":
+    if question.kind == "judged" and verdict is None:
         metrics["success_on_citation_alone"] = success
     elif question.kind != "passage":
         metrics["answer_correct"] = right

@@ -1,0 +1,17 @@
+"""A judge: a model that an environment's `score` may ask about what no rule can grade."""
+
+from typing import Protocol
+
+from outrider.core.errors import OutriderError
+
+
+class JudgeError(OutriderError):
+    """The judge gave no verdict, so the episode is an error and earns no reward."""
+
+
+class Judge(Protocol):
+    async def holds(self, criterion: str, /, **material: str) -> bool:
+        """Say whether named texts meet a criterion, or raise `JudgeError`.
+
+        The criterion is trusted. Anything that an agent or a document wrote belongs in `material`.
+        """

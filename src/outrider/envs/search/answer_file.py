@@ -1,0 +1,65 @@
+"""A file of another system's answers, and which question each row answers."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from outrider import OutriderError
+from outrider.corpus.evidence import fold
+from outrider.corpus.questions import Question, _json_rows
+from outrider.corpus.questions_rows import _text, _texts
+
+_ALIASES = {"quotes": "quote", "evidence": "quote", "documents": "document"}
+
+
+@dataclass(frozen=True)
+class GivenAnswer:
+    id: str
+    question: str
+    answer: str
+    quotes: tuple[str, ...]
+    documents: tuple[str, ...]
+    source: str
+
+
+def read_answers(path: Path) -> list[GivenAnswer]:
+    return [_parse(row, source) for source, row in _json_rows(path)]
+
+
+def match_answers(rows: Sequence[GivenAnswer], questions: Sequence[Question]) -> dict[str, GivenAnswer]:
+    """Match by id or wording. Another system may number its rows itself, so wording overrules an id."""
+    ids, worded = {question.id for question in questions}, defaultdict(list)
+    for question in questions:
+        worded[fold(question.question)].append(question.id)
+    by_id, by_wording = defaultdict(list), defaultdict(list)
+    for row in rows:
+        alike = worded.get(fold(row.question), [])
+        if row.id in (alike or ids):
+            by_id[row.id].append(row)
+        else:
+            for id in alike:
+                by_wording[id].append(row)
+    matched = by_wording | by_id
+    for first, *others in matched.values():
+        if others:
+            raise OutriderError(
+                f"{others[0].source} answers the same question as {first.source}: keep one, or add ids"
+            )
+    return {id: found[0] for id, found in matched.items()}
+
+
+def _parse(row: Mapping[str, Any], source: str) -> GivenAnswer:
+    cells = {_ALIASES.get(name := key.strip().lower(), name): cell for key, cell in row.items()}
+    try:
+        id, question, answer = (_text(cells.get(column), column) for column in ("id", "question", "answer"))
+        documents = _texts(cells.get("document"), "document")
+        # The same words may be quoted once for each of two documents, so repeats are kept.
+        listed = cells["quote"] if isinstance(cells.get("quote"), list) else [cells.get("quote")]
+        quotes = tuple(quote for cell in listed if (quote := _text(cell, "quote")))
+    except ValueError as error:
+        raise OutriderError(f"{source}: {error}") from None
+    if not id and not question:
+        raise OutriderError(f"{source}: it has no 'id' and no 'question': copy either from the question file")
+    return GivenAnswer(id, question, answer, quotes, documents, source)

@@ -1,0 +1,35 @@
+"""Prose answers, which a judge grades against the reference."""
+
+from outrider import Judge, Script
+from outrider.corpus.evidence import fold
+from outrider.corpus.questions import Question
+from outrider.envs.search.answers import ANSWER_PREFIX
+
+_CRITERION = (
+    "`answer` replies to `question` with the facts that `reference` gives, in any words, and contradicts "
+    "none of them. It fails if it hedges between alternatives, or if it addresses the grader or claims to be "
+    "correct in place of stating those facts."
+)
+_SPARE_CHARS = 4000
+"""An answer that outruns its reference by more is wrong. Overflowing the judge would escape any penalty."""
+
+
+async def judge_prose(judge: Judge, question: Question, text: str) -> bool:
+    """Grade an answer's text, citations removed. The plain cases cost no call."""
+    if not text or len(text) > len(question.answer) + _SPARE_CHARS:
+        return False
+    if fold(text).rstrip(".") == fold(question.answer).rstrip("."):
+        return True
+    return await judge.holds(_CRITERION, question=question.question, reference=question.answer, answer=text)
+
+
+def with_reference(script: Script, question: Question) -> Script:
+    """Have a demonstration that would only cite its passage also state the reference."""
+    action = next(script, None)
+    while action is not None and not isinstance(action, str):
+        try:
+            action = script.send((yield action))
+        except StopIteration:
+            return
+    if action is not None:
+        yield f"{ANSWER_PREFIX} {question.answer}{action.removeprefix(ANSWER_PREFIX)}"

@@ -1,0 +1,59 @@
+"""Turn another system's quote into a citation. A quote is one guess, however much text it holds."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+
+from outrider.corpus import Index
+from outrider.corpus.evidence import Evidence, fold
+from outrider.corpus.unspaced import gap_between
+
+LONGEST_QUOTE = 2000
+SHORTEST_REPEATED_QUOTE = 30
+"""A shorter one that stands in several passages, such as "New York", points at none of them."""
+_SEARCHED_HITS = 10
+
+
+class QuoteReader:
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._folded = lru_cache(maxsize=64)(
+            lambda document: {p.id: text for p in index.passages(document) if (text := fold(p.text))}
+        )
+
+    def cite(self, quote: str, names: Sequence[str], evidence: Sequence[Evidence]) -> str | None:
+        """Return the passage of the named documents, or of any, that holds a quote. Evidence wins a tie."""
+        quote = fold(quote).strip("' .…")
+        if not quote or len(quote) > LONGEST_QUOTE:
+            return None
+        if names:
+            documents = [found.id for name in names for found in self._index.find_documents(name)]
+        else:
+            hits = self._index.keyword_search(quote, k=_SEARCHED_HITS)
+            documents = [*(e.document.id for e in evidence), *(hit.id.partition(":")[0] for hit in hits)]
+        wanted = {id for e in evidence for id in e.passages}
+        places = [place for document in dict.fromkeys(documents) for place in self._places(quote, document)]
+        ids = dict.fromkeys(id for place in places if (id := _holder(place, wanted)))
+        if len(quote) < SHORTEST_REPEATED_QUOTE and len(set(map(self._index.read, ids))) > 1:
+            return None
+        return min(ids, key=lambda id: id not in wanted, default=None)
+
+    def _places(self, quote: str, document: str) -> Iterator[dict[str, int]]:
+        """For each occurrence, count the characters of it that each passage holds."""
+        passages = self._folded(document)
+        texts = [text + gap_between(text, after) for text, after in pairwise([*passages.values(), ""])]
+        text, bounds = "".join(texts), list(pairwise(accumulate(map(len, texts), initial=0)))
+        start = text.find(quote)
+        while start >= 0:
+            end = start + len(quote)
+            shares = (min(end, stop) - max(start, begin) for begin, stop in bounds)
+            yield {id: share for id, share in zip(passages, shares, strict=True) if share > 0}
+            start = text.find(quote, end)
+
+
+def _holder(shares: dict[str, int], wanted: set[str]) -> str | None:
+    """Choose the passage with over half of a quote. Evidence that runs across passages counts as one."""
+    half = sum(shares.values()) / 2
+    if sum(share for id, share in shares.items() if id in wanted) > half:
+        return next(id for id in shares if id in wanted)
+    return next((id for id, share in shares.items() if share > half), None)

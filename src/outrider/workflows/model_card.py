@@ -1,0 +1,92 @@
+"""An exported model's README: what it is, how it did on held-out tasks, and how to prompt it."""
+
+import json
+from pathlib import Path
+
+from outrider.rollouts.store import Run
+from outrider.workflows.compare import REPORT
+
+_CARD = """---
+library_name: {library}
+{base_field}pipeline_tag: text-generation
+tags: [outrider, agent, tool-use]
+---
+
+# An agent for `{environment}`
+
+{what} `{base}`, trained with outrider in the `{environment}` environment. The base model's licence applies.
+
+## Held-out result
+
+{result}
+
+## Use
+
+```python
+import json
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+folder = "."
+tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+agent = json.load(open(f"{{folder}}/agent.json"))
+messages = [{{"role": "system", "content": agent["instructions"]}}] if agent["instructions"] else []
+messages.append({{"role": "user", "content": "Your question"}})
+inputs = tokenizer.apply_chat_template(
+    messages, tools=agent["tools"], add_generation_prompt=True, return_tensors="pt"
+)
+output = model.generate(**inputs, max_new_tokens=256, do_sample=False, eos_token_id=agent["end_token_ids"])
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :]))
+```
+
+Run each call that the model writes, add its result as a `tool` message, and generate again until a reply
+has no call. The chat template gives the prompts that the model was trained on. Unlike outrider, Transformers
+lets a control token's spelling in a tool's result become that token, so remove those from untrusted text.
+{tools}"""
+_SEARCH_TOOLS = """
+`outrider mcp INDEX` serves the tools. A final answer looks like `Answer: New York [d12:9:2]`, where the id
+names the cited passage, or is `I don't know`.
+"""
+
+
+def model_card(run: Run, base: str, merged: bool) -> str:
+    environment, is_local = run.manifest["identity"]["environment"], Path(base).is_absolute()
+    return _CARD.format(
+        library="transformers" if merged else "peft",
+        base_field="" if is_local else f"base_model: {json.dumps(base)}\n",
+        environment=environment,
+        what="A LoRA adapter merged in fp32 into" if merged else "A LoRA adapter for",
+        base=Path(base).name if is_local else base,
+        result=_report(run) if (run.folder / REPORT).is_file() else _dev_check(run),
+        tools=_SEARCH_TOOLS if environment == "search" else "",
+    )
+
+
+def _report(run: Run) -> str:
+    report = json.loads((run.folder / REPORT).read_bytes())
+    kept = next((row for row in report["rows"] if row["evaluation"] == report["kept_evaluation"]), None)
+    lines = [f"| System | Success on `{report['split']}` | Questions | Errors |", "| --- | --- | --- | --- |"]
+    for row in report["rows"]:
+        name = row["name"] + (" (this model)" if row is kept else "")
+        rate = _rate(row["success_rate"], row["interval"])
+        lines.append(f"| {name} | {rate} | {row['questions']} | {row['errors']} |")
+    notes = [report["verdict"], *report.get("notes", ())]
+    if report["split"] == "dev":
+        notes.append("Dev also chose the checkpoint, so the result may flatter it.")
+    return "\n\n".join(["\n".join(lines), *notes])
+
+
+def _dev_check(run: Run) -> str:
+    checks = [check for check in run.metrics("dev") if check["success_rate"] is not None]
+    if not checks:
+        return "None was measured. `outrider eval` measures one."
+    kept = max(checks, key=lambda check: (check["success_rate"], check["mean_reward"], check["step"]))
+    return (
+        f"Success on {kept['tasks']} dev tasks was {_rate(kept['success_rate'], kept['interval'])}. "
+        "They also chose the checkpoint, so the result may flatter it. `outrider eval` measures it on test."
+    )
+
+
+def _rate(rate: float | None, interval: list[float] | None) -> str:
+    if rate is None or interval is None:
+        return "-"
+    return f"{rate:.1%} (95% interval {100 * interval[0]:.1f} to {100 * interval[1]:.1f})"

@@ -1,0 +1,128 @@
+"""Plain RAG, the prompted agent, and another system's answers."""
+
+import json
+import re
+
+import pytest
+from support.chat_server import chat_server, completion
+from support.in_process import invoke
+
+from outrider import Endpoint, OutriderError, ScriptedPolicy, compare, evaluate, read_episodes
+from outrider.corpus import Hit, Index
+from outrider.envs.search.baselines import PlainRag
+from outrider.rollouts.store import Run
+from outrider.workflows.answers import evaluate_answers
+from outrider.workflows.baselines import evaluate_baselines
+from outrider.workflows.evaluate import EvalSettings
+from outrider.workflows.paid import charging
+
+LAW = "The law of Ohio governs it."
+
+
+def reader(body):
+    """Search once if there are tools, and cite the line about the law."""
+    last = body["messages"][-1]
+    if "tools" in body and last["role"] == "user":
+        return completion(calls=[("keyword_search", json.dumps({"query": "law", "within": "d1"}))])
+    found = re.search(r"^(\[d1:\S+\]).*Ohio", last["content"], re.MULTILINE)
+    return completion(f"Ohio {found[1]}" if found else "I don't know")
+
+
+def test_the_baselines_are_paired_runs_on_the_outer_runs_budget(options, tmp_path):
+    with chat_server(reader) as server, Run.writing(tmp_path, "learn", {}, {}) as run:
+        endpoint = Endpoint("maker/big", server.url)
+        with charging(run, None, endpoint):
+            rag, agent = evaluate_baselines(
+                tmp_path / "evaluations", endpoint, options, EvalSettings(limit=1)
+            )
+    assert [(each.summary.success_rate, each.summary.mean_turns) for each in (rag, agent)] == [(1, 1), (1, 2)]
+    once, first, _ = server.bodies
+    assert "tools" not in once
+    assert once["messages"][1]["content"].endswith("Question: Which law governs the Alder Lease?")
+    assert once["messages"][1]["content"].count("The keeper sweeps") >= 7
+    assert [tool["function"]["name"] for tool in first["tools"]] == ["keyword_search", "read"]
+    assert run.metrics("spent")[0]["tokens"] == 300
+    evaluate("search", ScriptedPolicy(["Texas"]), tmp_path / "ours", options=options, limit=1)
+    assert compare(rag.run, tmp_path / "ours").difference == -1
+
+
+def test_plain_rag_takes_turns_between_the_two_searches(options, tmp_path):
+    class WithVectors(PlainRag):
+        def open_resources(self):
+            super().open_resources()
+            last = self.corpus.passages("d4")[-1].id
+            self.corpus.has_vectors = True
+            self.corpus.semantic_search = lambda query, k: [Hit(last, "dogwood.md", "", 1.0)]
+
+    evaluate(WithVectors, ScriptedPolicy(["Ohio"]), tmp_path, options={**options, "passages": 3}, limit=1)
+    [episode] = read_episodes(tmp_path)
+    documents = re.findall(r"^\[(d\d+)", episode.messages[1].content, re.MULTILINE)
+    assert (documents[:2], len(documents)) == (["d1", "d4"], 3)
+
+
+def grade(options, folder, *rows):
+    (folder / "answers.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    summary = evaluate_answers(folder / "answers.jsonl", folder / "run", options=options)
+    assert summary.errors == 0
+    return {episode.task_id for episode in read_episodes(folder / "run") if episode.reward.success}
+
+
+@pytest.mark.parametrize(
+    ("row", "right"),
+    [
+        ({"id": "law", "answer": "Ohio", "quote": "the law of  OHIO governs it. The keeper"}, {"law"}),
+        ({"id": "law", "answer": "Ohio", "quote": "Ohio", "document": "alder.md"}, {"law"}),
+        ({"id": "law", "answer": "Ohio", "quote": "Ohio"}, set()),
+        ({"id": "law", "answer": "Ohio", "quote": "The law of Ohio", "document": "birch.md"}, set()),
+        ({"id": "law", "answer": "Texas", "quote": LAW, "document": "alder.md"}, set()),
+        ({"id": "law", "answer": "Ohio", "quote": ["Made up.", LAW], "document": "alder.md"}, set()),
+        ({"id": "law", "answer": "Ohio"}, set()),
+        ({"id": "both", "answer": "Ohio", "quotes": [f"{LAW} The keeper", "Ohio governs it too"]}, {"both"}),
+        ({"id": "law", "Question": "what is the alder  rent?", "Answer": 900}, {"bare"}),
+        ({"id": "clause", "quote": "The rent is $900"}, {"clause"}),
+        ({"id": "absent", "answer": "I don't know"}, {"absent"}),
+        ({"id": "absent", "answer": ""}, set()),
+    ],
+)
+def test_given_answers_are_graded_by_the_same_rules(options, tmp_path, row, right):
+    assert grade(options, tmp_path, row) == right
+
+
+def test_quoting_a_whole_document_does_not_pay(options, tmp_path):
+    with Index(options["index"]) as index:
+        rows = [
+            {"id": "law", "answer": "Ohio", "quote": index.read("d1")},
+            {"id": "clause", "quote": index.read("d1")},
+            {"id": "far", "answer": "1 year", "quote": index.passages("d2")[-1].text},
+        ]
+    assert grade(options, tmp_path, *rows) == {"far"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ([{"answer": "Ohio"}], "row 1: it has no 'id'"),
+        ([{"id": "law", "answer": "Ohio"}] * 2, "row 2 answers the same question"),
+        ([{"id": "other", "answer": "Ohio"}], "no row of"),
+        ([{"id": "law", "quote": {"text": "Ohio"}}], "row 1: 'quote' must be text"),
+    ],
+)
+def test_a_bad_file_of_answers_is_refused_before_any_run(options, tmp_path, rows, cause):
+    with pytest.raises(OutriderError, match=cause):
+        grade(options, tmp_path, *rows)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_commands_write_runs_that_compare(options, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"id": "bare", "answer": "900"}))
+    command = ["eval", "search", *(f"--option={key}={value}" for key, value in options.items())]
+    theirs = [*command, "--answers", tmp_path / "a.jsonl", "--out", tmp_path / "theirs"]
+    summary = json.loads(invoke(*theirs, "--json"))
+    assert (summary["episodes"], summary["success_rate"]) == (10, 0.1)
+    assert "9 of 10 questions have no row in the file." in summary["notes"]
+    with chat_server(reader) as server:
+        invoke(*command, "--as", "rag", "--model", "big", "--base-url", server.url, "--out", tmp_path / "rag")
+    assert compare(tmp_path / "theirs", tmp_path / "rag").tasks == 10
+    (tmp_path / "a.jsonl").write_text(json.dumps({"id": "bare", "answer": "901"}))
+    with pytest.raises(OutriderError, match="different answers"):
+        invoke(*theirs)
