@@ -20,7 +20,7 @@ def split_by_document(
     The result does not depend on the order of rows. `documents_of` gives each document one name, where
     the rows may spell it in several ways.
     """
-    groups = _linked([documents_of(q) or [f"question: {q.question}"] for q in questions])
+    groups = link_groups([documents_of(q) or [f"question: {q.question}"] for q in questions])
     sizes = Counter(groups)
     if len(sizes) < len(SPLITS):
         raise OutriderError(
@@ -46,7 +46,7 @@ def split_by_document(
     return splits
 
 
-def _linked(names: Sequence[Sequence[str]]) -> list[str]:
+def link_groups(names: Sequence[Sequence[str]]) -> list[str]:
     """Name each row's group by the least of the documents that questions link it to."""
     parent = {name: name for row in names for name in row}
 

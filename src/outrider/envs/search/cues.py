@@ -15,7 +15,7 @@ from outrider.corpus import Index
 from outrider.corpus.evidence import Evidence, EvidenceLocator
 from outrider.corpus.questions import Question
 from outrider.envs.search.grading import copy_answer
-from outrider.envs.search.rehearsal import Rehearsal, Target
+from outrider.envs.search.rehearsal import MOST_CHOICES, Rehearsal, Target
 from outrider.envs.search.wording import FUNCTION_WORDS, name_phrases, ordinary_words
 
 _SUPPORT = 3
@@ -87,11 +87,16 @@ class Cues:
         names = name_phrases(question) if lesson.with_names else []
         return [*own[:_OWN_WORDS], *lesson.cues, *names] if lesson.cues else [*words, *names]
 
-    def _learn(self, examples: list[_Example]) -> _Lesson:
+    def shared(self, most: int) -> tuple[list[str], bool]:
+        """Take all the questions as one family. Return its cues, and whether the names help too."""
+        lesson = self._learn([example for family in self._examples.values() for example in family], most)
+        return lesson.cues, lesson.with_names
+
+    def _learn(self, examples: list[_Example], most: int = MOST_CHOICES) -> _Lesson:
         examples = examples[:: 1 + len(examples) // _EXAMPLES]
         asked = list(self._support(examples, lambda example: example.asked))[:_CANDIDATES]
         terms = list(dict.fromkeys([*self._profile(examples), *asked]))
-        chosen, with_names = self._rehearsal.choose(terms, [example.target for example in examples])
+        chosen, with_names = self._rehearsal.choose(terms, [example.target for example in examples], most)
         spellings: dict[str, str] = {}
         for word, _ in Counter(word for e in examples for word in (*e.asked, *e.quoted)).most_common():
             if len(self._terms(word)) == 1:

@@ -15,7 +15,8 @@ from outrider.envs.search.answers import ABSTENTION, ANSWER_PREFIX
 from outrider.envs.search.cues import Cues
 from outrider.envs.search.grading import copy_answer
 from outrider.envs.search.results import document_of, parse_lines
-from outrider.envs.search.wording import as_query, name_phrases, ordinary_words
+from outrider.envs.search.topic_cues import TopicCues
+from outrider.envs.search.wording import as_query, name_phrases, naming_query, ordinary_words
 
 Shown = dict[str, str]
 """The text that a tool showed for each passage id, the best first."""
@@ -30,13 +31,12 @@ class Demonstrator:
         self._index = index
         self._locator = locator
         self._training = training
-        self._cues: Cues | None = None
+        self._cues: dict[bool, Cues | TopicCues] = {}
         self._lock = threading.Lock()
 
     def solve(self, question: Question) -> Script:
         """Yield calls and then the answer, or stop early if the recipe does not reach the evidence."""
-        opening = name_phrases(question.question) or ordinary_words(question.question)
-        shown = yield from _call("keyword_search", query=as_query(*opening or [question.question]))
+        shown = yield from _call("keyword_search", query=self.opening_query(question))
         evidence = self._locator.locate(question)
         if evidence and question.kind != "absent":
             yield from self._cite_evidence(question, evidence, shown)
@@ -45,13 +45,29 @@ class Demonstrator:
         if documents := list(map(document_of, shown)):
             named = [e.document.id for e in evidence if e.document.id in documents]
             inside = yield from _call(
-                "keyword_search", query=self._sought(question), within=[*named, *documents][0]
+                "keyword_search", query=self.inner_query(question), within=[*named, *documents][0]
             )
             shown = _best_first(inside, shown)
         if question.kind == "absent":
             yield f"{ANSWER_PREFIX} {ABSTENTION}"
         elif found := (yield from self._extract(question, shown)):
             yield _answer(found[0], [found[1]])
+
+    def opening_query(self, question: Question) -> str:
+        """Return the search for the document. It uses no label."""
+        if question.generated:
+            return naming_query(question.question)
+        opening = name_phrases(question.question) or ordinary_words(question.question)
+        return as_query(*opening or [question.question])
+
+    def inner_query(self, question: Question) -> str:
+        """Return the search within the document. It uses no label of this question."""
+        with self._lock:
+            if question.generated not in self._cues:
+                study = TopicCues if question.generated else Cues
+                alike = [q for q in self._training() if q.generated == question.generated]
+                self._cues[question.generated] = study(self._index, self._locator, alike)
+            return as_query(*self._cues[question.generated].query(question.question) or [question.question])
 
     def _cite_evidence(self, question: Question, evidence: Sequence[Evidence], shown: Shown) -> Script:
         answer = None
@@ -72,11 +88,6 @@ class Demonstrator:
         if answer is not None:
             yield _answer(answer, citations)
 
-    def _sought(self, question: Question) -> str:
-        with self._lock:
-            self._cues = self._cues or Cues(self._index, self._locator, self._training())
-            return as_query(*self._cues.query(question.question) or [question.question])
-
     def _find_document(self, question: Question, document: str) -> Generator[ToolCall, str, Shown]:
         """Try again with the whole question, or with one of its names: whichever will show the document."""
         names = [name for phrase in name_phrases(question.question) for name in phrase.split(" and ")]
@@ -91,7 +102,7 @@ class Demonstrator:
         self, question: Question, wanted: Evidence, earlier: Shown
     ) -> Generator[ToolCall, str, Shown]:
         """Return the shown passages that hold evidence."""
-        sought = self._sought(question)
+        sought = self.inner_query(question)
         inside = yield from _call("keyword_search", query=sought, within=wanted.document.id)
         shown = _best_first(inside, earlier)
         if wanted.passages.isdisjoint(shown) and self._index.has_vectors:

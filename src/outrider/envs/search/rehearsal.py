@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from outrider.corpus import Index
 from outrider.corpus.evidence import Evidence
 
-_MOST_CHOICES = 7
+MOST_CHOICES = 7
 _LEAST_GAIN = 0.005
 _SOFTNESS = 1.5
 _K1, _B = 1.2, 0.75
@@ -34,7 +34,9 @@ class Rehearsal:
         )
         self._document = lru_cache(maxsize=1024)(lambda id: _TermCounts(index, id))
 
-    def choose(self, terms: Sequence[str], targets: Sequence[Target]) -> tuple[list[str], bool]:
+    def choose(
+        self, terms: Sequence[str], targets: Sequence[Target], most: int = MOST_CHOICES
+    ) -> tuple[list[str], bool]:
         """Add, one at a time, what most often lifts evidence to the top: a term, or each question's names.
 
         Returns the terms in the order chosen, and whether the names were among the choices.
@@ -51,7 +53,7 @@ class Rehearsal:
         ]
         chosen: list[int] = []
         best = 0.0
-        for _ in range(_MOST_CHOICES):
+        for _ in range(most):
             # A softmax over each document's passages, since a count of outright wins fits noise.
             odds = np.exp(np.minimum((scores + scores[chosen].sum(axis=0)) / _SOFTNESS, 500))
             wins = (np.add.reduceat(odds * holds, starts, 1) / np.add.reduceat(odds, starts, 1)).mean(axis=1)

@@ -11,6 +11,17 @@ FUNCTION_WORDS = frozenset(
     those to under us was we were what when where whether which who whom whose why will with within would you
     """.split()  # noqa: SIM905
 )
+_ASKING_WORDS = frozenset(
+    """address addresses anyone anything appears bear carry check choose cite clause compare concerns cover
+    covering covers deal dealing deals describes differ discuss discusses documents either first fix gets
+    going handle handles know language learn length lets locate long look looking makes mean mention need one
+    out paragraph part passage pick point possible provision pull question quote read reading regarding
+    reviewing said say says second section see set sets side someone something specify state supposed text
+    top touch treat two up wording
+    """.split()  # noqa: SIM905
+)
+"""Words that frame a request, and say nothing of what is sought."""
+_QUOTED = re.compile(r'["“]([^"“”]+)["”]')
 _WORD = re.compile(r"\w+(?:[.'’/&-]\w+)*")
 _QUERY_CHARS = 130
 _LONGEST_LINK = 2
@@ -37,9 +48,38 @@ def ordinary_words(question: str) -> list[str]:
     return list(dict.fromkeys(word for word in words if not _is_function_word(word)))
 
 
+def naming_query(question: str) -> str:
+    """Return a search for the document that a freely worded question names, perhaps by a title in quotes."""
+    return as_query(*_names(question) or sought_words(question) or [question])
+
+
+def sought_words(question: str) -> list[str]:
+    """Return the words of a freely worded question that say what to find in the document."""
+    words = ordinary_words(_QUOTED.sub("Title", _plain_openings(question)))
+    return [word for word in words if re.split("['’]", word)[0] not in _ASKING_WORDS]
+
+
+def without_names(question: str) -> list[str]:
+    """Return the stretches of a question between its names."""
+    names = _names(question)
+    return re.split("|".join(map(re.escape, names)), _plain_openings(question)) if names else [question]
+
+
 def as_query(*phrases: str) -> str:
     """Join phrases into a query that needs no escapes and fits in a short reply."""
     return shorten(re.sub(r'["\\]', "", " ".join(phrases)), _QUERY_CHARS, placeholder="")
+
+
+def _names(question: str) -> list[str]:
+    return _QUOTED.findall(question) + name_phrases(_QUOTED.sub("quoted", _plain_openings(question)))
+
+
+def _plain_openings(question: str) -> str:
+    """Lower the capital of a word such as "Locate" that opens a sentence, lest it pass for a name."""
+    opening = r"(?:^|(?<=[.?:] ))[A-Z][a-z]*\b"
+    plain = _ASKING_WORDS | FUNCTION_WORDS
+    question = re.sub(r"(?<=\.)['’]s\b", "", question)  # The end of "Inc.'s" is no word.
+    return re.sub(opening, lambda word: word[0].lower() if word[0].lower() in plain else word[0], question)
 
 
 def _is_function_word(word: str) -> bool:

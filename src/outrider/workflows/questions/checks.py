@@ -1,0 +1,41 @@
+"""What every generated question must pass, whoever wrote it."""
+
+import re
+from collections.abc import Iterable
+
+from outrider.corpus import Document, Index
+from outrider.corpus.evidence import fold
+from outrider.corpus.questions import Question
+from outrider.envs.search.results import document_of
+from outrider.envs.search.wording import naming_query, without_names
+
+_COPIED_WORDS = 6
+
+
+def label_of(index: Index, document: Document) -> str:
+    """Return the name by which a question file means this document alone, or nothing if it has none."""
+    return next((n for n in (document.name, document.path) if index.find_documents(n) == [document]), "")
+
+
+def finds_document(index: Index, question: str, document: Document, k: int = 1) -> bool:
+    """Say whether the question identifies its subject: a search for its names shows the document."""
+    hits = index.keyword_search(naming_query(question), k=k, snippet_chars=10_000)
+    return any(document_of(hit.id) == document.id for hit in hits)
+
+
+def gives_itself_away(question: Question) -> bool:
+    """Say whether the question holds its answer, or a run of its evidence other than names."""
+    asked = _words(question.question)
+    if question.kind != "yesno" and question.answer and f" {_words(question.answer)} " in f" {asked} ":
+        return True
+    quoted = {run for quote in question.evidence for run in _runs(quote)}
+    return any(not quoted.isdisjoint(_runs(part)) for part in without_names(question.question))
+
+
+def _words(text: str) -> str:
+    return " ".join(re.findall(r"\w+", fold(text)))
+
+
+def _runs(text: str) -> Iterable[tuple[str, ...]]:
+    words = _words(text).split()
+    return zip(*(words[start:] for start in range(_COPIED_WORDS)), strict=False)
