@@ -9,7 +9,7 @@ def folder(tmp_path_factory):
     (write_leases(folder / "docs") / "blank.txt").touch()
     report = outrider_json("index", "docs", "--out", "index", "--no-semantic", cwd=folder)
     skipped = [{"path": "blank.txt", "reason": "it has no text"}]
-    assert report == {"documents": 3, "passages": 15, "skipped": skipped}
+    assert report == {"documents": 3, "passages": 15, "skipped": skipped, "warnings": []}
     return folder
 
 
@@ -23,7 +23,9 @@ def test_plain_output(folder):
     assert outrider("index", "docs", "--out", "index", "--no-semantic", cwd=folder).stdout == (
         "Skipped blank.txt: it has no text\nindex holds 3 documents in 15 passages.\n"
     )
-    assert outrider("search", "index", "Iceland", cwd=folder).stdout.startswith("d3:4  studio.txt\n")
+    assert outrider("search", "index", "Iceland", cwd=folder).stdout.startswith(
+        "d3:4  studio.txt  (3. Disputes)\n"
+    )
 
 
 @pytest.mark.parametrize(
@@ -33,6 +35,7 @@ def test_plain_output(folder):
         ("index docs --out docs", "docs is not empty"),
         ("search docs rent", "not an outrider index"),
         ("search index rent --semantic", "lacks vectors"),
+        ("search index rent --hybrid", "lacks vectors"),
         ("read index d7", "no id 'd7'"),
     ],
 )

@@ -80,3 +80,16 @@ def test_each_document_gets_its_quotes_or_else_all_its_passages(index):
 def test_a_label_that_does_not_fit_names_its_row(index, document, quote, cause):
     with pytest.raises(OutriderError, match=f"^q.jsonl, row 9: .*{cause}"):
         locate(index, [document], quote)
+
+
+def test_an_exact_copy_counts_and_a_near_copy_does_not(index_files):
+    lease = FILES["lease.md"]
+    near = lease.replace("No smoking", "No singing")
+    index, _ = index_files({"a/lease.md": lease, "b/lease.md": lease.replace("\n", "\r\n"), "near.md": near})
+    assert [[copy.id for copy in index.copies(id)] for id in ("d1", "d2", "d3")] == [["d2"], ["d1"], []]
+    assert locate(index, ["lease.md"], "mends the roof") == [{"d1:2", "d2:2"}]
+
+
+def test_a_quote_needs_no_cell_bars_or_note_marks(index_files):
+    index, _ = index_files({"a.txt": "Oil[^1] costs: Lamp | 4 coins"})
+    assert locate(index, ["a.txt"], "Oil costs: Lamp\t4 coins") == [{"d1:1"}]

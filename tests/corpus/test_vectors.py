@@ -30,6 +30,15 @@ def test_search_by_meaning(tmp_path):
         index.semantic_search("pets", within="d9")
 
 
+def test_hybrid_search_finds_by_either_words_or_meaning(tmp_path):
+    build_index([write_leases(tmp_path / "docs")], tmp_path / "index")
+    index = Index(tmp_path / "index")
+    assert index.hybrid_search("pets allowed?", within="d2")[0].id == "d2:3"
+    assert "d2:3" in [hit.id for hit in index.hybrid_search("Brambleworth pets allowed?")]
+    assert index.hybrid_search("Iceland")[0].id == "d3:4"
+    assert index.hybrid_search(" ") == []
+
+
 def test_padding_and_order_do_not_change_a_vector():
     texts = ["A far longer sentence, about the lamp and its keeper. " * 60, "Oil.", "The horn sounds in fog."]
     together = shared_embedder().embed(texts)

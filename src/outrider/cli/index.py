@@ -11,22 +11,28 @@ from outrider.cli.console import JsonFlag, print_json, say, working
 def command(
     paths: Annotated[
         list[Path],
-        typer.Argument(metavar="PATH...", help="Text, Markdown and JSON Lines files, or folders of them."),
+        typer.Argument(
+            metavar="PATH...",
+            help="PDF, Word, HTML, XML, text, Markdown and JSON Lines files, or folders of them.",
+        ),
     ],
     out: Annotated[Path, typer.Option(metavar="INDEX", help="A new folder, or an index to update.")],
     semantic: Annotated[bool, typer.Option(help="Embed the passages, for search by meaning.")] = True,
+    ocr: Annotated[bool, typer.Option("--ocr", help="Read scanned PDF pages, with Tesseract.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Build an index of documents, or bring one up to date."""
     from outrider.corpus import build_index
 
     with working() as progress:
-        report = build_index(paths, out, semantic=semantic, progress=progress)
+        report = build_index(paths, out, semantic=semantic, ocr=ocr, progress=progress)
     if as_json:
         print_json(report)
         return
     for skipped in report.skipped:
         say(f"Skipped {skipped.path}: {skipped.reason}")
+    for warning in report.warnings:
+        say(f"Warning for {warning.path}: {warning.reason}")
     say(f"{out} holds {_count(report.documents, 'document')} in {_count(report.passages, 'passage')}.")
 
 

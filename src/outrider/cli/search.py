@@ -1,4 +1,4 @@
-"""`outrider search`: the agent's two searches, by hand."""
+"""`outrider search`: search an index by hand."""
 
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +12,7 @@ def command(
     index: Annotated[Path, typer.Argument(metavar="INDEX", help="A folder made by `outrider index`.")],
     query: Annotated[str, typer.Argument(metavar="QUERY", help="Plain words; nothing in them is syntax.")],
     semantic: Annotated[bool, typer.Option("--semantic", help="Search by meaning, not by keyword.")] = False,
+    hybrid: Annotated[bool, typer.Option("--hybrid", help="Search by keyword and meaning together.")] = False,
     within: Annotated[str | None, typer.Option(metavar="ID", help="Search one document or section.")] = None,
     k: Annotated[int, typer.Option("-k", min=1, metavar="N", help="How many passages to show.")] = 5,
     as_json: JsonFlag = False,
@@ -19,12 +20,19 @@ def command(
     """Find passages in an index."""
     from outrider.corpus import Index
 
+    if semantic and hybrid:
+        raise typer.BadParameter("give --semantic or --hybrid, not both")
     with Index(index) as corpus:
-        search = corpus.semantic_search if semantic else corpus.keyword_search
+        search = (
+            corpus.hybrid_search if hybrid else corpus.semantic_search if semantic else corpus.keyword_search
+        )
         hits = search(query, within=within, k=k)
     if as_json:
         print_json(hits)
-    else:
-        say(
-            "\n".join(f"{hit.id}  {hit.document}\n    {hit.snippet}" for hit in hits) or "No passage matches."
-        )
+        return
+    for hit in hits:
+        page = f", page {hit.page}" if hit.page else ""
+        section = f"  ({hit.section})" if hit.section else ""
+        say(f"{hit.id}  {hit.document}{page}{section}\n    {hit.snippet}")
+    if not hits:
+        say("No passage matches.")

@@ -2,11 +2,12 @@
 
 from outrider.corpus.build import IndexReport, build_index
 from outrider.corpus.index import Hit, Index
-from outrider.corpus.sources import Skipped, check_sources
+from outrider.corpus.sources import FileWarning, Skipped, check_sources
 from outrider.corpus.store import Document, Passage, UnknownIdError
 
 __all__ = [
     "Document",
+    "FileWarning",
     "Hit",
     "Index",
     "IndexReport",

@@ -4,6 +4,8 @@ import unicodedata
 
 from tantivy import Filter, TextAnalyzerBuilder, Tokenizer
 
+from outrider.corpus.unspaced import spell_out
+
 ANALYSER = (
     TextAnalyzerBuilder(Tokenizer.simple())
     .filter(Filter.remove_long(60))
@@ -21,5 +23,10 @@ def normalise(text: str) -> str:
     return unicodedata.normalize("NFKC", text.encode(errors="replace").decode())
 
 
+def searchable(text: str) -> str:
+    """Prepare a text for `ANALYSER`."""
+    return spell_out(normalise(text))
+
+
 def terms(text: str) -> list[str]:
-    return ANALYSER.analyze(normalise(text))
+    return ANALYSER.analyze(searchable(text))

@@ -10,7 +10,9 @@ from pathlib import Path
 from outrider.core.progress import Progress, no_progress
 from outrider.corpus.keywords import write_keywords
 from outrider.corpus.layout import EDITION_PREFIX, INDEX_FORMAT, Edition, Manifest
+from outrider.corpus.readers.isolation import IsolatedReader, check_tesseract
 from outrider.corpus.sources import (
+    FileWarning,
     Skipped,
     Source,
     SourceFile,
@@ -30,31 +32,44 @@ class IndexReport:
     documents: int
     passages: int
     skipped: list[Skipped]
+    warnings: list[FileWarning]
 
 
 def build_index(
-    paths: Sequence[Path | str], out: Path | str, *, semantic: bool = True, progress: Progress = no_progress
+    paths: Sequence[Path | str],
+    out: Path | str,
+    *,
+    semantic: bool = True,
+    ocr: bool = False,
+    progress: Progress = no_progress,
 ) -> IndexReport:
     """Make `out` the index of exactly these paths. Keyword search works before embedding starts."""
     out = Path(out)
-    check_sources(paths)
+    if ocr:
+        check_tesseract()
+    check_sources(paths, ocr=ocr)
     with INDEX_FORMAT.lock(out):
         if not INDEX_FORMAT.holds(out):
             Manifest().write(out)
         skipped: list[Skipped] = []
         _remove_other_editions(out)
         try:
-            manifest = _update(out, list_files(paths), skipped, progress)
+            manifest = _update(out, list_files(paths), ocr, skipped, progress)
         finally:
             _remove_other_editions(out)
-        if semantic:
-            edition = Edition(out, manifest.edition)
-            with closing(Store(edition.store)) as store:
+        edition = Edition(out, manifest.edition)
+        with closing(Store(edition.store)) as store:
+            warnings = [
+                FileWarning(r.path, line) for r in store.records() for line in r.warnings.splitlines()
+            ]
+            if semantic:
                 embed_missing(edition.vectors, store, manifest.passages, progress)
-    return IndexReport(manifest.documents, manifest.passages, skipped)
+    return IndexReport(manifest.documents, manifest.passages, skipped, warnings)
 
 
-def _update(out: Path, files: list[SourceFile], skipped: list[Skipped], progress: Progress) -> Manifest:
+def _update(
+    out: Path, files: list[SourceFile], ocr: bool, skipped: list[Skipped], progress: Progress
+) -> Manifest:
     manifest = Manifest.read(out)
     old, new = Edition(out, manifest.edition), Edition(out, manifest.edition + 1)
     new.folder.mkdir()
@@ -65,7 +80,11 @@ def _update(out: Path, files: list[SourceFile], skipped: list[Skipped], progress
             old_store = stack.enter_context(closing(Store(old.store)))
         known = old_store.records() if old_store else []
         writer = stack.enter_context(closing(StoreWriter(new.store)))
-        kept, last_number = _read_changes(files, known, manifest.last_number, writer, skipped, progress)
+        reader = stack.enter_context(closing(IsolatedReader(ocr)))
+        reusable = [record for record in known if not (ocr and record.needs_ocr)]
+        kept, last_number = _read_changes(
+            files, reusable, manifest.last_number, reader, writer, skipped, progress
+        )
         if last_number == manifest.last_number:
             if not kept:
                 raise nothing_readable(files[0].location if files else out, skipped)
@@ -94,6 +113,7 @@ def _read_changes(
     files: list[SourceFile],
     known: list[Record],
     last_number: int,
+    reader: IsolatedReader,
     writer: StoreWriter,
     skipped: list[Skipped],
     progress: Progress,
@@ -106,13 +126,14 @@ def _read_changes(
     kept = []
     for done, file in enumerate(files):
         progress("Reading files", done, len(files))
-        for source in read_sources(file, skipped):
+        for source in read_sources(file, reader, skipped):
             if same := _claim(unclaimed.get(source.digest, []), source, present):
                 kept.append(replace(same, name=source.name, path=source.path))
             elif content := parse_or_skip(source, skipped):
                 last_number += 1
                 title = " ".join(content.title.split())
                 record = Record(last_number, source.name, source.path, title, source.digest, 0, 0)
+                record = replace(record, warnings="\n".join(content.warnings), needs_ocr=content.needs_ocr)
                 writer.add(record, name_passages(record.id, split(content.blocks)))
     progress("Reading files", len(files), len(files))
     return sorted(kept, key=lambda record: record.number), last_number

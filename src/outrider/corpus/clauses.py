@@ -37,14 +37,14 @@ class Clause:
     """Plainly a clause, even with no neighbour in its count."""
 
 
-def find_clauses(text: str) -> list[Clause]:
-    candidates = list(_candidates(text))
+def find_clauses(text: str, has_paragraphs: bool = False) -> list[Clause]:
+    candidates = list(_candidates(text, has_paragraphs))
     divisions = _counted([clause for clause in candidates if clause.is_division])
     others = _counted([clause for clause in candidates if not clause.is_division])
     return sorted(divisions + others, key=lambda clause: clause.start)
 
 
-def _candidates(text: str) -> Iterator[Clause]:
+def _candidates(text: str, has_paragraphs: bool) -> Iterator[Clause]:
     previous_end = -1
     for match in _NUMBER.finditer(text):
         start, end = match.span()
@@ -57,6 +57,8 @@ def _candidates(text: str) -> Iterator[Clause]:
         number = tuple(map(int, figures.split("."))) if figures[0].isdigit() else (_roman(figures),)
         if len(number) == 1 and not named and match["mark"] != "." and not _heads_line(text, start, end):
             continue
+        if has_paragraphs and gap == " " and len(number) == 1 and not match["division"]:
+            continue  # The end of a citation, such as `Tr. 31. The court`.
         before = text[max(0, start - 40) : start].split()
         if _could_open(before[-1] if before else "", gap, match[0], named):
             previous_end = end

@@ -3,23 +3,25 @@
 import re
 import unicodedata
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from outrider.core.errors import OutriderError
 from outrider.corpus import Document, Index
 from outrider.corpus.questions import Question
+from outrider.corpus.unspaced import close_up, gap_between
 
 _QUOTES = re.compile('["`‘’‚‛“”„‟«»′]')
 _DASHES = re.compile("[‐‑‒–—―−]")
-_INVISIBLE = re.compile("[\u00ad\u200b-\u200d\u2060\ufeff]")
+_INVISIBLE = re.compile("[\u00ad\u200b-\u200d\u2060\ufeff]|\\[\\^[\\w*†‡]{1,4}\\]")
+"""Also the marks that the readers write for footnotes."""
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """The ids of the passages that hold a question's evidence in one document."""
+    """The ids of the passages that hold a question's evidence in one document, or in its exact copies."""
 
     document: Document
     passages: frozenset[str]
@@ -28,7 +30,9 @@ class Evidence:
 def fold(text: str) -> str:
     """Drop what copying changes: white space, letter case, Unicode form, and styles of quote and dash."""
     text = _INVISIBLE.sub("", unicodedata.normalize("NFKC", text)).casefold()
-    return " ".join(_DASHES.sub("-", _QUOTES.sub("'", text)).split())
+    words = _DASHES.sub("-", _QUOTES.sub("'", text)).split()
+    # A table's cells are copied without the bars that the readers put between them.
+    return close_up(" ".join(word for word in words if word != "|"))
 
 
 class EvidenceLocator:
@@ -66,7 +70,12 @@ class EvidenceLocator:
                 )
             for id, passages in overlaps.items():
                 quoted[id] |= passages
-        return tuple(Evidence(documents[id], frozenset(quoted[id] or texts[id].ids)) for id in documents)
+        return tuple(self._with_copies(documents[id], quoted[id] or texts[id].ids) for id in documents)
+
+    def _with_copies(self, document: Document, passages: Collection[str]) -> Evidence:
+        owners = [document, *self._index.copies(document.id)]
+        ids = (owner.id + id.removeprefix(document.id) for owner in owners for id in passages)
+        return Evidence(document, frozenset(ids))
 
     def _named(self, name: str, question: Question) -> Document:
         found = self._index.find_documents(name)
@@ -74,10 +83,10 @@ class EvidenceLocator:
             raise OutriderError(
                 f"{question.source}: the index has no document {name!r}: give its file's name"
             )
-        if len(found) > 1:
+        if rivals := [other for other in found[1:] if other not in self._index.copies(found[0].id)]:
             raise OutriderError(
                 f"{question.source}: {name!r} fits {len(found)} documents, such as {found[0].path} and "
-                f"{found[1].path}: give more of its path"
+                f"{rivals[0].path}: give more of its path"
             )
         return found[0]
 
@@ -88,8 +97,9 @@ class _FoldedText:
     def __init__(self, index: Index, document: str) -> None:
         folded = {passage.id: text for passage in index.passages(document) if (text := fold(passage.text))}
         self.ids = list(folded)
-        self._text = " ".join(folded.values())
-        self._starts = list(accumulate((len(text) + 1 for text in folded.values()), initial=0))
+        texts = [text + gap_between(text, after) for text, after in pairwise([*folded.values(), ""])]
+        self._text = "".join(texts)
+        self._starts = list(accumulate(map(len, texts), initial=0))
 
     def overlapping(self, quote: str) -> Iterator[str]:
         start = self._text.find(quote) if quote else -1

@@ -7,14 +7,18 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from outrider.core.errors import OutriderError
 from outrider.corpus import analyser
+from outrider.corpus.fusion import KEYWORD_CANDIDATES, VECTOR_SHARE, best_of, fuse
 from outrider.corpus.keywords import Keywords, Scored
 from outrider.corpus.layout import Edition, Manifest
 from outrider.corpus.ranking import rank_corpus
 from outrider.corpus.snippets import choose_snippet
 from outrider.corpus.store import Document, Passage, Store
-from outrider.corpus.vectors import count_vectors, map_vectors, nearest
+from outrider.corpus.vectors import cosines, count_vectors, map_vectors
 
 MAX_QUERY_TERMS = 64
 
@@ -26,6 +30,8 @@ class Hit:
     """The document's name."""
     snippet: str
     score: float
+    section: str = ""
+    page: int | None = None
 
 
 class Index:
@@ -62,6 +68,17 @@ class Index:
         exact, folded, bare = self._names
         return list(exact.get(name) or folded.get(_fold(name)) or bare.get(_fold(name), []))
 
+    def copies(self, id: str) -> list[Document]:
+        """List the other documents with exactly the same passages. Their ids differ in the first segment."""
+        first = self._store.positions(id).start
+        id = self._store.record_at(first).id
+        openings, alike = self._openings
+        return [
+            self._store.record_at(self._store.positions(other).start).document()
+            for other in alike[openings[id]]
+            if other != id and self._wording(other) == self._wording(id)
+        ]
+
     def passages(self, id: str) -> list[Passage]:
         """List the passages under a document, section or passage id, in reading order."""
         return self._store.passages(self._store.positions(id))
@@ -86,25 +103,50 @@ class Index:
         rarities = self._rarities(query, within)
         if not rarities or k < 1:
             return []
-        if within is None:
-            ranked = rank_corpus(self._keywords, self._store, rarities, k)
-        else:
-            ranked = self._keywords.passages(rarities, within, k)
-        return self._hits(ranked, rarities, snippet_chars)
+        return self._hits(self._by_keyword(rarities, within, k), rarities, snippet_chars)
 
     def semantic_search(
         self, query: str, *, within: str | None = None, k: int = 3, snippet_chars: int = 200
     ) -> list[Hit]:
         """Rank passages by the cosine of their vectors with the query's."""
+        vectors, scope = self._whole_vectors(), self._scope(within)
+        if not query.strip() or k < 1:
+            return []
+        ranked = best_of(cosines(vectors, analyser.normalise(query), scope), scope, k)
+        return self._hits(ranked, self._rarities(query, within), snippet_chars)
+
+    def hybrid_search(
+        self,
+        query: str,
+        *,
+        within: str | None = None,
+        k: int = 3,
+        snippet_chars: int = 200,
+        vector_share: float = VECTOR_SHARE,
+    ) -> list[Hit]:
+        """Rank passages by their keyword scores and their cosines together."""
+        vectors, scope = self._whole_vectors(), self._scope(within)
+        if not query.strip() or k < 1:
+            return []
+        rarities = self._rarities(query, within)
+        by_keyword = self._by_keyword(rarities, within, max(k, KEYWORD_CANDIDATES)) if rarities else []
+        ranked = fuse(by_keyword, cosines(vectors, analyser.normalise(query), scope), scope, k, vector_share)
+        return self._hits(ranked, rarities, snippet_chars)
+
+    def _by_keyword(self, rarities: dict[str, float], within: str | None, k: int) -> list[Scored]:
+        if within is None:
+            return rank_corpus(self._keywords, self._store, rarities, k)
+        return self._keywords.passages(rarities, within, k)
+
+    def _whole_vectors(self) -> NDArray[np.float32]:
         if self._vectors is None:
             raise OutriderError(
                 f"{self.path} lacks vectors: run `outrider index` again without --no-semantic, to its end"
             )
-        scope = self._scope(within)
-        if not query.strip() or k < 1:
-            return []
-        ranked = nearest(self._vectors, analyser.normalise(query), scope, k)
-        return self._hits(ranked, self._rarities(query, within), snippet_chars)
+        return self._vectors
+
+    def _wording(self, document: str) -> list[tuple[str, str]]:
+        return [(passage.id.partition(":")[2], passage.text) for passage in self.passages(document)]
 
     def _scope(self, within: str | None) -> range:
         return range(self.passage_count) if within is None else self._store.positions(within)
@@ -120,8 +162,25 @@ class Index:
         for position, score in ranked:
             passage = self._store.passage_at(position)
             snippet = choose_snippet(passage.text, rarities, snippet_chars)
-            hits.append(Hit(passage.id, self._store.record_at(position).name, snippet, score))
+            hits.append(
+                Hit(
+                    passage.id,
+                    self._store.record_at(position).name,
+                    snippet,
+                    score,
+                    passage.section,
+                    passage.page,
+                )
+            )
         return hits
+
+    @cached_property
+    def _openings(self) -> tuple[dict[str, tuple[int, int]], dict[tuple[int, int], list[str]]]:
+        """How each document opens, and the documents that open in each way."""
+        openings, alike = self._store.openings(), defaultdict(list)
+        for id, opening in openings.items():
+            alike[opening].append(id)
+        return openings, alike
 
     @cached_property
     def _names(self) -> list[dict[str, list[Document]]]:

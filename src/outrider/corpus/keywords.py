@@ -11,7 +11,7 @@ import tantivy
 from tantivy import Occur, Query
 
 from outrider.core.errors import OutriderError
-from outrider.corpus.analyser import ANALYSER, normalise
+from outrider.corpus.analyser import ANALYSER, searchable
 from outrider.corpus.store import Passage, Record
 
 Scored = tuple[int, float]
@@ -140,5 +140,5 @@ def _entry(position: int, **texts: str) -> tantivy.Document:
     entry = tantivy.Document()
     entry.add_unsigned("position", position)
     for field, text in texts.items():
-        entry.add_text(field, normalise(text))
+        entry.add_text(field, searchable(text))
     return entry

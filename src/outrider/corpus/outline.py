@@ -12,6 +12,11 @@ from outrider.corpus.readers.content import Block
 _GAP = re.compile(r"\s{2,}|[^\S ]")
 _SHORT_PARAGRAPH = re.compile(r"^[^\n]{4,70}(?=\n)", re.MULTILINE)
 _CAPTION_END = re.compile(r"[.:;](?:\s|$)|\n|\s[-–—]\s|\s\(\w{1,4}\)")
+_CHINESE_HEADING = re.compile(
+    r"(?:\A|(?<=[\n\t]))第[\d零一二三四五六七八九十百千]+([章节節条條])(?: [^\s，。]{1,20}(?!\S))?"
+)
+_CHINESE_LEVELS = {"章": 21, "节": 22, "節": 22, "条": 23, "條": 23}
+"""Chapter, section and article, below any level that a format marks."""
 _LONGEST_LABEL = 100
 _RUNNING_HEADER_REPEATS = 3
 
@@ -48,6 +53,7 @@ class Outline:
         self._marked: list[Heading] = []
         self._block_starts: list[int] = []
         self._pages: list[int | None] = []
+        self.has_paragraphs = any(block.is_paragraph for block in blocks)
         texts, start = [], 0
         for block in blocks:
             if text := _GAP.sub(_one_character, block.text.strip()):
@@ -79,11 +85,17 @@ class Outline:
         return bisect_right(self._block_starts, offset) - 1
 
     def _headings(self) -> list[Heading]:
-        clauses = find_clauses(self.text)
+        clauses = find_clauses(self.text, self.has_paragraphs)
         ends = [*(clause.start for clause in clauses[1:]), len(self.text)]
         numbered = [_numbered(self.text, clause, end) for clause, end in zip(clauses, ends, strict=False)]
         # Where the author marked headings, a line of capitals is just emphasis.
         found = numbered if len(self._marked) > 1 else [*numbered, *_capitals(self.text, numbered)]
+        if self.has_paragraphs:
+            found = [heading for heading in found if heading.clause or " | " not in heading.label]
+        found = found + [
+            Heading(match.start(), match[0], _CHINESE_LEVELS[match[1]])
+            for match in _CHINESE_HEADING.finditer(self.text)
+        ]
         marked_blocks = {self._block_at(heading.start) for heading in self._marked}
         found = [heading for heading in found if self._block_at(heading.start) not in marked_blocks]
         return sorted([*self._marked, *found], key=lambda heading: heading.start)

@@ -1,11 +1,12 @@
 """Choosing the part of a passage that best shows why it matched."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Mapping
 from functools import lru_cache
-from itertools import accumulate
 
 from outrider.corpus.analyser import terms
+from outrider.corpus.unspaced import LETTER
 
 # Shares of the snippet to keep around a match: the value that is sought often follows it.
 _ROOM_BEFORE = 0.15
@@ -13,26 +14,25 @@ _ROOM_AFTER = 0.35
 _CRAMPED_WORTH = 0.5
 _REPEAT_WORTH = 0.2
 _SENTENCE_START_WORTH = 1.05
+# Text without spaces is taken a phrase at a time.
+_WORD = re.compile(f"(?:{LETTER}{{1,40}}[，。；：、！？]?|(?:(?!{LETTER})[^ ])+)")
 
 
 def choose_snippet(text: str, weights: Mapping[str, float], length: int) -> str:
     """Return at most `length` characters of whole words, exactly as the passage has them."""
     if len(text) <= length:
         return text
-    words = text.split(" ")
-    starts = [0, *accumulate(len(word) + 1 for word in words)]
+    spans = [word.span() for word in _WORD.finditer(text)]
+    words, ends = [text[start:end] for start, end in spans], [end for _, end in spans]
     matches = [
-        (starts[at], starts[at + 1] - 1, term)
-        for at, word in enumerate(words)
-        for term in _word_terms(word)
-        if term in weights
+        (*spans[at], term) for at, word in enumerate(words) for term in _word_terms(word) if term in weights
     ]
     best_worth, best = 0.0, (0, 0)
-    for at, start in enumerate(starts[:-1]):
-        end = starts[bisect_right(starts, start + length + 1) - 1] - 1
-        if end <= start:
+    for at, (start, _) in enumerate(spans):
+        end = ends[bisect_right(ends, start + length) - 1]
+        if ends[at] > start + length:
             end = start + length  # One word is longer than the snippet.
-        opens_sentence = not at or (words[at - 1][-1] in ".!?:" and not words[at][0].islower())
+        opens_sentence = not at or (words[at - 1][-1] in ".!?:。！？" and not words[at][0].islower())
         roomy_from = start if opens_sentence else start + _ROOM_BEFORE * length
         roomy_to = end if end == len(text) else end - _ROOM_AFTER * length
         found: dict[str, list[float]] = {}

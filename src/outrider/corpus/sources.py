@@ -3,22 +3,33 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from outrider.core.errors import OutriderError
-from outrider.corpus.readers import READERS, ROW_FORMATS
-from outrider.corpus.readers.content import Content, UnreadableError
+from outrider.corpus.readers import ISOLATED_FORMATS, READERS, ROW_FORMATS
+from outrider.corpus.readers.content import SCANNED, Content, UnreadableError
+from outrider.corpus.readers.isolation import IsolatedReader
 from outrider.corpus.readers.jsonl import read_row
 
 MAX_DOCUMENT_BYTES = 20_000_000
+MAX_ILLUSTRATED_BYTES = 200_000_000
+"""PDF and Word files are mostly pictures."""
 MAX_NAMED_ROWS = 10
-_TOO_LARGE = f"it is larger than {MAX_DOCUMENT_BYTES // 1_000_000} MB: split it"
 
 
 @dataclass(frozen=True)
 class Skipped:
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class FileWarning:
+    """Something to know about a file that was indexed."""
+
     path: str
     reason: str
 
@@ -40,7 +51,7 @@ class Source:
     parse: Callable[[], Content]
 
 
-def check_sources(paths: Sequence[Path | str]) -> None:
+def check_sources(paths: Sequence[Path | str], *, ocr: bool = False) -> None:
     """Refuse a missing path, or a folder with no readable file, before any long work starts."""
     if not paths:
         raise OutriderError("there is nothing to index: name a file or a folder of documents")
@@ -50,14 +61,17 @@ def check_sources(paths: Sequence[Path | str]) -> None:
     # Each folder must hold a document. A bad file among several is only skipped, as it would be in one.
     for group in [[path] for path in paths if Path(path).is_dir()] or [list(paths)]:
         skipped: list[Skipped] = []
-        sources = (source for file in list_files(group) for source in read_sources(file, skipped))
-        if not any(parse_or_skip(source, skipped) for source in sources):
-            raise nothing_readable(group[0], skipped)
+        with closing(IsolatedReader()) as reader:
+            sources = (source for file in list_files(group) for source in read_sources(file, reader, skipped))
+            # A scan is taken on trust, since OCR is long work.
+            if not any(parse_or_skip(s, skipped) or (ocr and skipped[-1].reason == SCANNED) for s in sources):
+                raise nothing_readable(group[0], skipped)
 
 
 def nothing_readable(path: Path | str, skipped: list[Skipped]) -> OutriderError:
     cause = f"{skipped[0].path}: {skipped[0].reason}" if skipped else "it is empty, or outrider wrote it"
-    return OutriderError(f"{path} has no readable document ({cause}): give text, Markdown or JSON Lines")
+    formats = "PDF, Word, HTML, XML, text, Markdown or JSON Lines"
+    return OutriderError(f"{path} has no readable document ({cause}): give {formats}")
 
 
 def list_files(paths: Sequence[Path | str]) -> list[SourceFile]:
@@ -71,22 +85,25 @@ def list_files(paths: Sequence[Path | str]) -> list[SourceFile]:
     return list(files.values())
 
 
-def read_sources(file: SourceFile, skipped: list[Skipped]) -> Iterator[Source]:
+def read_sources(file: SourceFile, reader: IsolatedReader, skipped: list[Skipped]) -> Iterator[Source]:
     """Yield a file's documents, and add to `skipped` what can't be read."""
     suffix = file.location.suffix.lower()
+    limit = MAX_ILLUSTRATED_BYTES if suffix in (".pdf", ".docx") else MAX_DOCUMENT_BYTES
     try:
         if not file.location.is_file():
             raise UnreadableError("it is not a file or folder that can be opened")
         if suffix in ROW_FORMATS:
             yield from _rows(file, skipped)
-        elif suffix not in READERS:
-            raise UnreadableError(f"its format is not one of {', '.join([*READERS, *ROW_FORMATS])}")
-        elif file.location.stat().st_size > MAX_DOCUMENT_BYTES:
-            raise UnreadableError(_TOO_LARGE)
+        elif suffix not in READERS and suffix not in ISOLATED_FORMATS:
+            known = ", ".join([*ISOLATED_FORMATS, *READERS, *ROW_FORMATS])
+            raise UnreadableError(f"its format is not one of {known}")
+        elif file.location.stat().st_size > limit:
+            raise _too_large(limit)
         else:
             data = file.location.read_bytes()
             name = file.path.rpartition("/")[2]
-            yield Source(name, file.path, _digest(suffix, data), partial(READERS[suffix], data))
+            parse = READERS.get(suffix) or partial(reader.read, ISOLATED_FORMATS[suffix])
+            yield Source(name, file.path, _digest(suffix, data), partial(parse, data))
     except UnreadableError as error:
         skipped.append(Skipped(file.path, str(error)))
     except OSError as error:
@@ -101,13 +118,17 @@ def parse_or_skip(source: Source, skipped: list[Skipped]) -> Content | None:
         return None
 
 
+def _too_large(limit: int) -> UnreadableError:
+    return UnreadableError(f"it is larger than {limit // 1_000_000} MB: split it")
+
+
 def _rows(file: SourceFile, skipped: list[Skipped]) -> Iterator[Source]:
     row_of_id: dict[str, int] = {}
     bad_rows = 0
     for number, line in enumerate(_lines(file.location), start=1):
         try:
             if len(line) > MAX_DOCUMENT_BYTES:
-                raise UnreadableError(_TOO_LARGE)
+                raise _too_large(MAX_DOCUMENT_BYTES)
             if (row := read_row(line)) is None:
                 continue
             row.content()  # An empty row is refused here, where its number is known.
@@ -146,7 +167,8 @@ def _walk(location: Path, visited: set[str]) -> Iterator[Path]:
         return
     visited.add(real)
     for entry in entries:
-        if not entry.name.startswith("."):
+        # Word keeps a `~$` file beside each document that is open.
+        if not entry.name.startswith((".", "~$")):
             yield from _walk(entry, visited)
 
 

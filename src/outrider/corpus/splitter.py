@@ -11,6 +11,7 @@ from math import ceil
 
 from outrider.corpus.outline import Outline, Span
 from outrider.corpus.readers.content import Block
+from outrider.corpus.unspaced import LETTER
 
 LONGEST_PASSAGE = 1200
 _LONGEST_UNCUT = 900
@@ -22,16 +23,19 @@ _DEEPEST_ID = 3
 _LONGEST_CAPTION = 60
 _CLOSER = r"""["”’')]?"""
 _ITEM = r"(?=\(\w{1,4}\)\s|[a-zA-Z][.)]\s[A-Z])"
+_RUN_IN_ITEM = re.compile(rf"\.{_CLOSER}\s{_ITEM}")
 # The end of a word that is unlikely to be an abbreviation.
 _FULL_WORD = r"""(?:[a-z]{3}|[A-Z]{4}|\d{4}|[\])"”]|[^\x00-\x7f])"""
 # Where to cut, and how many characters from the even length such a place is worth.
 _BORDERS = [
     (re.compile(rf"(?:[.!?;:]{_CLOSER}|; and|; or)\n(?![a-z])"), 900),
-    (re.compile(rf"\.{_CLOSER}\s{_ITEM}"), 900),
+    (_RUN_IN_ITEM, 900),
     (re.compile(rf"{_FULL_WORD}[.!?]{_CLOSER}\s(?![a-z\d])"), 700),
     (re.compile(rf"[;:](?:\sand|\sor)?\s{_ITEM}"), 550),
     (re.compile(r";\s(?!and\s|or\s)|\n(?![a-z])"), 400),
-    (re.compile(r",\s"), 150),
+    (re.compile(f"(?<={LETTER}{{2}})[。！？][”」]?"), 700),
+    (re.compile(f"(?<={LETTER}{{2}})；"), 400),
+    (re.compile(rf",\s|(?<={LETTER}{{2}})，"), 150),
     (re.compile(r"\s"), 0),
 ]
 _WORTH_AFTER_CAPTION = 160
@@ -55,7 +59,7 @@ def split(blocks: list[Block]) -> list[Piece]:
     if not text:
         return []
     spans = _merge_tiny(text, _attach_lead_ins(list(outline.spans())))
-    parts = [part for span in spans for part in _cut(text, span)]
+    parts = [part for span in spans for part in _cut(text, span, outline.has_paragraphs)]
     return [
         Piece(
             place,
@@ -116,14 +120,14 @@ def _shared(spans: Iterable[Span]) -> int:
     return sum(1 for _ in takewhile(lambda headings: headings[0] is headings[-1], levels))
 
 
-def _cut(text: str, span: Span) -> Iterator[Span]:
+def _cut(text: str, span: Span, has_paragraphs: bool) -> Iterator[Span]:
     """Cut a long span into parts of about even length, at the strongest borders near those lengths."""
     start = span.start
     while (left := span.end - start) > _LONGEST_UNCUT:
         even = start + left // ceil(left / _USUAL_LENGTH)
         first, last = start + _SHORTEST_CUT, min(start + LONGEST_PASSAGE, span.end - _SHORTEST_CUT)
         end, worth = max(
-            _borders(text, first, last),
+            _borders(text, first, last, has_paragraphs),
             key=lambda border: border[1] - abs(border[0] - even),
             default=(even, 0),
         )
@@ -134,9 +138,11 @@ def _cut(text: str, span: Span) -> Iterator[Span]:
     yield replace(span, start=start)
 
 
-def _borders(text: str, first: int, last: int) -> Iterator[tuple[int, int]]:
+def _borders(text: str, first: int, last: int, has_paragraphs: bool) -> Iterator[tuple[int, int]]:
     """Yield each place where a cut could go, with its worth."""
     for pattern, worth in _BORDERS:
+        if has_paragraphs and pattern is _RUN_IN_ITEM:
+            continue  # Items have their own paragraphs, so this is an abbreviation, such as `U. S. C.`
         for match in pattern.finditer(text, first, last):
             end = match.end()
             if worth > _WORTH_AFTER_CAPTION and _ENDS_IN_CAPTION.search(text, end - _LONGEST_CAPTION, end):

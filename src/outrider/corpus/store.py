@@ -9,7 +9,7 @@ import re
 import sqlite3
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -18,12 +18,14 @@ from outrider.corpus.splitter import Piece
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
-CREATE TABLE documents (number INTEGER PRIMARY KEY, name, path, title, digest, first, size);
+CREATE TABLE documents (
+    number INTEGER PRIMARY KEY, name, path, title, digest, first, size, warnings, needs_ocr
+);
 CREATE INDEX documents_by_position ON documents (first);
 CREATE TABLE passages (document, ordinal, id, text, section, page, PRIMARY KEY (document, ordinal));
 """
 _ID = re.compile(r"d([1-9][0-9]{0,11})(?::[0-9]{1,9}){0,9}")
-_DOCUMENTS = "SELECT number, name, path, title, digest, first, size FROM documents"
+_DOCUMENTS = "SELECT * FROM documents"
 _PASSAGES = "SELECT id, 'd' || document, text, section, page FROM passages"
 
 
@@ -62,6 +64,9 @@ class Record:
     digest: str
     first: int
     size: int
+    warnings: str = ""
+    """One to a line."""
+    needs_ocr: bool = False
 
     @property
     def id(self) -> str:
@@ -121,6 +126,11 @@ class Store:
                 return range(first, first + count)
         raise UnknownIdError(f"the index has no id {id[:60]!r}: use one that a search shows")
 
+    def openings(self) -> dict[str, tuple[int, int]]:
+        """Give each document its length and a hash of its first passage, which its copies share."""
+        query = "SELECT number, size, text FROM documents JOIN passages ON document = number AND ordinal = 0"
+        return {f"d{number}": (size, hash(text)) for number, size, text in self._rows(query)}
+
     def contents(self) -> Iterator[tuple[Record, list[Passage]]]:
         """Go through the corpus, holding one document at a time."""
         return ((record, self.passages(record.positions)) for record in self.records())
@@ -155,8 +165,8 @@ class StoreWriter:
     def add(self, record: Record, passages: list[Passage]) -> None:
         """Add a document, in any order. `finish` gives it its positions."""
         self._connection.execute(
-            "INSERT INTO documents VALUES (?, ?, ?, ?, ?, NULL, ?)",
-            (record.number, record.name, record.path, record.title, record.digest, len(passages)),
+            "INSERT INTO documents VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            astuple(replace(record, size=len(passages))),
         )
         self._connection.executemany(
             "INSERT INTO passages VALUES (?, ?, ?, ?, ?, ?)",

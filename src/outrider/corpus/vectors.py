@@ -57,13 +57,13 @@ def map_vectors(path: Path, count: int) -> NDArray[np.float32]:
     return np.memmap(path, _NUMBER, "r", shape=(count, DIMENSIONS))
 
 
-def nearest(vectors: NDArray[np.float32], query: str, among: range, k: int) -> list[tuple[int, float]]:
+def cosines(vectors: NDArray[np.float32], query: str, among: range) -> NDArray[np.float32]:
     from outrider.corpus.embedder import shared_embedder
 
     [direction] = shared_embedder().embed([query])
     # Unlike a BLAS product, einsum sums every row alike, so equal passages tie exactly.
-    scores = np.einsum("pd,d->p", vectors[among.start : among.stop], direction)
-    return [(among[at], round(float(scores[at]), 4)) for at in np.argsort(-scores, kind="stable")[:k]]
+    scores: NDArray[np.float32] = np.einsum("pd,d->p", vectors[among.start : among.stop], direction)
+    return scores
 
 
 def _with_headings(passage: Passage) -> str:

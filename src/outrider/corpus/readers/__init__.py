@@ -13,5 +13,13 @@ READERS: dict[str, Callable[[bytes], Content]] = {
 }
 """The formats with one document to a file, by extension."""
 
+ISOLATED_FORMATS = {
+    ".pdf": "pdf",
+    ".docx": "docx",
+    **dict.fromkeys([".html", ".htm", ".xhtml"], "html"),
+    **dict.fromkeys([".xml", ".akn"], "xml"),
+}
+"""Those that `isolation` parses, with the name of each one's reader."""
+
 ROW_FORMATS = (".jsonl", ".ndjson")
 """The formats with one document to a line."""

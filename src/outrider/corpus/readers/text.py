@@ -20,10 +20,10 @@ def decode(data: bytes) -> str:
 
 def read_text(data: bytes) -> Content:
     text = decode(data)
-    return Content([Block(text)], _guess_title(text))
+    return Content([Block(text)], guess_title(text))
 
 
-def _guess_title(text: str) -> str:
+def guess_title(text: str) -> str:
     """Take the first line that is a few words, with no figures and no sentence."""
     lines = [" ".join(line.split()) for line in text[:_TITLE_WITHIN].splitlines()[:-1]]
     titles = [line for line in lines if _TITLE_LINE.fullmatch(line) and line[0].isupper()]

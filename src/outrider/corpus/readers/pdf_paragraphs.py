@@ -1,0 +1,157 @@
+"""A PDF's lines into paragraphs and headings, with the words that were broken across lines made whole."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby, pairwise
+from statistics import median
+
+from outrider.corpus.readers.content import Block, with_notes
+from outrider.corpus.readers.headings import LABEL, LONGEST_HEADING, settle_headings
+from outrider.corpus.readers.pdf_lines import Line
+from outrider.corpus.readers.pdf_margins import NOTE_MARK, drop_running_lines, name_parts, split_footnotes
+from outrider.corpus.unspaced import gap_between
+
+_HEADING_SIZE = 1.15
+_LONGEST_COVER = 400
+_PARAGRAPH_GAP = 1.25
+_WORD = re.compile(r"[^\W\d_]+(?:-[^\W\d_]+)*")
+_BROKEN_WORD = re.compile(rf"({_WORD.pattern})([-\u00ad])$")
+_SENTENCE_END = re.compile(r"[.:;!?。][\"”’)\]]*\d{0,2}$")
+# An opinion's outline: I, A, 1, each alone in the middle of a line.
+_OUTLINE_MARKS = [re.compile(r"[IVX]{1,5}"), re.compile(r"[A-H]"), re.compile(r"[1-9]")]
+
+
+def arrange(printed: list[list[Line]]) -> list[Block]:
+    printed = [page for page in printed if page]
+    pages = drop_running_lines(printed)
+    if not pages:
+        return []
+    sizes: Counter[float] = Counter()
+    for line in (line for page in pages for line in page):
+        sizes[line.size] += len(line.text)
+    # Small print can outweigh the text that it annotates.
+    body_size = max(size for size, count in sizes.items() if count >= max(sizes.values()) / 2)
+    heading_sizes = sorted((size for size in sizes if size > _HEADING_SIZE * body_size), reverse=True)
+    spellings = Counter(s for page in pages for line in page for s in _spellings(line.text))
+    parts = [split_footnotes(page, body_size) for page in pages]
+    body = _mend_words([line for lines, _ in parts for line in lines], spellings)
+    notes = _mend_words([line for _, lines in parts for line in lines], spellings)
+    blocks = _with_parts(_plain_cover(list(_paragraphs(body, heading_sizes))), name_parts(printed, pages))
+    return with_notes(settle_headings(blocks), list(_notes(notes)))
+
+
+def _plain_cover(blocks: list[Block]) -> list[Block]:
+    """A cover sets its parties and date in large type too, but only its title heads anything."""
+    cover = [block for block in blocks if block.page == 1]
+    if len(cover) == len(blocks) or sum(len(block.text) for block in cover) > _LONGEST_COVER:
+        return blocks
+    title = min(cover, key=lambda block: block.heading_level or 99, default=None)
+    return [b if b is title or b.page != 1 else replace(b, heading_level=None) for b in blocks]
+
+
+def _with_parts(blocks: list[Block], names: dict[int, str]) -> Iterator[Block]:
+    """Head each part with its name. Its own first heading is often the same for all, as a court's name is."""
+    repeats = Counter(block.text for block in blocks if block.heading_level == 1)
+    for page, group in groupby(blocks, lambda block: block.page):
+        on_page = list(group)
+        if page in names and any(repeats[block.text] > 1 for block in on_page):
+            yield Block(names[page], 1, page)
+            on_page = [replace(b, heading_level=None) if repeats[b.text] > 1 else b for b in on_page]
+        yield from on_page
+
+
+def _mend_words(lines: list[Line], spellings: Counter[str]) -> list[Line]:
+    """Move a broken word's end up to its start."""
+    for at in range(len(lines) - 1):
+        line, following = lines[at], lines[at + 1]
+        if (start := _BROKEN_WORD.search(line.text[-60:])) and (end := _WORD.match(following.text)):
+            keeps_hyphen = start[2] == "-" and _is_compound(start[1], end[0], spellings)
+            moved, _, rest = following.text.partition(" ")
+            lines[at] = replace(line, text=line.text[:-1] + "-" * keeps_hyphen + moved)
+            lines[at + 1] = replace(following, text=rest)
+    return lines
+
+
+def _spellings(text: str) -> Iterator[str]:
+    """Yield each word, and each pair that a hyphen joins."""
+    for compound in _WORD.findall(text.lower()):
+        yield from (parts := compound.split("-"))
+        yield from map("-".join, pairwise(parts))
+
+
+def _is_compound(start: str, end: str, spellings: Counter[str]) -> bool:
+    """Tell `state-law` from `juris-diction` by how the document spells them elsewhere."""
+    head, tail = start.lower().rpartition("-")[2], end.lower().partition("-")[0]
+    if spellings[head + tail] or spellings[f"{head}-{tail}"]:
+        return spellings[f"{head}-{tail}"] > spellings[head + tail]
+    # A compound breaks at its own hyphens. Each half has been counted once, here.
+    in_chain = "-" in start + end and min(spellings[head], spellings[tail]) > 1
+    return in_chain or (end[0].isupper() and not start.isupper())
+
+
+def _paragraphs(lines: list[Line], heading_sizes: list[float]) -> Iterator[Block]:
+    steps = [(b.baseline - a.baseline) / b.size for a, b in pairwise(lines) if b.baseline > a.baseline]
+    spacing = median(sorted(steps)[: len(steps) // 2 + 1] or [1.2])
+    for page, group in groupby(lines, lambda line: line.page):
+        on_page = list(group)
+        paragraphs = [[on_page[0]]]
+        for before, line in pairwise(on_page):
+            if _starts_paragraph(before, line, spacing, on_page):
+                paragraphs.append([])
+            paragraphs[-1].append(line)
+        middle = (min(line.left for line in on_page) + max(line.right for line in on_page)) / 2
+        for paragraph in paragraphs:
+            text = _run_on(line.text for line in paragraph)
+            yield Block(text, _heading_level(text, paragraph[0], heading_sizes, middle), page)
+
+
+def _starts_paragraph(before: Line, line: Line, spacing: float, page: list[Line]) -> bool:
+    if " | " in before.text or " | " in line.text or abs(before.size - line.size) > 0.1 * line.size:
+        return True
+    if line.baseline - before.baseline > _PARAGRAPH_GAP * spacing * line.size:
+        return True
+    first_word = line.text.partition(" ")[0]
+    if not first_word or (first_word[0].islower() and not LABEL.fullmatch(first_word)):
+        return False
+    # Had the paragraph gone on, this word would have fitted on the line before.
+    margin = max(other.right for other in page if other.left <= before.right)
+    if margin - before.right > min(len(first_word) + 3, 20) * 0.6 * line.size:
+        return not (before.text.isupper() and line.text.isupper() and len(before.text) > 20)
+    is_indented = line.left > before.left + line.size / 2
+    return bool(_SENTENCE_END.search(before.text)) and (is_indented or bool(LABEL.fullmatch(first_word)))
+
+
+def _heading_level(text: str, line: Line, heading_sizes: list[float], middle: float) -> int | None:
+    if line.size in heading_sizes and len(text) <= LONGEST_HEADING and any(map(str.isalpha, text)):
+        return heading_sizes.index(line.size) + 1
+    if abs((line.left + line.right) / 2 - middle) < line.size:
+        for depth, mark in enumerate(_OUTLINE_MARKS, start=1):
+            if mark.fullmatch(text):
+                return len(heading_sizes) + depth
+    return None
+
+
+def _notes(lines: list[Line]) -> Iterator[Block]:
+    notes: list[tuple[int, list[str]]] = []
+    number = 0
+    for line in lines:
+        mark = NOTE_MARK.match(line.text)
+        # A line of a citation can start with a figure too, so a note's number must be the next or the first.
+        if mark and (not mark[1].isdigit() or int(mark[1]) in (1, number + 1) or not number):
+            number = int(mark[1]) if mark[1].isdigit() else number
+            notes.append((line.page, [f"[^{mark[1]}] {line.text[mark.end() :]}"]))
+        elif notes and notes[-1][0] == line.page:
+            notes[-1][1].append(line.text)
+        else:
+            notes.append((line.page, [line.text]))
+    return (Block(_run_on(texts), page=page) for page, texts in notes)
+
+
+def _run_on(texts: Iterable[str]) -> str:
+    joined = ""
+    for text in filter(None, texts):
+        is_tight = not joined or re.search(r"\S[-–—]$", joined[-2:])
+        joined += text if is_tight else gap_between(joined, text) + text
+    return joined

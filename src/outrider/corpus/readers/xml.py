@@ -1,0 +1,53 @@
+"""XML: Akoma Ntoso by its vocabulary, XHTML as HTML, and any other by where its text lies."""
+
+from outrider.corpus.readers.content import Content
+from outrider.corpus.readers.html import read_html
+from outrider.corpus.readers.markup import Element, Role, name_of, parse_xml, read_tree
+
+_HOLDS_INLINE_TEXT = {"p", "heading", "subheading", "crossHeading", "num", "block", "listIntroduction"}
+_BLOCKS_IN_TEXT = {"p", "heading", "subFlow", "quotedStructure", "embeddedStructure"}
+_QUOTED = {"quotedStructure", "embeddedStructure"}
+_AKOMA_NTOSO = {
+    "meta": Role("hidden"),
+    "toc": Role("hidden"),
+    "num": Role("number"),
+    "tr": Role("row"),
+    "del": Role("deleted"),
+    "ins": Role("inserted"),
+    **dict.fromkeys(["br", "eol", "eop", "marker"], Role("break")),
+}
+
+
+def read_xml(data: bytes) -> Content:
+    root = parse_xml(data)
+    if name_of(root) == "html":
+        return read_html(data)
+    title = root.findtext(".//{*}title") or ""
+    if name_of(root) != "akomaNtoso":
+        return read_tree(root, _guessed_role, title)
+    work = root.find(".//{*}FRBRWork/{*}FRBRname")
+    return read_tree(root, _akoma_ntoso_role, title if work is None else work.get("value", ""))
+
+
+def _akoma_ntoso_role(element: Element) -> Role:
+    name = name_of(element)
+    above = [name_of(ancestor) for ancestor in element.iterancestors()]
+    if name in _AKOMA_NTOSO:
+        return _AKOMA_NTOSO[name]
+    if name == "authorialNote":
+        return Role("note", label=element.get("marker", ""))
+    if name in ("heading", "crossHeading") and _QUOTED.isdisjoint(above):
+        return Role("block", heading_level=len(above) + (name == "crossHeading"))
+    nearest = next((tag for tag in above if tag in _HOLDS_INLINE_TEXT | _BLOCKS_IN_TEXT), None)
+    return Role("inline" if nearest in _HOLDS_INLINE_TEXT and name not in _BLOCKS_IN_TEXT else "block")
+
+
+def _guessed_role(element: Element) -> Role:
+    """An element that has text beside it is part of a sentence."""
+    name, parent, before = name_of(element).lower(), element.getparent(), element.getprevious()
+    text_before = before.tail if before is not None else parent.text if parent is not None else ""
+    if f"{text_before or ''}{element.tail or ''}".strip():
+        return Role("inline")
+    if name in ("title", "heading"):
+        return Role("block", heading_level=sum(1 for _ in element.iterancestors()))
+    return Role("row" if name in ("tr", "row") and len(element) else "block")
