@@ -1,6 +1,5 @@
 """Train language-model agents for multi-turn work, with rewards that can be checked."""
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ from outrider.core.judge import Judge
 from outrider.core.messages import Message, ToolCall
 from outrider.core.task import Task
 from outrider.core.tools import Tool, tool
+from outrider.process import set_library_defaults
 
 if TYPE_CHECKING:
     from outrider.policies.endpoint import Endpoint
@@ -23,8 +23,7 @@ if TYPE_CHECKING:
     from outrider.workflows.learn import learn
     from outrider.workflows.train import train
 
-# The hub client reads this when it is first imported.
-os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+set_library_defaults()
 
 __all__ = [
     "Agent",

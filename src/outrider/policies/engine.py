@@ -20,6 +20,7 @@ from outrider.core.errors import PolicyError, explain
 from outrider.policies.model import LanguageModel
 from outrider.policies.policy import Completion, Sampling, TokenPolicy
 from outrider.policies.runners import FastRunner, PlainRunner, Runner, Stream
+from outrider.process import share_heap_between_threads
 
 _DEFAULT_REPLY_TOKENS = 512
 
@@ -47,6 +48,7 @@ class Engine(TokenPolicy):
         self.computed_tokens = 0
         """Tokens that have gone through the model, as against those found in the cache."""
         self._max_batch, self._cache_bytes, self._patience = max_batch, cache_bytes, patience
+        share_heap_between_threads()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="outrider-engine")
         self._runner: Runner | None = None
         self._runner_revision = model.revision

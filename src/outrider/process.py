@@ -1,0 +1,27 @@
+"""Process-wide settings of the libraries underneath. A value that the user has set is left alone."""
+
+import ctypes
+import os
+import platform
+
+_DEFAULTS = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # OpenMP's threads spin while they wait. Beside any other busy program, long spins starve the partner.
+    "GOMP_SPINCOUNT": "10000",
+    # oneDNN and PyTorch each keep code for 1,024 shapes. Ours rarely recur past one pass, and cost gigabytes.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "384",
+    "LRU_CACHE_CAPACITY": "16",
+}
+_M_ARENA_MAX = -8
+
+
+def set_library_defaults() -> None:
+    """Call this before PyTorch or the hub client is imported, which is when they read these."""
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+
+
+def share_heap_between_threads() -> None:
+    """Let the sampler's thread reuse what the trainer's has freed. glibc would give each its own heap."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
