@@ -88,6 +88,13 @@ def test_given_answers_are_graded_by_the_same_rules(options, tmp_path, row, righ
     assert grade(options, tmp_path, row) == right
 
 
+def test_answers_may_come_as_a_table(options, tmp_path):
+    (tmp_path / "a.csv").write_text(
+        f"Question;Answer;Quote\nWhich law governs the Alder Lease?;Ohio;{LAW} The keeper\n"
+    )
+    assert evaluate_answers(tmp_path / "a.csv", options=options, limit=1).success_rate == 1
+
+
 def test_quoting_a_whole_document_does_not_pay(options, tmp_path):
     with Index(options["index"]) as index:
         rows = [

@@ -8,7 +8,7 @@ from typing import Any
 
 from outrider import OutriderError
 from outrider.corpus.evidence import fold
-from outrider.corpus.questions import Question, _json_rows
+from outrider.corpus.questions import Question, _rows
 from outrider.corpus.questions_rows import _text, _texts
 
 _ALIASES = {"quotes": "quote", "evidence": "quote", "documents": "document"}
@@ -25,7 +25,7 @@ class GivenAnswer:
 
 
 def read_answers(path: Path) -> list[GivenAnswer]:
-    return [_parse(row, source) for source, row in _json_rows(path)]
+    return [_parse(row, source) for source, row in _rows(path)]
 
 
 def match_answers(rows: Sequence[GivenAnswer], questions: Sequence[Question]) -> dict[str, GivenAnswer]:
@@ -51,7 +51,9 @@ def match_answers(rows: Sequence[GivenAnswer], questions: Sequence[Question]) ->
 
 
 def _parse(row: Mapping[str, Any], source: str) -> GivenAnswer:
-    cells = {_ALIASES.get(name := key.strip().lower(), name): cell for key, cell in row.items()}
+    cells = {
+        _ALIASES.get(name := key.strip().lower(), name): cell for key, cell in row.items() if cell is not None
+    }
     try:
         id, question, answer = (_text(cells.get(column), column) for column in ("id", "question", "answer"))
         documents = _texts(cells.get("document"), "document")
