@@ -65,6 +65,12 @@ def test_entities_neither_grow_without_bound_nor_read_files(tmp_path):
             read_xml(f"<!DOCTYPE a [{entities}]><a>Text &e9;</a>".encode())
 
 
+def test_unclosed_tags_are_read_or_refused_but_never_cut_short(index_files):
+    index, report = index_files({"a.html": "<font><p>Oil. " * 400, "b.html": "<div>Oil. " * 5000})
+    assert index.read("d1").count("Oil") == 400
+    assert [(s.path, "nested" in s.reason) for s in report.skipped] == [("b.html", True)]
+
+
 def test_a_slow_file_costs_only_itself(index_files, monkeypatch):
     monkeypatch.setattr("outrider.corpus.readers.isolation.MAX_SECONDS", 1)
     index, report = index_files({"a.html": "<p>Oil.", "b.html": "<p>Oil." * 2_800_000, "c.html": "<p>Wick."})

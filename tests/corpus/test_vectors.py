@@ -34,7 +34,7 @@ def test_hybrid_search_finds_by_either_words_or_meaning(tmp_path):
     build_index([write_leases(tmp_path / "docs")], tmp_path / "index")
     index = Index(tmp_path / "index")
     assert index.hybrid_search("pets allowed?", within="d2")[0].id == "d2:3"
-    assert "d2:3" in [hit.id for hit in index.hybrid_search("Brambleworth pets allowed?")]
+    assert {hit.document for hit in index.hybrid_search("Brambleworth pets allowed?")} == {"orchard.txt"}
     assert index.hybrid_search("Iceland")[0].id == "d3:4"
     assert index.hybrid_search(" ") == []
 

@@ -13,7 +13,7 @@ _GAP = re.compile(r"\s{2,}|[^\S ]")
 _SHORT_PARAGRAPH = re.compile(r"^[^\n]{4,70}(?=\n)", re.MULTILINE)
 _CAPTION_END = re.compile(r"[.:;](?:\s|$)|\n|\s[-–—]\s|\s\(\w{1,4}\)")
 _CHINESE_HEADING = re.compile(
-    r"(?:\A|(?<=[\n\t]))第[\d零一二三四五六七八九十百千]+([章节節条條])(?: [^\s，。]{1,20}(?!\S))?"
+    r"第(?<![^\n\t]第)[\d零一二三四五六七八九十百千]+([章节節条條])(?: [^\s，。]{1,20}(?!\S))?"
 )
 _CHINESE_LEVELS = {"章": 21, "节": 22, "節": 22, "条": 23, "條": 23}
 """Chapter, section and article, below any level that a format marks."""

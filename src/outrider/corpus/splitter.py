@@ -33,9 +33,10 @@ _BORDERS = [
     (re.compile(rf"{_FULL_WORD}[.!?]{_CLOSER}\s(?![a-z\d])"), 700),
     (re.compile(rf"[;:](?:\sand|\sor)?\s{_ITEM}"), 550),
     (re.compile(r";\s(?!and\s|or\s)|\n(?![a-z])"), 400),
-    (re.compile(f"(?<={LETTER}{{2}})[。！？][”」]?"), 700),
-    (re.compile(f"(?<={LETTER}{{2}})；"), 400),
-    (re.compile(rf",\s|(?<={LETTER}{{2}})，"), 150),
+    (re.compile(f"[。！？](?<={LETTER}{{2}}.)[”」]?"), 700),
+    (re.compile(f"；(?<={LETTER}{{2}}.)"), 400),
+    (re.compile(r",\s"), 150),
+    (re.compile(f"，(?<={LETTER}{{2}}.)"), 150),
     (re.compile(r"\s"), 0),
 ]
 _WORTH_AFTER_CAPTION = 160

@@ -28,6 +28,9 @@ def read_html(data: bytes) -> Content:
     root = etree.fromstring(text.encode(), parser) if text.strip() else None
     if root is None:
         raise UnreadableError("it has no text")
+    if parser.error_log.filter_types([etree.ErrorTypes.ERR_RESOURCE_LIMIT]):
+        # The parser has dropped the rest of the page.
+        raise UnreadableError("its tags are nested too deeply: save it again from a browser")
     for items in root.iter("ol"):
         _number_items(items)
     return read_tree(root, _role, root.findtext("head/title") or "")

@@ -60,4 +60,5 @@ def _titled(content: Content) -> Content:
 if __name__ == "__main__":
     if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
+    sys.setrecursionlimit(10_000)  # Old pages nest a tag for each paragraph, by never closing it.
     serve(Connection(int(sys.argv[1])), float(sys.argv[2]), sys.argv[3] == "True")
