@@ -2,13 +2,16 @@ import json
 import shutil
 
 import pytest
+from support.chat_server import chat_server, completion
 from support.command import outrider, outrider_json, refusal
 
-from outrider import OutriderError, ask, compare, evaluate, learn, read_episodes, train
+from outrider import Endpoint, OutriderError, ask, compare, evaluate, learn, read_episodes, train
+from outrider.corpus.questions import read_questions
 from outrider.envs.search import write_sample
 from outrider.evaluation.paired import Comparison
-from outrider.training.checkpoint import TrainState
-from outrider.workflows.report import verdict
+from outrider.training.state import TrainState
+from outrider.workflows.learn.material import choose_material
+from outrider.workflows.learn.report import verdict
 
 QUICK = {
     "warm_start.demonstrations": 4,
@@ -91,7 +94,7 @@ def test_train_saves_its_splits_and_eval_uses_the_file_whole(learned, inputs, ti
     assert "training split" in caplog.text
 
 
-def test_bad_questions_are_named_by_file_and_row_before_anything_is_written(inputs, tiny, tmp_path):
+def test_bad_questions_are_named_by_file_and_row_and_can_be_mended_in_the_same_run(inputs, tiny, tmp_path):
     rows = inputs[1].read_text().splitlines()
     misquoted = next(row for row in map(json.loads, rows) if row.get("evidence"))
     misquoted |= {"id": "new", "evidence": "words that it never says"}
@@ -99,7 +102,73 @@ def test_bad_questions_are_named_by_file_and_row_before_anything_is_written(inpu
         (tmp_path / "bad.jsonl").write_text("\n".join([*rows[:2], bad, *rows[2:]]))
         with pytest.raises(OutriderError, match=r"bad\.jsonl.* 3\b"):
             learn(inputs[0], questions=tmp_path / "bad.jsonl", out=tmp_path / "run", model=tiny())
-        assert not (tmp_path / "run").exists()
+        assert not (tmp_path / "run/evaluations").exists()
+    with pytest.raises(OutriderError, match="stopped before any training"):
+        ask(tmp_path / "run", "Who pays?")
+    mended = learn(
+        inputs[0], questions=inputs[1], out=tmp_path / "run", model=tiny(), semantic=False, config=QUICK
+    )
+    assert mended.training.steps == 1
+
+
+def test_with_no_questions_it_trains_and_reports_on_generated_ones(inputs, tiny, tmp_path):
+    report = learn(inputs[0], out=tmp_path, model=tiny(), semantic=False, config=QUICK | {"budget.steps": 0})
+    assert "All the questions are generated" in report.notes[0]
+    assert report.training.demonstrations == 4
+    assert not saved_documents(tmp_path, "test") & saved_documents(tmp_path, "train")
+
+
+def test_a_few_questions_are_all_kept_for_the_test_with_their_documents(inputs, tiny, tmp_path, caplog):
+    caplog.set_level("INFO", "outrider")
+    (tmp_path / "few.jsonl").write_text("\n".join(inputs[1].read_text().splitlines()[:16]))
+    with chat_server(lambda body: completion("I don't know")) as server:
+        report = learn(
+            inputs[0],
+            questions=tmp_path / "few.jsonl",
+            out=(run := tmp_path / "run"),
+            model=tiny(),
+            semantic=False,
+            baseline=Endpoint("large", server.url),
+            config=QUICK,
+        )
+    assert [(row.name, row.questions) for row in report.rows[2:5]] == [
+        ("large, plain RAG", 16),
+        ("large, prompted agent", 16),
+        ("Untrained", 16),
+    ]
+    assert report.rows[2].lead.tasks == 16
+    assert "generated questions about other documents" in report.notes[0]
+    assert "at least 22 points either way" in caplog.text
+    for split in "train", "dev":
+        rows = list(map(json.loads, (run / f"questions/{split}.jsonl").read_text().splitlines()))
+        assert all(row["generated"] for row in rows)
+        assert not any(
+            name in str(row.get("document")) for row in rows for name in saved_documents(run, "test")
+        )
+
+
+def test_questions_that_steer_a_writer_stay_out_of_the_score(inputs):
+    given = {"whole": read_questions(inputs[1])[:40]}
+    steering = []
+
+    def generator(exclude, examples):
+        steering.extend(examples)
+        assert exclude == {name for question in given["whole"] for name in question.documents}
+        return {"train": [], "dev": [], "test": []}
+
+    scored = choose_material(given, "test", None, True, generator).splits["test"]
+    assert (len(steering), len(scored)) == (5, 35)
+    assert not set(steering) & set(scored)
+
+
+def test_a_few_questions_are_split_if_they_leave_no_document_to_generate_from(inputs):
+    def generator(exclude, examples):
+        raise OutriderError("no documents are left")
+
+    given = {"whole": read_questions(inputs[1])[:40]}
+    assert choose_material(given, "test", None, False, generator).splits is None
+    with pytest.raises(OutriderError, match="no documents are left"):
+        choose_material(given, "test", True, False, generator)
 
 
 def test_a_missing_or_empty_folder_is_refused(inputs, tmp_path):

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 from outrider.cli.console import print_table, say
 
 if TYPE_CHECKING:
-    from outrider.training.checkpoint import TrainState
+    from outrider.evaluation.paired import Comparison
+    from outrider.training.state import TrainState
     from outrider.workflows.ask import Answer
-    from outrider.workflows.report import LearnReport
+    from outrider.workflows.learn.report import LearnReport
 
 _STOPS = {
     "steps": "It used all its steps",
@@ -38,27 +39,26 @@ def print_training(state: "TrainState") -> None:
     )
 
 
+def points(comparison: "Comparison | None") -> str:
+    if comparison is None:
+        return "-"
+    low, high = comparison.interval
+    return f"{100 * comparison.difference:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
+
+
 def print_report(report: "LearnReport") -> None:
     rows = (
-        (
-            row.name,
-            percent(row.success_rate),
-            percent_range(row.interval),
-            number(row.mean_turns),
-            row.questions,
-        )
+        (row.name, percent(row.success_rate), percent_range(row.interval), points(row.lead), row.questions)
         for row in report.rows
     )
     say()
-    print_table(
-        (f"Held-out questions ({report.split})", "Success", "95% interval", "Turns", "Questions"), rows
-    )
-    say("\nRetrieval succeeds if it finds the evidence. The agent must cite it and answer rightly.")
+    print_table((f"Held out ({report.split})", "Success", "95% interval", "Kept model's lead", "N"), rows)
+    say("\nRetrieval succeeds if it finds the evidence. A model must cite it and answer rightly.")
     for row in report.rows:
         if row.errors:
             say(f"{row.name}: {row.errors} episodes failed, and are left out.")
-    if report.split == "dev" and report.training.dev_checks:
-        say("Dev also chose the checkpoint, so the last row may flatter it.")
+    for note in report.notes:
+        say(note)
     print_training(report.training)
     say(report.verdict)
 

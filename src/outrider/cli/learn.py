@@ -10,15 +10,25 @@ from outrider.cli.console import JsonFlag, print_json, say, working
 from outrider.cli.figures import print_report
 from outrider.workflows import DEFAULT_MODEL
 
+_URL = typer.Option(metavar="URL", help="Its OpenAI-compatible endpoint, up to /v1.")
+_KEY = typer.Option(metavar="NAME", help="The variable that holds its key.")
+
 
 def command(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A folder of documents, or one file.")],
-    questions: Annotated[
-        Path, typer.Option(help="A question file, or a folder of train, dev and test files.")
-    ],
     out: arguments.Out,
+    questions: Annotated[
+        Path | None, typer.Option(help="A question file, or a folder of splits. Default: generate some.")
+    ] = None,
+    generate: Annotated[
+        bool | None,
+        typer.Option(
+            help="Train on generated questions, and only score on yours. Default: if yours are few."
+        ),
+    ] = None,
     model: arguments.Model = DEFAULT_MODEL,
     semantic: Annotated[bool, typer.Option(help="Embed the passages for semantic search.")] = True,
+    ocr: Annotated[bool, typer.Option("--ocr", help="Read scanned pages with Tesseract.")] = False,
     split: Annotated[str, typer.Option(help="Report on test, or on dev while you tune.")] = "test",
     options: arguments.Options = None,
     config: arguments.ConfigFile = None,
@@ -27,22 +37,38 @@ def command(
     tokens: arguments.Tokens = None,
     minutes: arguments.Minutes = None,
     seed: arguments.Seed = None,
+    writer: Annotated[str | None, typer.Option(metavar="MODEL", help="A model to write questions.")] = None,
+    writer_url: Annotated[str | None, _URL] = None,
+    writer_key_env: Annotated[str | None, _KEY] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A model to compare, as plain RAG and as an agent.")
+    ] = None,
+    baseline_url: Annotated[str | None, _URL] = None,
+    baseline_key_env: Annotated[str | None, _KEY] = None,
+    judge: arguments.Judge = None,
+    judge_url: arguments.JudgeUrl = None,
+    judge_key_env: arguments.JudgeKeyEnv = None,
+    token_budget: arguments.TokenBudget = None,
     json: JsonFlag = False,
 ) -> None:
     """Index documents, train a search agent on them, and measure it."""
     settings = arguments.train_config(config, overrides, seed, steps=steps, tokens=tokens, minutes=minutes)
-    given = arguments.pairs(options)
     with working() as progress:
         from outrider.workflows.learn import learn
 
         report = learn(
             path,
-            questions=questions,
             out=out,
+            questions=questions,
             model=model,
             semantic=semantic,
+            ocr=ocr,
             split=split,
-            options=given,
+            generate=generate,
+            writer=arguments.endpoint("writer", writer, writer_url, writer_key_env, token_budget),
+            judge=arguments.endpoint("judge", judge, judge_url, judge_key_env, token_budget),
+            baseline=arguments.endpoint("baseline", baseline, baseline_url, baseline_key_env, token_budget),
+            options=arguments.pairs(options),
             config=settings,
             progress=progress,
         )

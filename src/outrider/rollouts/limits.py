@@ -14,13 +14,13 @@ class Settings(BaseModel):
 class Limits(Settings):
     """`max_turns` and `max_reply_tokens` default to the environment's own."""
 
-    max_turns: int | None = Field(None, ge=1)
-    max_reply_tokens: int | None = Field(None, ge=1)
-    max_context_tokens: int = Field(8192, ge=2)
-    max_calls_per_turn: int = Field(16, ge=1)
-    max_result_chars: int = Field(100_000, ge=1)
-    tool_timeout: float = Field(120.0, gt=0)
-    episode_timeout: float = Field(3600.0, gt=0)
+    max_turns: int | None = Field(default=None, ge=1)
+    max_reply_tokens: int | None = Field(default=None, ge=1)
+    max_context_tokens: int = Field(default=8192, ge=2)
+    max_calls_per_turn: int = Field(default=16, ge=1)
+    max_result_chars: int = Field(default=100_000, ge=1)
+    tool_timeout: float = Field(default=120.0, gt=0)
+    episode_timeout: float = Field(default=3600.0, gt=0)
     stop: tuple[str, ...] = ()
 
     def identity(self) -> dict[str, Any]:

@@ -39,6 +39,8 @@ class Run:
     def __init__(self, folder: Path | str) -> None:
         self.folder = Path(folder)
         self.manifest = RUN.read(self.folder)
+        if not self.manifest["identity"]:
+            raise OutriderError(f"{folder} stopped before any training: run the same `learn` command again")
 
     @classmethod
     @contextmanager
@@ -133,8 +135,8 @@ def task_digest(task: Task) -> str:
     return digest(task.prompt, task.hidden)
 
 
-def check_same_run(folder: Path, kind: str, identity: Mapping[str, Any]) -> None:
-    """Refuse a folder that holds another run, and name what differs."""
+def check_same_run(folder: Path, kind: str, identity: Mapping[str, Any] | None) -> None:
+    """Refuse a folder that holds another run, and name what differs. None checks the kind alone."""
     if not RUN.holds(folder):
         return
     stored = RUN.read(folder)
@@ -142,7 +144,7 @@ def check_same_run(folder: Path, kind: str, identity: Mapping[str, Any]) -> None
         raise OutriderError(
             f"{folder} holds a run of `{stored['kind']}`, not of `{kind}`: choose another --out"
         )
-    if changes := differences(stored["identity"], identity):
+    if identity and stored["identity"] and (changes := differences(stored["identity"], identity)):
         raise OutriderError(
             f"{folder} holds another run ({'; '.join(changes)}): repeat its settings, or choose another --out"
         )

@@ -6,44 +6,17 @@ No random state is kept: every seed and the task order are functions of the run'
 from pathlib import Path
 
 import safetensors.torch
-from pydantic import BaseModel
 from torch import Tensor
 
 from outrider.core.errors import OutriderError, explain
 from outrider.policies.model import LanguageModel
 from outrider.storage import write_atomically
 from outrider.training.optimizer import Optimizer
+from outrider.training.state import TrainState
 
 BEST = Path("adapter")
 WARM_START, LAST = Path("checkpoints/warm-start"), Path("checkpoints/last")
 _STATE = Path("checkpoints/state.safetensors")
-
-
-class DevCheck(BaseModel):
-    """A greedy evaluation on the dev split. Step 0 is the model before any RL."""
-
-    step: int
-    success_rate: float
-    mean_reward: float
-
-
-class TrainState(BaseModel):
-    """How far a training has come. `trained_tokens` and `seconds` include the warm start."""
-
-    demonstrations: int = 0
-    warm_start_batches: int = 0
-    warm_start_tokens: int = 0
-    warm_start_done: bool = False
-    steps: int = 0
-    updates: int = 0
-    steps_without_update: int = 0
-    trained_tokens: int = 0
-    next_step_tokens: int = 0
-    seconds: float = 0.0
-    checked_step: int | None = None
-    kept_step: int = 0
-    dev_checks: list[DevCheck] = []
-    stop: str = ""
 
 
 def save_checkpoint(run: Path, model: LanguageModel, optimizer: Optimizer, state: TrainState) -> None:

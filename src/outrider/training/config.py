@@ -14,40 +14,40 @@ DEFAULT_STEPS = 30
 
 
 class Lora(Settings):
-    rank: int = Field(16, ge=1)
-    alpha: float = Field(32, gt=0)
+    rank: int = Field(default=16, ge=1)
+    alpha: float = Field(default=32, gt=0)
 
 
 class WarmStart(Settings):
     """Imitation of the environment's demonstrations. `demonstrations = 0` skips it."""
 
-    demonstrations: int = Field(400, ge=0)
-    epochs: int = Field(1, ge=1)
-    batch_size: int = Field(4, ge=1)
-    learning_rate: float = Field(1e-3, gt=0)
-    budget_share: float = Field(0.6, gt=0, le=1)
+    demonstrations: int = Field(default=400, ge=0)
+    epochs: int = Field(default=1, ge=1)
+    batch_size: int = Field(default=4, ge=1)
+    learning_rate: float = Field(default=1e-3, gt=0)
+    budget_share: float = Field(default=0.6, gt=0, le=1)
 
 
 class Rl(Settings):
-    tasks_per_step: int = Field(6, ge=1)
-    group_size: int = Field(8, ge=2)
-    learning_rate: float = Field(1e-4, gt=0)
-    temperature: float = Field(1.0, gt=0)
+    tasks_per_step: int = Field(default=6, ge=1)
+    group_size: int = Field(default=8, ge=2)
+    learning_rate: float = Field(default=1e-4, gt=0)
+    temperature: float = Field(default=1.0, gt=0)
     scale_advantages: bool = False
-    clip_low: float = Field(0.2, gt=0, le=1)
-    clip_high: float = Field(0.28, gt=0)
-    kl: float = Field(0.0, ge=0)
+    clip_low: float = Field(default=0.2, gt=0, le=1)
+    clip_high: float = Field(default=0.28, gt=0)
+    kl: float = Field(default=0.0, ge=0)
     drop_equal_groups: bool = True
-    epochs: int = Field(1, ge=1)
-    patience: int = Field(20, ge=1)
+    epochs: int = Field(default=1, ge=1)
+    patience: int = Field(default=20, ge=1)
 
 
 class Budget(Settings):
     """Training ends at whichever comes first. With none set, it takes 30 RL steps."""
 
-    steps: int | None = Field(None, ge=0)
-    tokens: int | None = Field(None, ge=1)
-    minutes: float | None = Field(None, gt=0)
+    steps: int | None = Field(default=None, ge=0)
+    tokens: int | None = Field(default=None, ge=1)
+    minutes: float | None = Field(default=None, gt=0)
 
     @property
     def step_limit(self) -> int | None:
@@ -57,16 +57,16 @@ class Budget(Settings):
 class Dev(Settings):
     """Greedy checks on the dev split. `tasks = 0` turns them off, and the last checkpoint is kept."""
 
-    every: int = Field(10, ge=1)
-    tasks: int = Field(128, ge=0)
+    every: int = Field(default=10, ge=1)
+    tasks: int = Field(default=128, ge=0)
 
 
 class TrainConfig(Settings):
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    concurrency: int = Field(64, ge=1)
-    pass_tokens: int = Field(2048, ge=1)
-    max_grad_norm: float = Field(1.0, gt=0)
+    concurrency: int = Field(default=64, ge=1)
+    pass_tokens: int = Field(default=2048, ge=1)
+    max_grad_norm: float = Field(default=1.0, gt=0)
     lora: Lora = Lora()
     warm_start: WarmStart = WarmStart()
     rl: Rl = Rl()

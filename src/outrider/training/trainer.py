@@ -19,12 +19,12 @@ from outrider.rollouts.batch import Player, plan_jobs
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.store import Run
 from outrider.training import checkpoint, grpo, warm_start
-from outrider.training.checkpoint import DevCheck, TrainState
 from outrider.training.config import TrainConfig
 from outrider.training.loss import imitate
 from outrider.training.optimizer import Optimizer
 from outrider.training.order import batch_at, shuffled
 from outrider.training.packing import count_tokens
+from outrider.training.state import DevCheck, TrainState
 
 logger = logging.getLogger(__name__)
 _WARM_START_BATCHES_PER_CHECKPOINT = 8

@@ -10,7 +10,7 @@ from outrider.training.config import ConfigSource, TrainConfig
 from outrider.training.order import shuffled
 from outrider.workflows.ask import Answer, ask_all
 from outrider.workflows.learn import learn
-from outrider.workflows.report import LearnReport
+from outrider.workflows.learn.report import LearnReport
 
 SETTINGS = {
     "warm_start": {"demonstrations": 160},

@@ -29,11 +29,11 @@ MAX_POLICY_ERRORS_IN_A_ROW = 64
 
 class EvalSettings(Settings):
     split: str = "test"
-    limit: int | None = Field(None, ge=1)
-    samples: int = Field(1, ge=1, le=4096)
-    temperature: float | None = Field(None, ge=0)
+    limit: int | None = Field(default=None, ge=1)
+    samples: int = Field(default=1, ge=1, le=4096)
+    temperature: float | None = Field(default=None, ge=0)
     seed: int = 0
-    concurrency: int = Field(32, ge=1, le=4096)
+    concurrency: int = Field(default=32, ge=1, le=4096)
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     limits: Limits = Limits()
 

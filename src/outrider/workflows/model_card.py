@@ -69,10 +69,7 @@ def _report(run: Run) -> str:
         name = row["name"] + (" (this model)" if row is kept else "")
         rate = _rate(row["success_rate"], row["interval"])
         lines.append(f"| {name} | {rate} | {row['questions']} | {row['errors']} |")
-    notes = [report["verdict"], *report.get("notes", ())]
-    if report["split"] == "dev":
-        notes.append("Dev also chose the checkpoint, so the result may flatter it.")
-    return "\n\n".join(["\n".join(lines), *notes])
+    return "\n\n".join(["\n".join(lines), report["verdict"], *report["notes"]])
 
 
 def _dev_check(run: Run) -> str:

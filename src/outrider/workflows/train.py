@@ -12,8 +12,8 @@ from outrider.policies.endpoint import Endpoint
 from outrider.policies.model import LanguageModel
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.rollouts.store import RUN, Run
-from outrider.training.checkpoint import TrainState
 from outrider.training.config import ConfigSource, TrainConfig
+from outrider.training.state import TrainState
 from outrider.training.trainer import Trainer
 from outrider.workflows import DEFAULT_MODEL
 from outrider.workflows.describe import identify, locate, required_tasks

@@ -1,16 +1,11 @@
 """The table that `learn` ends with, and its verdict on RL."""
 
-from collections.abc import Sequence
-
 from pydantic import BaseModel
 
-from outrider.core.episode import Episode, Reward
-from outrider.core.task import Task
-from outrider.envs.search import Search
 from outrider.evaluation.intervals import Interval
 from outrider.evaluation.paired import Comparison
 from outrider.evaluation.summary import Summary
-from outrider.training.checkpoint import TrainState
+from outrider.training.state import TrainState
 
 
 class ReportRow(BaseModel):
@@ -23,16 +18,18 @@ class ReportRow(BaseModel):
     interval: Interval | None
     mean_turns: float | None = None
     evaluation: str | None = None
+    lead: Comparison | None = None
+    """The kept model's success rate less this row's, paired."""
 
 
 class LearnReport(BaseModel):
-    """`rl_gain` is over the warm start. `retrieval_gain` is the kept model's, over the top passage."""
+    """`rl_gain` pairs the RL row with the warm start."""
 
     split: str
     rows: list[ReportRow]
     rl_gain: Comparison | None
-    retrieval_gain: Comparison | None
     verdict: str
+    notes: list[str]
     kept_evaluation: str
     training: TrainState
 
@@ -47,16 +44,6 @@ def report_row(name: str, summary: Summary, evaluation: str | None = None) -> Re
         mean_turns=summary.mean_turns if evaluation else None,
         evaluation=evaluation,
     )
-
-
-def retrieval_episodes(search: Search, tasks: Sequence[Task], top: int) -> list[Episode]:
-    """Score one search with the whole question: a success if any of its top passages holds evidence."""
-    return [
-        Episode(task_id=task.id, cluster=task.cluster, reward=Reward(value=float(found), success=found))
-        for task in tasks
-        if (hits := search.retrieve_once(task)) is not None
-        for found in [any(hits[:top])]
-    ]
 
 
 def verdict(gain: Comparison | None, training: TrainState) -> str:

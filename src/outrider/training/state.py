@@ -1,0 +1,30 @@
+"""How far a training has come."""
+
+from pydantic import BaseModel
+
+
+class DevCheck(BaseModel):
+    """A greedy evaluation on the dev split. Step 0 is the model before any RL."""
+
+    step: int
+    success_rate: float
+    mean_reward: float
+
+
+class TrainState(BaseModel):
+    """How far a training has come. `trained_tokens` and `seconds` include the warm start."""
+
+    demonstrations: int = 0
+    warm_start_batches: int = 0
+    warm_start_tokens: int = 0
+    warm_start_done: bool = False
+    steps: int = 0
+    updates: int = 0
+    steps_without_update: int = 0
+    trained_tokens: int = 0
+    next_step_tokens: int = 0
+    seconds: float = 0.0
+    checked_step: int | None = None
+    kept_step: int = 0
+    dev_checks: list[DevCheck] = []
+    stop: str = ""

@@ -1,0 +1,80 @@
+"""Which questions `learn` trains on, and which it reports on: the user's, generated ones, or both."""
+
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from outrider.core.digest import digest
+from outrider.core.errors import OutriderError
+from outrider.corpus.questions import Question, read_questions, read_splits
+
+logger = logging.getLogger(__name__)
+
+ENOUGH_TO_SPLIT = 80
+"""With fewer in one file, neither the training part nor the test part is worth having."""
+_MOST_EXAMPLES = 5
+_WHOLE = "whole"
+
+Splits = Mapping[str, Sequence[Question]]
+Generator = Callable[[Collection[str], Sequence[Question]], Splits]
+"""Writes splits, given the documents to leave alone and examples to follow."""
+
+
+@dataclass(frozen=True)
+class Material:
+    """`splits` is None where the user's questions are used as they are. `held_out` names a split."""
+
+    splits: Splits | None
+    held_out: str
+    notes: tuple[str, ...] = ()
+
+
+def read_given(path: Path | None, split: str) -> Splits:
+    """Read a folder's splits, or one file whole."""
+    if path is None:
+        return {}
+    if not path.is_dir():
+        return {_WHOLE: read_questions(path)}
+    if split not in (splits := read_splits(path)):
+        raise OutriderError(f"{path} has no {split} questions to report on: add them, or change --split")
+    return splits
+
+
+def choose_material(
+    given: Splits, split: str, generate: bool | None, steered: bool, generator: Generator
+) -> Material:
+    """`generate` None decides by how many questions there are. A `steered` generator takes examples."""
+    if not given:
+        note = "All the questions are generated. Real ones may be harder: measure with some of your own."
+        return Material(generator((), ()), split, (note,))
+    too_few = len(given[_WHOLE]) < ENOUGH_TO_SPLIT if _WHOLE in given else "train" not in given
+    if not (too_few if generate is None else generate):
+        return Material(None, split)
+    test = list(given.get(_WHOLE) or given[split])
+    examples = _examples(given.get("train"), test) if steered else []
+    held_out_documents = {
+        name for part in given if part != "train" for question in given[part] for name in question.documents
+    }
+    try:
+        written = generator(held_out_documents, examples)
+    except OutriderError as error:
+        if generate or steered or _WHOLE not in given:
+            raise
+        logger.warning("Your few questions will be split, since none can be generated: %s", error)
+        return Material(None, split)
+    scored = [question for question in test if question not in examples]
+    notes = [
+        f"It was trained on generated questions about other documents, and scored on {len(scored)} of yours."
+    ]
+    if steering := len(test) - len(scored):
+        notes.append(f"{steering} more of yours steered the generation, and are left out of the score.")
+    # The generated test split has no other use here.
+    splits = {"train": [*written["train"], *written["test"]], "dev": written["dev"], "test": scored}
+    return Material(splits, "test", tuple(notes))
+
+
+def _examples(train: Sequence[Question] | None, test: Sequence[Question]) -> list[Question]:
+    """Take them from the training split if there is one. Otherwise each costs a test question."""
+    count = _MOST_EXAMPLES if train else min(_MOST_EXAMPLES, len(test) // 8)
+    return sorted(train or test, key=lambda question: digest(question.id))[:count]
