@@ -20,6 +20,7 @@ from outrider.envs.search.demonstration import Demonstrator
 from outrider.envs.search.grading import copy_answer
 from outrider.envs.search.results import document_of
 from outrider.workflows.questions import write_questions
+from outrider.workflows.questions.locating import propose_evidence
 
 CUAD = Path(os.environ.get("OUTRIDER_DATA", "../shared/data")) / "cuad"
 
@@ -37,6 +38,12 @@ def recipe_succeeds(index: Index, locator: EvidenceLocator, script: Demonstrator
         for hit in index.keyword_search(query, within=within, k=1, snippet_chars=Search().snippet_chars):
             return hit.id in evidence.passages and copy_answer(question, hit.snippet) is not None
     return False
+
+
+def locates(index: Index, locator: EvidenceLocator, question: Question, bare: Question) -> bool:
+    """Say whether the proposed quote shares a passage with the experts' evidence."""
+    found = propose_evidence(index, locator, bare)
+    return bool(found and locator.locate(found)[0].passages & locator.locate(question)[0].passages)
 
 
 def measure(index: Index, scratch: Path) -> None:
@@ -61,6 +68,10 @@ def measure(index: Index, scratch: Path) -> None:
         show(
             f"The recipe, from {name} questions", [recipe_succeeds(index, locator, script, q) for q in asked]
         )
+    answered = [question for question in dev if question.answer]
+    for name, bare in ("and document", {"evidence": ()}), ("alone", {"evidence": (), "documents": ()}):
+        right = [locates(index, locator, question, replace(question, **bare)) for question in answered]
+        show(f"--locate from the answer {name}, of {len(answered)} questions", right)
 
 
 def main() -> None:

@@ -79,7 +79,7 @@ def test_a_row_with_no_answer_and_no_document_is_absent():
         ("[]", "not a JSON object"),
         ({"answer": "x"}, "no 'question'"),
         ({"question": "?", "Question": "!"}, "given twice"),
-        ({"question": "?", "answers": "x"}, "no 'answer'"),
+        ({"question": "?", "anwser": "x"}, "no 'answer'"),
         ({"question": "?", "answer": ["x", "y"]}, "'answer' must be text"),
         ({"question": "?", "answer": "x", "id": "first"}, "duplicate id 'first'.*row 1"),
         ({"question": "?", "answer": "x", "kind": "txet"}, "did you mean 'text'"),

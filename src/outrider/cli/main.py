@@ -12,7 +12,20 @@ import typer
 from outrider.cli.console import printable
 from outrider.core.errors import OutriderError, explain
 
-COMMANDS = ["demo", "learn", "ask", "index", "search", "read", "train", "eval", "compare", "export", "mcp"]
+COMMANDS = [
+    "demo",
+    "learn",
+    "ask",
+    "index",
+    "search",
+    "read",
+    "questions",
+    "train",
+    "eval",
+    "compare",
+    "export",
+    "mcp",
+]
 
 app = typer.Typer(
     help="Train language-model agents for multi-turn work, with rewards that can be checked.",

@@ -1,4 +1,4 @@
-"""Question files: one file of JSON Lines, or a folder with one for each split."""
+"""Question files: one file of JSON Lines, CSV or Excel, or a folder with one for each split."""
 
 import json
 from collections import Counter
@@ -11,19 +11,24 @@ from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
 from outrider.corpus.questions_rows import Question, parse_row
 from outrider.corpus.questions_split import SPLITS, split_by_document
+from outrider.corpus.questions_tables import Row, csv_bytes, csv_rows, table_of
 from outrider.storage import write_atomically
 
 __all__ = [
     "SPLITS",
+    "SUFFIXES",
     "Question",
     "fingerprint_questions",
     "read_questions",
     "read_splits",
     "split_by_document",
+    "write_rows",
     "write_splits",
 ]
 
 Splits = Mapping[str, Sequence[Question]]
+_CSV, _EXCEL = (".csv", ".tsv"), (".xlsx",)
+SUFFIXES = (".jsonl", *_CSV, *_EXCEL)
 
 
 def read_questions(path: Path) -> list[Question]:
@@ -32,8 +37,12 @@ def read_questions(path: Path) -> list[Question]:
 
 
 def read_splits(folder: Path) -> dict[str, list[Question]]:
-    """Read those of `train.jsonl`, `dev.jsonl` and `test.jsonl` that the folder has."""
-    paths = {split: path for split in SPLITS if (path := folder / f"{split}.jsonl").exists()}
+    """Read those of `train`, `dev` and `test` that the folder has, each in any one format."""
+    paths: dict[str, Path] = {}
+    for split in SPLITS:
+        for path in filter(Path.exists, (folder / f"{split}{suffix}" for suffix in SUFFIXES)):
+            if paths.setdefault(split, path) != path:
+                raise OutriderError(f"{folder} has both {paths[split].name} and {path.name}: keep one")
     if not paths:
         raise OutriderError(f"{folder} has no train.jsonl, dev.jsonl or test.jsonl: name a question file")
     ids = _Ids()
@@ -54,7 +63,7 @@ def write_splits(folder: Path, splits: Splits) -> None:
             )
     for path, questions in missing.items():
         if questions:
-            write_atomically(path, "".join(json.dumps(q.row(), ensure_ascii=False) + "\n" for q in questions))
+            write_rows(path, [question.row() for question in questions])
 
 
 def fingerprint_questions(splits: Splits) -> str:
@@ -62,21 +71,47 @@ def fingerprint_questions(splits: Splits) -> str:
     return digest({split: [question.row() for question in splits[split]] for split in splits})
 
 
+def write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:
+    """Save rows in the format that the file's name asks for."""
+    if path.suffix.lower() in _EXCEL:
+        from outrider.corpus.questions_excel import excel_bytes
+
+        write_atomically(path, excel_bytes(table_of(rows)))
+    elif path.suffix.lower() in _CSV:
+        write_atomically(path, csv_bytes(table_of(rows), "\t" if path.suffix.lower() == ".tsv" else ","))
+    else:
+        write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+
+
 def _parse_file(path: Path) -> list[Question]:
-    questions = [parse_row(row, source) for source, row in _json_rows(path)]
+    questions = [parse_row(row, source) for source, row in _rows(path)]
     if not questions:
         raise OutriderError(f"{path} has no questions")
     return questions
 
 
-def _json_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def _rows(path: Path) -> Iterator[Row]:
+    suffix = path.suffix.lower()
+    if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
+        raise OutriderError(f"{path} is in a format that outrider does not read: save it as .xlsx or CSV")
     try:
-        # Read as text, every kind of line end is "\n". `splitlines` would also break at U+2028 in a quote.
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        if suffix in _EXCEL:
+            # openpyxl is slow to import, and most runs have no workbook.
+            from outrider.corpus.questions_excel import excel_rows
+
+            return excel_rows(path.read_bytes(), path)
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise OutriderError(f"cannot read the questions in {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise OutriderError(f"{path} is not UTF-8 text: save it as JSON Lines in UTF-8") from None
+        mend = "CSV UTF-8, or as .xlsx" if suffix in _CSV else "JSON Lines in UTF-8"
+        raise OutriderError(f"{path} is not UTF-8 text: save it as {mend}") from None
+    return csv_rows(text, path) if suffix in _CSV else _json_rows(text, path)
+
+
+def _json_rows(text: str, path: Path) -> Iterator[Row]:
+    # Read as text, every kind of line end is "\n". `splitlines` would also break at U+2028 in a quote.
+    lines = text.split("\n")
     for number, line in enumerate(lines, start=1):
         if not line.strip():
             continue

@@ -11,7 +11,7 @@ from outrider.core.errors import OutriderError, suggest
 from outrider.corpus.questions_values import FINDERS, find_amounts, find_dates, parse_yes_no, without
 
 KINDS = ("text", "date", "duration", "number", "yesno", "passage", "absent", "judged")
-_COLUMNS = ("id", "question", "kind", "answer", "document", "evidence", "topic", "generated")
+COLUMNS = ("id", "question", "kind", "answer", "document", "evidence", "topic", "generated")
 _EXAMPLES = {"date": "2024-03-31", "duration": "30 days", "number": "1,250.5", "yesno": "yes or no"}
 _LONGEST_NAME = 8
 """An answer of more words is prose."""
@@ -36,7 +36,7 @@ class Question:
         """Return the row that reads back as this question."""
         document = self.documents[0] if len(self.documents) == 1 else list(self.documents)
         cells = (self.id, self.question, self.kind, self.answer, document, list(self.evidence), self.topic)
-        return {column: cell for column, cell in zip(_COLUMNS, (*cells, self.generated), strict=True) if cell}
+        return {column: cell for column, cell in zip(COLUMNS, (*cells, self.generated), strict=True) if cell}
 
 
 def parse_row(row: Mapping[str, Any], source: str) -> Question:
@@ -45,6 +45,12 @@ def parse_row(row: Mapping[str, Any], source: str) -> Question:
         return _parse(row, source)
     except ValueError as error:
         raise OutriderError(f"{source}: {error}") from None
+
+
+def column_of(name: str) -> str:
+    """Read a field's name in any letter case, in the plural, or with a mark such as `*` or `:` beside it."""
+    column = re.sub(r"^\W+|\W+$", "", name).lower()
+    return column[:-1] if column.endswith("s") and column[:-1] in COLUMNS else column
 
 
 def infer_kind(answer: str, *, has_document: bool) -> str:
@@ -67,9 +73,8 @@ def infer_kind(answer: str, *, has_document: bool) -> str:
 def _parse(row: Mapping[str, Any], source: str) -> Question:
     cells: dict[str, Any] = {}
     for key, cell in row.items():
-        column = key.strip().lower()
-        column = "document" if column == "documents" else column
-        if column in cells and column in _COLUMNS:
+        column = column_of(key)
+        if column in cells and column in COLUMNS:
             raise ValueError(f"{column!r} is given twice: keep one")
         cells[column] = cell
     question, answer, kind = (_text(cells.get(column), column) for column in ("question", "answer", "kind"))
@@ -77,8 +82,10 @@ def _parse(row: Mapping[str, Any], source: str) -> Question:
     answer = " ".join(answer.split())
     if not question:
         raise ValueError("it has no 'question'")
-    if not kind and "answer" not in cells and (close := get_close_matches("answer", cells, 1, 0.75)):
-        raise ValueError(f"it has {close[0]!r} but no 'answer': rename that field")
+    if not kind and "answer" not in cells:
+        # Without it, every row would silently become one that has no answer.
+        for close in get_close_matches("answer", cells, 1, 0.75) or [c for c in cells if "answer" in c]:
+            raise ValueError(f"it has {close!r} but no 'answer': rename that field")
     kind = re.sub(r"[ /_-]", "", kind.lower()) or infer_kind(answer, has_document=bool(documents))
     if kind not in KINDS:
         raise ValueError(f"unknown kind {kind!r}: {suggest(kind, KINDS)}")

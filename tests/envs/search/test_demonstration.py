@@ -84,15 +84,17 @@ def test_the_same_wording_gets_the_same_words_and_they_come_from_the_evidence(sa
 
 def test_demonstrations_depend_on_no_hash_seed_and_no_order():
     code = """
-import sys
+import copy, sys
 from outrider.corpus import build_index
 from outrider.envs.search import Search
 search = Search()
 search.open_resources()
 queries = {}
-for search.task in list(search.tasks("test"))[:: int(sys.argv[1])]:
-    script = search.demonstrate()
-    queries[search.task.id] = script.send(search.keyword_search(**next(script).arguments)).arguments
+for task in list(search.tasks("test"))[:: int(sys.argv[1])]:
+    episode = copy.copy(search)
+    episode.task = task
+    script = episode.demonstrate()
+    queries[task.id] = script.send(search.keyword_search(**next(script).arguments)).arguments
 print(search.fingerprints(), sorted(queries.items()))
 search.close_resources()
 """

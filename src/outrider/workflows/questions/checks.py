@@ -7,9 +7,11 @@ from outrider.corpus import Document, Index
 from outrider.corpus.evidence import fold
 from outrider.corpus.questions import Question
 from outrider.envs.search.results import document_of
-from outrider.envs.search.wording import naming_query, without_names
+from outrider.envs.search.wording import without_names
 
 _COPIED_WORDS = 6
+_UNCUT = 10_000
+"""Choosing a snippet costs more than the search."""
 
 
 def label_of(index: Index, document: Document) -> str:
@@ -17,9 +19,9 @@ def label_of(index: Index, document: Document) -> str:
     return next((n for n in (document.name, document.path) if index.find_documents(n) == [document]), "")
 
 
-def finds_document(index: Index, question: str, document: Document, k: int = 1) -> bool:
-    """Say whether the question identifies its subject: a search for its names shows the document."""
-    hits = index.keyword_search(naming_query(question), k=k, snippet_chars=10_000)
+def finds_document(index: Index, queries: Iterable[str], document: Document, k: int = 1) -> bool:
+    """Say whether a subject is identified: one of the searches shows the document in its first `k` hits."""
+    hits = (hit for query in queries for hit in index.keyword_search(query, k=k, snippet_chars=_UNCUT))
     return any(document_of(hit.id) == document.id for hit in hits)
 
 

@@ -85,7 +85,7 @@ def _values(sentence: str, text: Text, lexicon: Lexicon) -> Iterator[tuple[str, 
     """The finders are slow, so each runs only on a sentence that may hold its value."""
     if re.search(r"\b(?:19|20)\d\d\b", sentence):
         yield from (("date", min(d.value), d.start, d.end) for d in find_dates(sentence) if len(d.value) == 1)
-    if re.search(r"[\d)e][ -](?:day|week|month|year)", sentence):
+    if re.search(r"[ -](?:day|week|month|year)", sentence):
         for length, start, end in find_durations(sentence):
             if not re.match(r"(?i)an? ", sentence[start:]) and sentence[start - 1 : start] != "(":
                 yield "duration", length, start, end

@@ -11,6 +11,7 @@ from outrider.core.progress import Progress
 from outrider.corpus import Document, Index
 from outrider.corpus.questions import Question
 from outrider.corpus.questions_rows import parse_row
+from outrider.envs.search.wording import naming_query
 from outrider.workflows.questions.checks import finds_document, gives_itself_away, label_of
 from outrider.workflows.questions.facts import fact_points, own_date, with_varied_answers
 from outrider.workflows.questions.phrasing import word_question
@@ -45,7 +46,11 @@ class LocalWriter:
         self._index, self._random, self._progress = index, Random(seed), progress
         texts = list(self._read(documents))
         lexicon = Lexicon.of(texts)
-        self._subjects = {text.document.id: Subject(text, lexicon) for text in texts}
+        titles = Counter(document.title.casefold() for document in index.documents())
+        self._subjects = {
+            text.document.id: Subject(text, lexicon, shares_title=titles[text.document.title.casefold()] > 1)
+            for text in texts
+        }
         self._points: dict[str, list[Point]] = defaultdict(list)
         for done, text in enumerate(texts, start=1):
             noun = self._subjects[text.document.id].noun
@@ -130,7 +135,9 @@ class LocalWriter:
 
     def _name(self, document: Document) -> str:
         phrases = (self._subjects[document.id].phrase(self._random) for _ in range(_ATTEMPTS))
-        return next((p for p in phrases if p and finds_document(self._index, f"In {p}", document)), "")
+        return next(
+            (p for p in phrases if p and finds_document(self._index, [naming_query(f"In {p}")], document)), ""
+        )
 
     def _question(self, form: str, slots: Mapping[str, str], points: Sequence[Point]) -> Iterator[Question]:
         has_clauses = self._subjects[points[0].document.id].has_parties

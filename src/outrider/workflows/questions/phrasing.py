@@ -105,7 +105,7 @@ _WORDINGS = {
     ),
     "duration thing under heading": (
         "how long is the {thing} for {topic}?",
-        f"(How long a|What length of) {{thing}} does {{s}} {_STATES} for {{topic}}?",
+        f"What length of {{thing}} does {{s}} {_STATES} for {{topic}}?",
     ),
     "duration heading": (
         f"(What period|How much time|How long a time|What time limit) does {{s}} {_STATES} for {{topic}}?",

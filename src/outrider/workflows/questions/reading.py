@@ -76,8 +76,12 @@ class Lexicon:
 
 def read_text(index: Index, document: Document) -> Text:
     passages = index.passages(document.id)
-    sentences = [(p, sentence) for p in passages for sentence in _SENTENCE_END.split(p.text)]
+    sentences = [(p, sentence) for p in passages for sentence in sentences_of(p.text)]
     return Text(document, passages, sentences, " ".join(passage.text for passage in passages))
+
+
+def sentences_of(text: str) -> list[str]:
+    return _SENTENCE_END.split(text)
 
 
 def heading_of(passage: Passage) -> str:

@@ -41,7 +41,7 @@ _WITH_ONE = (
 class Subject:
     """The ways to name one document. `noun` is what it calls itself, as in "this Lease"."""
 
-    def __init__(self, text: Text, lexicon: Lexicon) -> None:
+    def __init__(self, text: Text, lexicon: Lexicon, *, shares_title: bool = False) -> None:
         opening = text.whole[:OPENING_CHARS]
         self.noun = _own_noun(text, opening)
         self._title = _title(self.noun, opening, text.document.title) if self.noun else ""
@@ -51,7 +51,9 @@ class Subject:
             # A letterhead runs into the title.
             self._title = re.sub(rf"(?i)^.*\b{re.escape(party.split()[-1].strip('.'))},? ", "", self._title)
         # "The Lease" is no name, however well a search for it happens to go.
-        self._needs_parties = bool(self._title) and bool(re.search(r"(?i)\b(?:between|among)\b", opening))
+        self._needs_parties = shares_title or (
+            self._title and re.search(r"(?i)\b(?:between|among)\b", opening)
+        )
         self._own_title = " ".join(re.sub(r'["“”_]', " ", text.document.title).split()).rstrip(".")
 
     def phrase(self, random: Random) -> str:
@@ -77,7 +79,9 @@ class Subject:
 
 def _own_noun(text: Text, opening: str) -> str:
     """Take the commonest word after "this" that also names the document: "this Court" does not."""
-    used = re.findall(r"\b[Tt]his ([A-Z][a-z]{2,}\b(?! [A-Z])|[a-z]{3,}(?= is ))", text.whole)
+    used = re.findall(
+        r"\b[Tt]his (?:[A-Z]\w+ ){0,4}?([A-Z][a-z]{2,}\b(?! [A-Z])|[a-z]{3,}(?= is ))", text.whole
+    )
     for noun, _ in Counter(noun.lower() for noun in used).most_common(3):
         names = f"{text.document.title} {text.document.name}".lower()
         if noun in names or re.search(rf'["“]{noun.title()}\b|\b{noun.upper()}\b', opening):
@@ -87,7 +91,7 @@ def _own_noun(text: Text, opening: str) -> str:
 
 def _title(noun: str, opening: str, file_title: str) -> str:
     """Find the capitalised words that end in the noun, preferring those that the file's name repeats."""
-    pattern = rf"(?:\b[A-Z][A-Za-z-]+,? (?:and |& )?){{0,5}}(?:{noun.title()}|{noun.upper()})\b"
+    pattern = rf"(?:\b[A-Z][A-Za-z-]+,? (?:and |& )?){{0,5}}?(?:{noun.title()}|{noun.upper()})\b"
     titles = []
     for found in re.findall(pattern, opening):
         words = re.split(rf"\b(?:this|the|exhibit|copy|version|form of|{noun}) ", found.lower())[-1].split()
@@ -103,7 +107,7 @@ def _parties(opening: str, noun: str, lexicon: Lexicon) -> list[str]:
     parties: dict[str, str] = {}
     for match in _PARTY.finditer(opening):
         name = re.split(rf"(?i)\b(?:{noun}|between|among|and|whereas) ", match[1] or match[2])[-1]
-        name = re.split(r"(?i) (?:dated|as of|whereas|this)\b", name)[0]
+        name = re.split(r"(?i) (?:dated|as of|whereas|this|with)\b", name)[0]
         words = re.findall(r"\w+", name.lower())
         # "A Delaware corporation" describes a party, and does not name one.
         if re.search(r"(?i)\ban? $", opening[max(0, match.start() - 4) : match.start()]) or re.search(

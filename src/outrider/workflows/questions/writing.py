@@ -18,6 +18,8 @@ from outrider.storage import FolderFormat
 from outrider.workflows.questions.checks import label_of
 from outrider.workflows.questions.duplicates import duplicate_groups
 from outrider.workflows.questions.local import LocalWriter
+from outrider.workflows.questions.modelled import ModelWriter
+from outrider.workflows.questions.replies import Replies
 
 DEFAULT_COUNT = 1200
 FOLDER = FolderFormat("questions", 1)
@@ -67,39 +69,61 @@ def write_questions(
             "count": count,
             "seed": seed,
         }
+        if writer and not FOLDER.holds(out):
+            writer.check()
         with FOLDER.lock(out):
-            saved = FOLDER.read(out) if FOLDER.holds(out) else identity
-            if changed := [key for key in identity if saved.get(key) != identity[key]]:
-                raise OutriderError(
-                    f"{out} holds questions written with another setting of {changed[0]}: choose a new folder"
-                )
-            if "report" in saved and all((out / f"{split}.jsonl").exists() for split in SPLITS):
-                return QuestionsReport.model_validate(saved["report"])
+            if finished := _earlier_report(out, identity):
+                return finished
             groups = duplicate_groups(corpus)
             documents, excluded = _eligible(corpus, groups, barred, seed)
-            local = LocalWriter(corpus, documents, seed, progress)
-            pairs = round(_PAIR_SHARE * count)
-            splits = _split(corpus, local.write(count - pairs), groups)
-            total = sum(map(len, splits.values()))
-            for questions in splits.values():
-                ids = {corpus.find_documents(q.documents[0])[0].id for q in questions}
-                wanted = round(min(pairs, _PAIR_SHARE * total + 1) * len(questions) / total)
-                questions += local.pairs({id: groups[id] for id in ids}, wanted)
-            splits = {split: _finished(questions) for split, questions in splits.items()}
+            FOLDER.write(out, identity)
+            replies = Replies(writer, out) if writer else None
+            author = (
+                ModelWriter(corpus, documents, replies, examples, seed, progress)
+                if replies
+                else LocalWriter(corpus, documents, seed, progress)
+            )
+            splits = _written(corpus, author, groups, count)
             every = [question for questions in splits.values() for question in questions]
             EvidenceLocator(corpus).check(every)
             report = QuestionsReport(
-                writer="local",
+                writer=writer.name if writer else "local",
                 splits={split: len(questions) for split, questions in splits.items()},
                 kinds=dict(Counter(question.kind for question in every).most_common()),
                 two_documents=sum(len(question.documents) > 1 for question in every),
                 documents=len({name for question in every for name in question.documents}),
                 excluded_documents=excluded,
+                rejected=dict(author.rejected.most_common()) if isinstance(author, ModelWriter) else {},
+                tokens=replies.tokens if replies else 0,
             )
-            FOLDER.write(out, identity)
             write_splits(out, splits)
             FOLDER.write(out, {**identity, "report": report.model_dump()})
             return report
+
+
+def _earlier_report(out: Path, identity: Mapping[str, object]) -> QuestionsReport | None:
+    """Settings may change until a split is saved: replies are kept by their request, so none goes stale."""
+    written = [(out / f"{split}.jsonl").exists() for split in SPLITS]
+    if not any(written):
+        return None
+    saved = FOLDER.read(out)
+    if changed := [key for key in identity if saved.get(key) != identity[key]]:
+        raise OutriderError(f"{out} holds questions that differ in their {changed[0]}: choose a new folder")
+    return QuestionsReport.model_validate(saved["report"]) if all(written) and "report" in saved else None
+
+
+def _written(
+    index: Index, author: LocalWriter | ModelWriter, groups: Mapping[str, str], count: int
+) -> dict[str, list[Question]]:
+    """Pair documents only once they have a split, since pairs would otherwise chain them all together."""
+    pairs = round(_PAIR_SHARE * count)
+    splits = _split(index, author.write(count - pairs), groups)
+    total = sum(map(len, splits.values()))
+    for questions in splits.values():
+        ids = {index.find_documents(question.documents[0])[0].id for question in questions}
+        wanted = round(min(pairs, _PAIR_SHARE * total + 1) * len(questions) / total)
+        questions += author.pairs({id: groups[id] for id in ids}, wanted)
+    return {split: _finished(questions) for split, questions in splits.items()}
 
 
 def _named(index: Index, names: Collection[str]) -> set[str]:

@@ -1,0 +1,130 @@
+"""Question files as tables: finding the header, and CSV. Workbooks are in `questions_excel`."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from outrider.core.errors import OutriderError
+from outrider.corpus.questions_rows import COLUMNS, column_of
+
+Row = tuple[str, dict[str, Any]]
+"""Where a row is, for messages, and its cells by column."""
+Line = tuple[int, Sequence[Any]]
+
+_DELIMITERS = ",;\t|"
+_TITLE_ROWS = 30
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_LOCAL_NUMBER = re.compile(r"\W{0,2}(?:[1-9]\d{0,2}[.,]\d{3}|[\d. \u00a0\u202f]+,\d{1,2})\W{0,2}")
+
+
+def find_header(lines: Sequence[Line]) -> int | None:
+    """Return the place of the row that names most columns, `question` among them. Titles may precede it."""
+    named = [{column_of(str(cell)) for cell in cells} & set(COLUMNS) for _, cells in lines[:_TITLE_ROWS]]
+    places = [place for place, columns in enumerate(named) if "question" in columns]
+    return max(places, key=lambda place: len(named[place]), default=None)
+
+
+def table_rows(lines: Sequence[Line], header: int, where: str) -> Iterator[Row]:
+    """Yield the rows below the header, but for empty ones and repeats of the header."""
+    names = [column_of(str(cell or "")) for cell in lines[header][1]]
+    if twice := [column for column in COLUMNS if names.count(column) > 1]:
+        raise OutriderError(f"{where}, row {lines[header][0]}: {twice[0]!r} is given twice: keep one")
+    for number, cells in lines[header + 1 :]:
+        source = f"{where}, row {number}"
+        filled = [place for place, cell in enumerate(cells) if cell is not None and str(cell).strip()]
+        if not filled or all(at < len(names) and column_of(str(cells[at])) == names[at] for at in filled):
+            continue
+        if filled[-1] >= len(names):
+            raise OutriderError(f"{source}: it has more cells than the header: put text in double quotes")
+        row = dict.fromkeys(names) | {names[place]: cells[place] for place in filled}
+        _refuse_serial_date(row, source)
+        yield source, row | {column: _listed(row.get(column), column) for column in ("document", "evidence")}
+
+
+def csv_rows(text: str, path: Path) -> Iterator[Row]:
+    """Read with the delimiter under which the header names most columns."""
+
+    def header_width(delimiter: str) -> int:
+        lines = list(
+            enumerate(line.replace('"', "").split(delimiter) for line in text.split("\n")[:_TITLE_ROWS])
+        )
+        header = find_header(lines)
+        return 0 if header is None else len(lines[header][1])
+
+    delimiter = max(_DELIMITERS, key=header_width)
+    lines: list[Line] = []
+    try:
+        for cells in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True):
+            lines.append((len(lines) + 1, [_unguarded(cell) for cell in cells]))
+    except csv.Error as error:
+        raise OutriderError(
+            f"{path}, row {len(lines) + 1}: not CSV ({error}): check its double quotes"
+        ) from None
+    if (header := find_header(lines)) is None:
+        raise OutriderError(f"{path} has no column headed 'question': add a header row")
+    for source, row in table_rows(lines, header, str(path)):
+        answer, kind = (str(row.get(column) or "").strip() for column in ("answer", "kind"))
+        # Excel writes semicolons where the comma is the decimal mark.
+        if delimiter == ";" and kind.lower() in ("", "number") and _LOCAL_NUMBER.fullmatch(answer):
+            raise OutriderError(
+                f"{source}: with semicolons between cells, the number {answer!r} is ambiguous: write it with "
+                "no thousands mark, like 1234 or 1.2340, or save the file as .xlsx"
+            )
+        yield source, row
+
+
+def table_of(rows: Sequence[dict[str, Any]]) -> list[list[str]]:
+    """Lay rows out under a header, such that they read back the same."""
+    names = list(
+        dict.fromkeys([*(c for c in COLUMNS if any(c in row for row in rows)), *(k for r in rows for k in r)])
+    )
+    return [names, *([_cell(row.get(name, "")) for name in names] for row in rows)]
+
+
+def csv_bytes(table: Iterable[Iterable[str]], delimiter: str) -> bytes:
+    """An apostrophe keeps text from becoming a formula, and the byte-order mark tells Excel the encoding."""
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(
+        [f"'{cell}" if _FORMULA.match(cell) else cell for cell in row] for row in table
+    )
+    return text.getvalue().encode("utf-8-sig")
+
+
+def _refuse_serial_date(row: dict[str, Any], source: str) -> None:
+    """A date that loses its format shows as Excel's count of days since 1900."""
+    answer = str(row.get("answer")).strip()
+    asks_date = re.search(
+        r"(?i)^\W*when\b|\b(?:what|which) (?:is the |was the )?(?:\w+ )?date\b", str(row["question"])
+    )
+    if asks_date and not row.get("kind") and re.fullmatch(r"[2-6]\d{4}(?:\.0)?", answer):
+        raise OutriderError(
+            f"{source}: the answer {answer} may be a date that has lost its format: "
+            "format the cell as a date, or set 'kind' to number"
+        )
+
+
+def _unguarded(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def _listed(cell: object, column: str) -> object:
+    """A cell may hold a JSON list. Documents may also have a line each, but a quote's lines are one quote."""
+    if type(cell) is not str:
+        return cell
+    with suppress(ValueError, RecursionError):
+        items = json.loads(cell, strict=False)
+        if isinstance(items, list) and all(isinstance(item, str) for item in items):
+            return items
+    return cell.split("\n") if column == "document" else cell
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, list):
+        is_plain = len(value) == 1 and not value[0].startswith("[")
+        return str(value[0]) if is_plain else json.dumps(value, ensure_ascii=False)
+    return "yes" if value is True else str(value)

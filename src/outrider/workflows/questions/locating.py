@@ -1,0 +1,93 @@
+"""Propose the evidence for rows that have only a question and an answer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from outrider.core.errors import OutriderError
+from outrider.core.progress import Progress, no_progress
+from outrider.corpus import Document, Index
+from outrider.corpus.evidence import EvidenceLocator
+from outrider.corpus.questions import SUFFIXES, Question, read_questions, write_rows
+from outrider.envs.search.grading import copy_answer
+from outrider.envs.search.results import document_of
+from outrider.envs.search.wording import naming_query, sought_words, without_names
+from outrider.workflows.questions.checks import label_of
+from outrider.workflows.questions.reading import excerpt, sentences_of
+
+_DOCUMENTS = 3
+_PASSAGES = 30
+_PROSE_SHARE = 0.5
+"""A passage supports a prose answer if it has this share of the answer's words."""
+
+
+class LocateReport(BaseModel):
+    out: Path
+    proposed: int
+    unchanged: int
+    """Rows that had evidence, or that have no answer to look for."""
+    not_found: list[str]
+    """The file and row of each question whose answer was not found."""
+
+
+def locate_evidence(
+    index: Path, questions: Path, out: Path, *, progress: Progress = no_progress
+) -> LocateReport:
+    """Copy a question file to `out`, a new file or a folder, with a `proposed` mark on each row filled in."""
+    asked = read_questions(questions)
+    out = out if out.suffix.lower() in SUFFIXES else out / questions.name
+    if out.exists():
+        raise OutriderError(f"{out} exists, and may hold your corrections: choose a new --out")
+    rows, not_found = [], []
+    with Index(index) as corpus:
+        locator = EvidenceLocator(corpus)
+        locator.check(asked)
+        for done, question in enumerate(asked, start=1):
+            needs_evidence = question.answer and not question.evidence and question.kind != "absent"
+            found = propose_evidence(corpus, locator, question) if needs_evidence else None
+            rows.append({**found.row(), "proposed": True} if found else question.row())
+            not_found += [question.source] if needs_evidence and not found else []
+            progress("Locating evidence", done, len(asked))
+    write_rows(out, rows)
+    proposed = sum("proposed" in row for row in rows)
+    return LocateReport(
+        out=out, proposed=proposed, unchanged=len(rows) - proposed - len(not_found), not_found=not_found
+    )
+
+
+def propose_evidence(index: Index, locator: EvidenceLocator, question: Question) -> Question | None:
+    """Quote the best passage that states the answer. No passage can be seen to state a yes or a no."""
+    if question.kind in ("yesno", "passage"):
+        return None
+    for document in [found.document for found in locator.locate(question)] or _likely(index, question):
+        if (quote := _quote(index, question, document)) and (label := label_of(index, document)):
+            return replace(question, documents=question.documents or (label,), evidence=(quote,))
+    return None
+
+
+def _likely(index: Index, question: Question) -> Sequence[Document]:
+    """If the question names a document, the same answer in another one is no evidence."""
+    if len(without_names(question.question)) > 1:
+        hits = index.keyword_search(naming_query(question.question), k=1)
+    else:
+        hits = index.keyword_search(f"{question.question} {question.answer}", k=_DOCUMENTS)
+    ids = [document_of(hit.id) for hit in hits]
+    return sorted((d for d in index.documents() if d.id in ids), key=lambda d: ids.index(d.id))
+
+
+def _quote(index: Index, question: Question, document: Document) -> str:
+    query = " ".join([*sought_words(question.question), question.answer])
+    texts = {passage.id: passage.text for passage in index.passages(document.id)}
+    ranked = [hit.id for hit in index.keyword_search(query, within=document.id, k=_PASSAGES)]
+    wanted = set(index.terms(question.answer))
+    # The document may spell the value otherwise, so that no search finds it.
+    for text in map(texts.__getitem__, dict.fromkeys([*ranked, *texts])):
+        if question.kind == "judged":
+            if wanted and len(wanted & set(index.terms(text))) >= _PROSE_SHARE * len(wanted):
+                return max(sentences_of(text), key=lambda sentence: len(wanted & set(index.terms(sentence))))
+        elif spelling := copy_answer(question, text):
+            start = text.index(spelling)
+            return excerpt(text, start, start + len(spelling))
+    return ""
