@@ -153,3 +153,19 @@ def test_keyword_work_loads_no_torch(docs, out):
         "Index(sys.argv[2]).keyword_search('rent'); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, docs, out], check=True)
+
+
+def test_adding_keeps_documents_whose_files_are_gone_and_replaces_only_what_it_can_read(docs, out):
+    before = update(docs, out)
+    changed, emptied, untouched = sorted(before)
+    shutil.rmtree(docs)
+    docs.mkdir()
+    (docs / changed).write_text(lease("Wren Maps", "Peru"))
+    (docs / emptied).write_text("")
+    (docs / "new.txt").write_text(lease("Owl Clocks", "Chile"))
+    for _ in range(2):
+        assert build_index([docs], out, semantic=False, add=True).documents == 4
+        with Index(out) as index:
+            after = {document.path: document.id for document in index.documents()}
+        assert [after[name] for name in (emptied, untouched)] == [before[emptied], before[untouched]]
+        assert {after[changed], after["new.txt"]} == {"d4", "d5"}

@@ -68,8 +68,8 @@ def test_a_copied_run_answers_without_its_documents_and_again_after_more_are_add
         before = scripted(agent, searcher).ask("Norway")
     [citation] = before.citations
     assert (citation.document, "laws of Norway" in citation.quote) == ("harbour.txt", True)
-    (write_leases(tmp_path / "leases") / "attic.txt").write_text(lease("Wren Maps", "Peru"))
-    build_index([tmp_path / "leases"], run / "index", semantic=False)
+    (tmp_path / "attic.txt").write_text(lease("Wren Maps", "Peru"))
+    build_index([tmp_path / "attic.txt"], run / "index", semantic=False, add=True)
     with Agent(run) as agent:
         assert agent.ask("Who pays?").question == "Who pays?"
         old, new = scripted(agent, searcher).ask_all(["Norway", "Peru"])

@@ -41,9 +41,13 @@ def build_index(
     *,
     semantic: bool = True,
     ocr: bool = False,
+    add: bool = False,
     progress: Progress = no_progress,
 ) -> IndexReport:
-    """Make `out` the index of exactly these paths. Keyword search works before embedding starts."""
+    """Make `out` the index of exactly these paths. Keyword search works before embedding starts.
+
+    With `add`, its other documents stay, and one is replaced only by a file with the same relative path.
+    """
     out = Path(out)
     if ocr:
         check_tesseract()
@@ -54,7 +58,7 @@ def build_index(
         skipped: list[Skipped] = []
         _remove_other_editions(out)
         try:
-            manifest = _update(out, list_files(paths), ocr, skipped, progress)
+            manifest = _update(out, list_files(paths), ocr, add, skipped, progress)
         finally:
             _remove_other_editions(out)
         edition = Edition(out, manifest.edition)
@@ -68,7 +72,7 @@ def build_index(
 
 
 def _update(
-    out: Path, files: list[SourceFile], ocr: bool, skipped: list[Skipped], progress: Progress
+    out: Path, files: list[SourceFile], ocr: bool, add: bool, skipped: list[Skipped], progress: Progress
 ) -> Manifest:
     manifest = Manifest.read(out)
     old, new = Edition(out, manifest.edition), Edition(out, manifest.edition + 1)
@@ -82,10 +86,15 @@ def _update(
         writer = stack.enter_context(closing(StoreWriter(new.store)))
         reader = stack.enter_context(closing(IsolatedReader(ocr)))
         reusable = [record for record in known if not (ocr and record.needs_ocr)]
-        kept, last_number = _read_changes(
-            files, reusable, manifest.last_number, reader, writer, skipped, progress
+        present = {file.path for file in files} | {record.path for record in known if add}
+        kept, written = _read_changes(
+            files, reusable, present, manifest.last_number, reader, writer, skipped, progress
         )
-        if last_number == manifest.last_number:
+        if add:
+            replaced = {(record.path, record.name) for record in written}
+            kept = [record for record in known if (record.path, record.name) not in replaced]
+        last_number = manifest.last_number + len(written)
+        if not written:
             if not kept:
                 raise nothing_readable(files[0].location if files else out, skipped)
             if kept == known:
@@ -112,18 +121,18 @@ def _update(
 def _read_changes(
     files: list[SourceFile],
     known: list[Record],
+    present: set[str],
     last_number: int,
     reader: IsolatedReader,
     writer: StoreWriter,
     skipped: list[Skipped],
     progress: Progress,
-) -> tuple[list[Record], int]:
-    """Write the new and changed documents. Return the unchanged ones in order, and the last number given."""
+) -> tuple[list[Record], list[Record]]:
+    """Write the new and changed documents. Return the unchanged ones in order, and the written ones."""
     unclaimed = defaultdict(list)
     for record in known:
         unclaimed[record.digest].append(record)
-    present = {file.path for file in files}
-    kept = []
+    kept, written = [], []
     for done, file in enumerate(files):
         progress("Reading files", done, len(files))
         for source in read_sources(file, reader, skipped):
@@ -135,8 +144,9 @@ def _read_changes(
                 record = Record(last_number, source.name, source.path, title, source.digest, 0, 0)
                 record = replace(record, warnings="\n".join(content.warnings), needs_ocr=content.needs_ocr)
                 writer.add(record, name_passages(record.id, split(content.blocks)))
+                written.append(record)
     progress("Reading files", len(files), len(files))
-    return sorted(kept, key=lambda record: record.number), last_number
+    return sorted(kept, key=lambda record: record.number), written
 
 
 def _claim(identical: list[Record], source: Source, present: set[str]) -> Record | None:

@@ -59,15 +59,15 @@ class LanguageModel:
         if Path(self.base).exists():
             self.base = str(Path(self.base).resolve())
         disable_progress_bar()
-        self.network: Any
-        self.network, loaded = AutoModelForCausalLM.from_pretrained(
+        result: Any = AutoModelForCausalLM.from_pretrained(
             self.base,
             dtype=self.dtype,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
         )
-        if missing := sorted(loaded["missing_keys"]):
+        self.network: Any = result[0]
+        if missing := sorted(result[1]["missing_keys"]):
             raise OutriderError(f"{self.base} is not a whole causal language model: it lacks {missing[0]}")
         self.network.eval().requires_grad_(False)
         end_ids = self.network.generation_config.eos_token_id or []
@@ -172,7 +172,7 @@ class LanguageModel:
         for module in self.network.modules():
             vars(module).pop("forward", None)
         config.inference_mode = False
-        self._peft = get_peft_model(self.network, config)  # type: ignore[assignment]
+        self._peft = get_peft_model(self.network, config)
         self.network.eval()
         self._linears = merge_linears(self.network) if self.is_fast else []
         self.revision += 1

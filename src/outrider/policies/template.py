@@ -35,7 +35,7 @@ class ChatFormat:
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", end_ids: Iterable[int] = ()) -> None:
         self.tokenizer = tokenizer
-        self._template = None if tokenizer.chat_template else _BASE_MODEL_TEMPLATE
+        self.template = None if tokenizer.chat_template else _BASE_MODEL_TEMPLATE
         controls = {
             token.content: token_id
             for token_id, token in tokenizer.added_tokens_decoder.items()
@@ -116,7 +116,7 @@ class ChatFormat:
             self.tokenizer.apply_chat_template(
                 turns,
                 tools=schemas,
-                chat_template=self._template,
+                chat_template=self.template,
                 add_generation_prompt=prompt,
                 tokenize=False,
             )

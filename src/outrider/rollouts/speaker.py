@@ -34,7 +34,9 @@ class Speaker:
         self._window = min(limits.max_context_tokens, policy.window or limits.max_context_tokens)
         self._sampling = Sampling(temperature, limits.max_reply_tokens, limits.stop)
         self._script: Script | None = None
-        self._recorder = policy.format and Recorder(policy.format, tools, self._window, episode.spans)
+        self._recorder = (
+            Recorder(policy.format, tools, self._window, episode.spans) if policy.format else None
+        )
 
     async def speak(self, view: Sequence[Message], forced_start: str | None) -> tuple[Message, Stop | None]:
         """Return the next message, and the limit that cut it off, if one did."""
@@ -42,6 +44,7 @@ class Speaker:
         seed = derive_seed(self._environment.rollout.seed, episode.sample, episode.turns)
         sampling = replace(self._sampling, seed=seed)
         prompt = self._recorder.prompt(view, forced_start or "") if self._recorder else []
+        completion: Completion | None
         if isinstance(self._policy, TokenPolicy):
             reply, completion = await self._generate(self._policy, prompt, sampling)
         else:

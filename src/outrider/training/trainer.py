@@ -128,13 +128,13 @@ class Trainer:
         if state.trained_tokens + batch.tokens > (config.budget.tokens or math.inf):
             state.next_step_tokens = batch.tokens
             return
-        metrics = grpo.describe_episodes(episodes) | {"signal": batch.signal}
+        metrics: dict[str, Any] = grpo.describe_episodes(episodes) | {"signal": batch.signal}
         if batch.packs:
             metrics |= grpo.update(self._model, self._optimizer, batch, config, self._reference)
         else:
             metrics |= {"gap": grpo.probe_gap(self._model, episodes, config), "updated": False}
         state.steps, state.next_step_tokens = step, 0
-        state.updates += metrics["updated"]
+        state.updates += bool(metrics["updated"])
         state.steps_without_update = (
             0 if metrics["updated"] and batch.signal else state.steps_without_update + 1
         )

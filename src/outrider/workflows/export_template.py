@@ -90,7 +90,7 @@ def export_template(format: ChatFormat) -> str:
     function = {"name": call.name, "arguments": call.arguments}
     turns[2] |= {"content": "", "tool_calls": [{"id": call.id, "type": "function", "function": function}]}
     tokenizer, schemas, trained = format.tokenizer, [tool.schema()], format.render(messages, [tool])
-    owns = [tokenizer.get_chat_template(format._template, tools) for tools in (schemas, None)]
+    owns = [tokenizer.get_chat_template(format.template, tools) for tools in (schemas, None)]
     preludes = "", _NO_SYSTEM_ROLE, _COMPACT_TOOLS, _COMPACT_TOOLS + _NO_SYSTEM_ROLE
     for template in (prelude + own for prelude in preludes for own in owns):
         with suppress(TemplateError, TypeError):

@@ -48,8 +48,9 @@ def reward_for(
     needed = () if question.kind == "absent" else evidence
     # Later citations never count, so citing everything buys nothing.
     counted = answer.citations[: len(needed)]
+    seen = set(map(document_of, trail.shown))
     progress = {
-        "found_document": all(e.document.id in map(document_of, trail.shown) for e in needed),
+        "found_document": all(seen.intersection(map(document_of, e.passages)) for e in needed),
         "evidence_shown": all(e.passages & trail.shown for e in needed),
         "evidence_cited": attempted and all(e.passages.intersection(counted) for e in needed),
     }
