@@ -17,8 +17,8 @@ from outrider.corpus.questions import (
     split_by_document,
     write_splits,
 )
-from outrider.corpus.questions_rows import parse_row
-from outrider.corpus.questions_values import FINDERS, find_amounts, find_dates, find_durations
+from outrider.corpus.questions.rows import parse_row
+from outrider.corpus.questions.values import FINDERS, find_amounts, find_dates, find_durations
 
 
 def save(path, *rows):

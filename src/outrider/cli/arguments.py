@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from outrider.policies.endpoint import Endpoint
     from outrider.training.config import TrainConfig
 
+KEY_VARIABLE = "OUTRIDER_API_KEY"
+
 EnvironmentName = Annotated[str, typer.Argument(metavar="ENV", help="An installed name, or file.py:Class.")]
 Model = Annotated[str, typer.Option("--model", help="A hub name, a model folder or a trained run.")]
 Out = Annotated[Path, typer.Option("--out", help="The run's folder. The same command again resumes it.")]
@@ -56,6 +58,17 @@ def endpoint(
     from outrider.policies.endpoint import Endpoint
 
     key = None if key_variable is None else named_key(key_variable, f"--{role}-key-env")
+    return Endpoint(model, url, api_key=key, **without_unset(token_budget=token_budget))
+
+
+def model_endpoint(model: str | None, url: str, key_variable: str, token_budget: int | None) -> "Endpoint":
+    """Read `--model`, `--base-url` and `--api-key-env`, whose default variable may be unset."""
+    if model is None:
+        raise OutriderError("--base-url needs --model, with the name that the endpoint knows")
+    from outrider.policies.endpoint import Endpoint
+
+    is_default = key_variable == KEY_VARIABLE
+    key = os.environ.get(key_variable, "").strip() if is_default else named_key(key_variable, "--api-key-env")
     return Endpoint(model, url, api_key=key, **without_unset(token_budget=token_budget))
 
 

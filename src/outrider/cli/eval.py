@@ -1,6 +1,5 @@
 """`outrider eval`."""
 
-import os
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -16,8 +15,6 @@ from outrider.workflows import DEFAULT_MODEL
 if TYPE_CHECKING:
     from outrider.evaluation.summary import Summary
     from outrider.policies.endpoint import Endpoint
-
-KEY_VARIABLE = "OUTRIDER_API_KEY"
 
 
 def command(
@@ -42,7 +39,7 @@ def command(
     base_url: Annotated[str | None, typer.Option(help="An OpenAI-compatible endpoint, up to /v1.")] = None,
     api_key_env: Annotated[
         str, typer.Option(help="The variable that holds the endpoint's key.")
-    ] = KEY_VARIABLE,
+    ] = arguments.KEY_VARIABLE,
     judge: arguments.Judge = None,
     judge_url: arguments.JudgeUrl = None,
     judge_key_env: arguments.JudgeKeyEnv = None,
@@ -77,7 +74,7 @@ def command(
     policy = (
         (model or DEFAULT_MODEL)
         if base_url is None
-        else _endpoint(model, base_url, api_key_env, token_budget)
+        else arguments.model_endpoint(model, base_url, api_key_env, token_budget)
     )
     with working() as progress:
         summary = _evaluator(environment, policy, baseline, answers)(
@@ -114,20 +111,6 @@ def _evaluator(
 
         return partial(evaluate, BASELINES[baseline][1], policy)
     return partial(evaluate, environment, policy)
-
-
-def _endpoint(model: str | None, base_url: str, key_variable: str, token_budget: int | None) -> "Endpoint":
-    from outrider.policies.endpoint import Endpoint
-
-    if model is None:
-        raise OutriderError("--base-url needs --model, with the name that the endpoint knows")
-    is_default = key_variable == KEY_VARIABLE
-    key = (
-        os.environ.get(key_variable, "").strip()
-        if is_default
-        else arguments.named_key(key_variable, "--api-key-env")
-    )
-    return Endpoint(model, base_url, api_key=key, **arguments.without_unset(token_budget=token_budget))
 
 
 def _print_summary(summary: "Summary") -> None:

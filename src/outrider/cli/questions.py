@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from outrider.cli import arguments
+from outrider.cli.arguments import KEY_VARIABLE, model_endpoint
 from outrider.cli.console import JsonFlag, print_json, say, working
-from outrider.cli.eval import KEY_VARIABLE, _endpoint
 from outrider.core.errors import OutriderError
 
 if TYPE_CHECKING:
@@ -58,7 +58,9 @@ def command(
                 index,
                 out,
                 exclude={name for path in exclude or () for name in _documents_of(path)},
-                writer=None if base_url is None else _endpoint(model, base_url, api_key_env, token_budget),
+                writer=None
+                if base_url is None
+                else model_endpoint(model, base_url, api_key_env, token_budget),
                 examples=_read(examples) if examples else (),
                 progress=progress,
                 **arguments.without_unset(count=count, seed=seed),

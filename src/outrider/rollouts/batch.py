@@ -47,7 +47,7 @@ class Player:
 
     def stream(self, jobs: Sequence[Job], on_episode: Callable[[Episode], object]) -> None:
         """Hand over each episode as it ends. If `on_episode` raises, the others are cancelled."""
-        _run_to_end(self._stream(jobs, on_episode))
+        run_to_end(self._stream(jobs, on_episode))
 
     async def _stream(self, jobs: Sequence[Job], on_episode: Callable[[Episode], object]) -> None:
         remaining, judge = iter(jobs), self.environment.judge
@@ -77,7 +77,7 @@ class Player:
                 await judge.disconnect()
 
 
-def _run_to_end(coroutine: Coroutine[Any, Any, None]) -> None:
+def run_to_end(coroutine: Coroutine[Any, Any, None]) -> None:
     try:
         asyncio.get_running_loop()
     except RuntimeError:

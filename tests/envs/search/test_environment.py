@@ -251,5 +251,10 @@ def test_a_folder_warns_of_a_shared_document_and_names_a_missing_split(options, 
         (tmp_path / f"{split}.jsonl").write_text(json.dumps({"question": split, "document": "alder.md"}))
     with OpenEnvironment("search", options | {"questions": tmp_path}) as environment:
         assert "both ask about alder.md" in caplog.text
-        with pytest.raises(OutriderError, match=r"no dev\.jsonl"):
-            environment.tasks("dev")
+        assert environment.tasks("dev") == []
+    (tmp_path / "test.jsonl").unlink()
+    with (
+        OpenEnvironment("search", options | {"questions": tmp_path}) as environment,
+        pytest.raises(OutriderError, match=r"no test\.jsonl"),
+    ):
+        environment.tasks("test")

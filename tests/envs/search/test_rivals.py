@@ -29,7 +29,7 @@ def reader(body):
 
 
 def test_the_baselines_are_paired_runs_on_the_outer_runs_budget(options, tmp_path):
-    with chat_server(reader) as server, Run.writing(tmp_path, "learn", {}, {}) as run:
+    with chat_server(reader) as server, Run.writing(tmp_path, "learn", {"seed": 0}, {}) as run:
         endpoint = Endpoint("maker/big", server.url)
         with charging(run, None, endpoint):
             rag, agent = evaluate_baselines(

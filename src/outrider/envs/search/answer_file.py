@@ -8,8 +8,8 @@ from typing import Any
 
 from outrider import OutriderError
 from outrider.corpus.evidence import fold
-from outrider.corpus.questions import Question, _rows
-from outrider.corpus.questions_rows import _text, _texts
+from outrider.corpus.questions import Question, read_rows
+from outrider.corpus.questions.rows import cell_text, cell_texts
 
 _ALIASES = {"quotes": "quote", "evidence": "quote", "documents": "document"}
 
@@ -25,7 +25,7 @@ class GivenAnswer:
 
 
 def read_answers(path: Path) -> list[GivenAnswer]:
-    return [_parse(row, source) for source, row in _rows(path)]
+    return [_parse(row, source) for source, row in read_rows(path)]
 
 
 def match_answers(rows: Sequence[GivenAnswer], questions: Sequence[Question]) -> dict[str, GivenAnswer]:
@@ -55,11 +55,13 @@ def _parse(row: Mapping[str, Any], source: str) -> GivenAnswer:
         _ALIASES.get(name := key.strip().lower(), name): cell for key, cell in row.items() if cell is not None
     }
     try:
-        id, question, answer = (_text(cells.get(column), column) for column in ("id", "question", "answer"))
-        documents = _texts(cells.get("document"), "document")
+        id, question, answer = (
+            cell_text(cells.get(column), column) for column in ("id", "question", "answer")
+        )
+        documents = cell_texts(cells.get("document"), "document")
         # The same words may be quoted once for each of two documents, so repeats are kept.
         listed = cells["quote"] if isinstance(cells.get("quote"), list) else [cells.get("quote")]
-        quotes = tuple(quote for cell in listed if (quote := _text(cell, "quote")))
+        quotes = tuple(quote for cell in listed if (quote := cell_text(cell, "quote")))
     except ValueError as error:
         raise OutriderError(f"{source}: {error}") from None
     if not id and not question:

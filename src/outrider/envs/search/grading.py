@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from outrider.corpus.evidence import fold
 from outrider.corpus.questions import Question
-from outrider.corpus.questions_values import (
+from outrider.corpus.questions.values import (
     FINDERS,
     Amount,
     Mention,

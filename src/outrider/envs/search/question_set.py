@@ -21,16 +21,16 @@ logger = logging.getLogger(__name__)
 class QuestionSet:
     """A folder of splits, or one file, which serves whole for any split."""
 
-    def __init__(self, path: Path, locator: EvidenceLocator) -> None:
+    def __init__(self, path: Path, locator: EvidenceLocator, has_judge: bool = False) -> None:
         self._path = path
         self._locator = locator
         self._splits = read_splits(path) if path.is_dir() else {}
         self._all = [q for split in self._splits.values() for q in split] or read_questions(path)
         for question in self._all:
-            if question.kind == "judged" and not question.documents:
+            if question.kind == "judged" and not question.documents and not has_judge:
                 raise OutriderError(
                     f"{question.source}: a prose answer is graded by its citation: name its 'document', "
-                    "or set 'kind' to text"
+                    "set 'kind' to text, or give a --judge"
                 )
         locator.check(self._all)
         self._warn_of_shared_documents()
@@ -38,6 +38,8 @@ class QuestionSet:
     def of_split(self, split: str) -> list[Question]:
         if not self._splits:
             return self._all
+        if split == "dev":
+            return self._splits.get(split, [])
         if split not in self._splits:
             raise OutriderError(f"{self._path} has no {split}.jsonl: it has {', '.join(self._splits)}")
         return self._splits[split]

@@ -12,12 +12,13 @@ FUNCTION_WORDS = frozenset(
     """.split()  # noqa: SIM905
 )
 _ASKING_WORDS = frozenset(
-    """address addresses anyone anything appears bear carry check choose cite clause compare concerns cover
-    covering covers deal dealing deals describes differ discuss discusses documents either first fix gets
-    going handle handles know language learn length lets locate long look looking makes mean mention need one
-    out paragraph part passage pick point possible provision pull question quote read reading regarding
-    reviewing said say says second section see set sets side someone something specify state supposed text
-    top touch treat two up wording
+    """address addresses anyone anything apparently appears asking bear bit carry check cite cites clause
+    comes compare concerning concerns contrast cover covering covers deal dealing deals describe describes
+    differ discuss discusses documents get go going handle handles identify itself know language length lets
+    letting like lines locate long look looking mean mention mentions names need needs okay one out paragraph
+    part passage please point possible provision pull question quote read reading refer refers regarding
+    remind reviewing said say saying says search section see set sets somebody someone something specify
+    state suppose supposed talk text think through told treat up want wants whereabouts wording written
     """.split()  # noqa: SIM905
 )
 """Words that frame a request, and say nothing of what is sought."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from outrider.core.digest import digest
 from outrider.corpus import Index
-from outrider.corpus.questions_split import link_groups
+from outrider.corpus.questions.split import link_groups
 
 _RUN = 5
 _KEEP_ONE_IN = 4

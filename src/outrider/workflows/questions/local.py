@@ -10,7 +10,7 @@ from outrider.core.errors import OutriderError
 from outrider.core.progress import Progress
 from outrider.corpus import Document, Index
 from outrider.corpus.questions import Question
-from outrider.corpus.questions_rows import parse_row
+from outrider.corpus.questions.rows import parse_row
 from outrider.envs.search.wording import naming_query
 from outrider.workflows.questions.checks import finds_document, gives_itself_away, label_of
 from outrider.workflows.questions.facts import fact_points, own_date, with_varied_answers

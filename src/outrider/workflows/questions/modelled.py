@@ -11,7 +11,7 @@ from outrider.core.progress import Progress
 from outrider.corpus import Document, Index
 from outrider.corpus.evidence import EvidenceLocator, fold
 from outrider.corpus.questions import Question
-from outrider.corpus.questions_rows import parse_row
+from outrider.corpus.questions.rows import parse_row
 from outrider.envs.search.grading import copy_answer
 from outrider.envs.search.results import document_of
 from outrider.envs.search.wording import naming_query, sought_words

@@ -11,7 +11,7 @@ from outrider.core.messages import Message
 from outrider.policies.budget import TokenBudget
 from outrider.policies.endpoint import Endpoint
 from outrider.policies.policy import Sampling
-from outrider.rollouts.batch import _run_to_end
+from outrider.rollouts.batch import run_to_end
 from outrider.storage import write_atomically
 
 
@@ -27,7 +27,7 @@ class Replies:
             self._folder / f"{digest(self._endpoint.model, [m.content for m in r])}.json" for r in requests
         ]
         if missing := {path: asked for path, asked in zip(paths, requests, strict=True) if not path.exists()}:
-            _run_to_end(self._fetch(missing))
+            run_to_end(self._fetch(missing))
         return [json.loads(path.read_bytes()) for path in paths]
 
     async def _fetch(self, requests: dict[Path, Sequence[Message]]) -> None:

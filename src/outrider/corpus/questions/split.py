@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
-from outrider.corpus.questions_rows import Question
+from outrider.corpus.questions.rows import Question
 
 SPLITS = ("train", "dev", "test")
 _HELD_OUT = {"test": 0.2, "dev": 0.1}

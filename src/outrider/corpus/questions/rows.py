@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from outrider.core.errors import OutriderError, suggest
-from outrider.corpus.questions_values import FINDERS, find_amounts, find_dates, parse_yes_no, without
+from outrider.corpus.questions.values import FINDERS, find_amounts, find_dates, parse_yes_no, without
 
 KINDS = ("text", "date", "duration", "number", "yesno", "passage", "absent", "judged")
 COLUMNS = ("id", "question", "kind", "answer", "document", "evidence", "topic", "generated")
@@ -77,8 +77,10 @@ def _parse(row: Mapping[str, Any], source: str) -> Question:
         if column in cells and column in COLUMNS:
             raise ValueError(f"{column!r} is given twice: keep one")
         cells[column] = cell
-    question, answer, kind = (_text(cells.get(column), column) for column in ("question", "answer", "kind"))
-    documents, evidence = (_texts(cells.get(column), column) for column in ("document", "evidence"))
+    question, answer, kind = (
+        cell_text(cells.get(column), column) for column in ("question", "answer", "kind")
+    )
+    documents, evidence = (cell_texts(cells.get(column), column) for column in ("document", "evidence"))
     answer = " ".join(answer.split())
     if not question:
         raise ValueError("it has no 'question'")
@@ -94,8 +96,8 @@ def _parse(row: Mapping[str, Any], source: str) -> Question:
     if kind == "passage" and not documents:
         raise ValueError("kind 'passage' needs a 'document'")
     _check_answer(answer, kind)
-    id, topic = (_text(cells.get(column), column) for column in ("id", "topic"))
-    generated = parse_yes_no(_text(cells.get("generated"), "generated") or "no")
+    id, topic = (cell_text(cells.get(column), column) for column in ("id", "topic"))
+    generated = parse_yes_no(cell_text(cells.get("generated"), "generated") or "no")
     if generated is None:
         raise ValueError("'generated' must be true or false")
     return Question(id, question, kind, answer, documents, evidence, topic or None, source, generated)
@@ -119,7 +121,7 @@ def _check_answer(answer: str, kind: str) -> None:
         raise ValueError(f"the date {answer!r} is ambiguous: write {' or '.join(map(str, sorted(readings)))}")
 
 
-def _text(cell: object, column: str) -> str:
+def cell_text(cell: object, column: str) -> str:
     match cell:
         case None:
             return ""
@@ -135,6 +137,6 @@ def _text(cell: object, column: str) -> str:
     raise ValueError(f"{column!r} must be text, not a {type(cell).__name__}")
 
 
-def _texts(cell: object, column: str) -> tuple[str, ...]:
-    texts = (_text(item, column) for item in (cell if isinstance(cell, list) else [cell]))
+def cell_texts(cell: object, column: str) -> tuple[str, ...]:
+    texts = (cell_text(item, column) for item in (cell if isinstance(cell, list) else [cell]))
     return tuple(dict.fromkeys(filter(None, texts)))

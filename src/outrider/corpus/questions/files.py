@@ -9,22 +9,10 @@ from typing import Any
 
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
-from outrider.corpus.questions_rows import Question, parse_row
-from outrider.corpus.questions_split import SPLITS, split_by_document
-from outrider.corpus.questions_tables import Row, csv_bytes, csv_rows, table_of
+from outrider.corpus.questions.rows import Question, parse_row
+from outrider.corpus.questions.split import SPLITS
+from outrider.corpus.questions.tables import Row, csv_bytes, csv_rows, table_of
 from outrider.storage import write_atomically
-
-__all__ = [
-    "SPLITS",
-    "SUFFIXES",
-    "Question",
-    "fingerprint_questions",
-    "read_questions",
-    "read_splits",
-    "split_by_document",
-    "write_rows",
-    "write_splits",
-]
 
 Splits = Mapping[str, Sequence[Question]]
 _CSV, _EXCEL = (".csv", ".tsv"), (".xlsx",)
@@ -74,7 +62,7 @@ def fingerprint_questions(splits: Splits) -> str:
 def write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:
     """Save rows in the format that the file's name asks for."""
     if path.suffix.lower() in _EXCEL:
-        from outrider.corpus.questions_excel import excel_bytes
+        from outrider.corpus.questions.excel import excel_bytes
 
         write_atomically(path, excel_bytes(table_of(rows)))
     elif path.suffix.lower() in _CSV:
@@ -84,20 +72,20 @@ def write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:
 
 
 def _parse_file(path: Path) -> list[Question]:
-    questions = [parse_row(row, source) for source, row in _rows(path)]
+    questions = [parse_row(row, source) for source, row in read_rows(path)]
     if not questions:
         raise OutriderError(f"{path} has no questions")
     return questions
 
 
-def _rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path) -> Iterator[Row]:
     suffix = path.suffix.lower()
     if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
         raise OutriderError(f"{path} is in a format that outrider does not read: save it as .xlsx or CSV")
     try:
         if suffix in _EXCEL:
             # openpyxl is slow to import, and most runs have no workbook.
-            from outrider.corpus.questions_excel import excel_rows
+            from outrider.corpus.questions.excel import excel_rows
 
             return excel_rows(path.read_bytes(), path)
         text = path.read_text(encoding="utf-8-sig")

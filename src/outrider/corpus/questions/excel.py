@@ -15,8 +15,8 @@ from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 from openpyxl.utils.escape import unescape
 
 from outrider.core.errors import OutriderError, explain
-from outrider.corpus.questions_rows import COLUMNS
-from outrider.corpus.questions_tables import Line, Row, find_header, table_rows
+from outrider.corpus.questions.rows import COLUMNS
+from outrider.corpus.questions.tables import Line, Row, find_header, table_rows
 
 _MOST_BYTES = 100_000_000
 _MOST_CELLS = 2_000_000

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider.core.errors import OutriderError
-from outrider.corpus.questions_rows import COLUMNS, column_of
+from outrider.corpus.questions.rows import COLUMNS, column_of
 
 Row = tuple[str, dict[str, Any]]
 """Where a row is, for messages, and its cells by column."""

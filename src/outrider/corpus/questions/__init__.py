@@ -1,0 +1,26 @@
+"""Question files: reading, checking, splitting and saving them."""
+
+from outrider.corpus.questions.files import (
+    SUFFIXES,
+    fingerprint_questions,
+    read_questions,
+    read_rows,
+    read_splits,
+    write_rows,
+    write_splits,
+)
+from outrider.corpus.questions.rows import Question
+from outrider.corpus.questions.split import SPLITS, split_by_document
+
+__all__ = [
+    "SPLITS",
+    "SUFFIXES",
+    "Question",
+    "fingerprint_questions",
+    "read_questions",
+    "read_rows",
+    "read_splits",
+    "split_by_document",
+    "write_rows",
+    "write_splits",
+]
