@@ -72,7 +72,8 @@ def test_guess_trains_and_the_run_is_a_model(guess, tiny, tmp_path):
 
 
 def test_fault_17_the_process_exits_past_a_hung_tool_and_its_prints_stay_out_of_json(guess, tmp_path):
-    hang = 'print("noise"); number == 3 and __import__("time").sleep(3600)\n        return "higher"'
+    noise = 'import os, time; print("noise"); os.system("echo noise")'
+    hang = f'{noise}; number == 3 and time.sleep(3600)\n        return "higher"'
     file = tmp_path / "guess.py"
     file.write_text(file.read_text().replace('return "higher"', hang))
     with chat_server(bisect) as server:

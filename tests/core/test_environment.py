@@ -1,3 +1,4 @@
+from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -42,6 +43,14 @@ def test_options_are_read_from_text_before_init_runs():
         [1, 2],
         "12",
     )
+
+
+def test_an_init_that_names_an_option_is_given_it():
+    @dataclass
+    class Declared(Environment):
+        word: str = "no"
+
+    assert Declared(word="yes").word == "yes"
 
 
 def test_a_mutable_default_belongs_to_one_instance():

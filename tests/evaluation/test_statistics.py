@@ -73,5 +73,7 @@ def test_pairing_sees_a_small_gain_and_skips_errors():
     assert 0 < result.interval[0] < 0.08 < result.interval[1] < 0.16
 
 
-def test_two_wins_of_two_prove_nothing():
-    assert difference_interval([1.0, 1.0], ["a", "b"])[0] < 0
+@pytest.mark.parametrize(("wins", "ties"), [(2, 0), (4, 46), (0, 5)])
+def test_a_few_wins_or_none_prove_nothing(wins, ties):
+    low, high = difference_interval([1.0] * wins + [0.0] * ties, range(wins + ties))
+    assert low < 0 < high

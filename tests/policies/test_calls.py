@@ -1,8 +1,11 @@
+from typing import Literal
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.playing import Echo, call
 
+from outrider import Tool
 from outrider.policies import calls
 
 TOOLS = Echo().list_tools()
@@ -69,6 +72,21 @@ def test_an_answer_that_looks_like_code_is_no_call(text):
 def test_a_compact_call_may_use_json_words_and_either_quote():
     line = """call echo('a = "null"', times=null, loud=true)"""
     assert calls.parse_compact(line, TOOLS)[1] == [call(text='a = "null"', times=None, loud=True)]
+
+
+def test_the_compact_listing_gives_choices_types_and_notes():
+    def move(name: str, way: Literal["N", "S"], steps: int | None = None):
+        """Walk.
+
+        Args:
+            steps: How far.
+        """
+
+    assert calls.describe_compact([Tool.from_function(move)]).splitlines()[1:] == [
+        "call move(name, way, steps=): Walk.",
+        '- way: ["N", "S"]',
+        "- steps: integer How far.",
+    ]
 
 
 def test_function_tags_take_their_types_from_the_schema():

@@ -64,6 +64,7 @@ def test_retry_after_is_honoured_as_seconds_and_as_a_date(pauses):
     ("response", "attempts"),
     [
         ((500, {}, {}), 5),
+        ((524, {}, {}), 5),
         ((429, {"Retry-After": "86400"}, {}), 1),
         ((401, {}, {"error": "bad key sk-secret"}), 1),
         ((307, {"Location": "/elsewhere"}, {}), 1),
@@ -84,6 +85,13 @@ def test_fault_15_an_overflow_at_an_endpoint_is_a_named_stop():
     ) as server:
         [episode] = play(Echo, Endpoint("big", server.url))
     assert (episode.stop, episode.reward.value) == ("context_limit", 0)
+
+
+def test_a_reply_limit_that_the_endpoint_refuses_is_an_error_and_not_a_wrong_answer():
+    refusal = 400, {}, {"error": "'max_tokens' is too large. This model's maximum context length is 4096"}
+    with chat_server(lambda body: refusal) as server:
+        [episode] = play(Echo, Endpoint("big", server.url), max_reply_tokens=8000)
+    assert (episode.stop, "too large" in episode.error) == ("policy_error", True)
 
 
 def test_a_key_in_the_environment_is_not_sent(monkeypatch):

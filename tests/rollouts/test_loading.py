@@ -36,6 +36,7 @@ def test_a_file_may_import_its_neighbours_and_is_known_by_its_code(tmp_path):
 
     original = fingerprint(tmp_path / "a", SOURCE)
     assert fingerprint(tmp_path / "moved", SOURCE) == original
+    assert fingerprint(tmp_path / "helped", SOURCE + "def helper(): pass") != original
     assert fingerprint(tmp_path / "edited", SOURCE.replace("return None", "return 1")) != original
 
 

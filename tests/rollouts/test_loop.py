@@ -9,8 +9,11 @@ import pytest
 from support.models import chat_format, qwen_style, with_random_adapter
 from support.playing import Dictated, Echo, call, play
 
-from outrider import Message, Reward, ScriptedPolicy, Task, Tool, ToolError, tool
+from outrider import Message, OutriderError, Reward, ScriptedPolicy, Task, Tool, ToolError, tool
 from outrider.policies.engine import Engine
+from outrider.rollouts.batch import Player, plan_jobs
+from outrider.rollouts.limits import Limits
+from outrider.rollouts.loading import OpenEnvironment
 
 
 def results(episode):
@@ -153,7 +156,7 @@ def test_fault_16_a_malformed_call_is_explained_counted_and_leaves_the_ids(bad, 
     assert len(list(episode.branches())) == 1
 
 
-@pytest.mark.parametrize("name", ["block", "wait"])
+@pytest.mark.parametrize("name", ["block", "wait", "delegate"])
 def test_fault_17_a_hung_tool_times_out_alone(name):
     release, cleaned = threading.Event(), []
 
@@ -166,6 +169,10 @@ def test_fault_17_a_hung_tool_times_out_alone(name):
         async def wait(self) -> str:
             return await asyncio.sleep(0 if self.rollout.sample else 3600, "done")
 
+        @tool
+        async def delegate(self) -> str:
+            return await asyncio.to_thread(self.block)
+
         def teardown(self):
             cleaned.append(self.rollout.sample)
 
@@ -174,6 +181,41 @@ def test_fault_17_a_hung_tool_times_out_alone(name):
     assert (hung.stop, hung.reward, hung.error) == ("tool_timeout", None, f"{name} did not return within 1 s")
     assert [episode.reward.success for episode in others] == [True] * 7
     assert len(cleaned) == 8
+
+
+def test_fault_17_an_async_tool_that_blocks_the_loop_is_named():
+    release = threading.Event()
+
+    class Blocking(Echo):
+        @tool
+        async def rude(self) -> str:
+            return str(release.wait(3600))
+
+    with pytest.raises(OutriderError, match=r"async rude \(test_loop.py, line \d+\) blocked every episode"):
+        play(Blocking, ScriptedPolicy([call("rude"), "7"]), tool_timeout=0.5)
+    assert play(Echo, ScriptedPolicy(["7"]))[0].reward.success
+    release.set()
+
+
+def test_async_resources_and_those_filled_in_place_serve_every_batch():
+    class Pooled(Echo):
+        def __init__(self):
+            self.table, self.own = {}, []
+
+        async def open_resources(self):
+            self.pool = asyncio.Semaphore(1)
+            self.table["answer"] = "7"
+
+        async def score(self, episode):
+            self.own.append(1)
+            async with self.pool:
+                await asyncio.sleep(0.001)
+            return Reward(value=len(self.own), success=episode.answer == self.table["answer"])
+
+    with OpenEnvironment(Pooled) as opened:
+        player, jobs = Player(opened, ScriptedPolicy(["7"]), Limits()), plan_jobs(opened.tasks("test"), 4, 0)
+        rewards = [episode.reward for _ in range(2) for episode in player.play(jobs)]
+    assert rewards == [Reward(value=1, success=True)] * 8
 
 
 def test_fault_17_the_engine_goes_on_without_an_episode_that_is_stuck(tiny):

@@ -94,7 +94,7 @@ def test_a_forced_prefix_carries_no_loss_and_allows_no_call(opening):
     assert format.decode(policy.prompts[1]).endswith(
         "</think>\n\nAnswer:" if opening else "assistant\nAnswer:"
     )
-    assert (episode.stop, episode.answer, len(episode.calls)) == ("turn_limit", "7", 1)
+    assert (episode.stop, episode.answer, len(episode.calls)) == ("turn_limit", "Answer: 7", 1)
     assert_trained_as_sampled(episode, policy)
 
 

@@ -11,6 +11,11 @@ def test_later_layers_win_and_tables_merge(tmp_path):
     assert (config.seed, config.rl.kl, config.rl.group_size) == (1, 0.25, 4)
 
 
+def test_stop_strings_can_be_set_from_text():
+    assert TrainConfig.load({"limits.stop": '[";", "."]'}).limits.stop == (";", ".")
+    assert TrainConfig.load({"limits.stop": ";"}).limits.stop == (";",)
+
+
 def test_the_default_step_limit_yields_to_any_other_budget():
     assert TrainConfig().budget.step_limit == 30
     assert TrainConfig.load({"budget.tokens": 1000}).budget.step_limit is None

@@ -189,6 +189,30 @@ def test_a_demonstration_that_never_succeeds_is_an_error(tiny, tmp_path):
 
     with pytest.raises(OutriderError, match="no demonstration succeeded"):
         train(Wrong, tiny(), out=tmp_path)
+    mended = {"warm_start.demonstrations": 0, "budget.steps": 0, "dev.tasks": 0}
+    assert train(Wrong, tiny(), out=tmp_path, config=mended).demonstrations == 0
+
+
+def test_failures_on_dev_are_never_silent_and_never_choose_the_checkpoint(colour_model, tmp_path, caplog):
+    class Flaky(Colours):
+        always: bool = False
+
+        def open_resources(self):
+            self.steps_seen = set()
+
+        def score(self, episode):
+            if self.rollout.step:
+                self.steps_seen.add(self.rollout.step)
+            elif self.always or (self.steps_seen and self.task.hidden["colour"] != "red"):
+                raise OSError("the grader is down")
+            return Reward(value=self.rollout.sample, success=bool(self.steps_seen))
+
+    config = colour_config(budget={"steps": 1})
+    with pytest.raises(OutriderError, match=r"check on dev failed.*grader is down"):
+        train(Flaky, colour_model, out=tmp_path, options={"always": True}, config=config)
+    state = train(Flaky, colour_model, out=tmp_path, config=config)
+    assert ([check.success_rate for check in state.dev_checks], state.kept_step) == ([0, 1], 0)
+    assert "on dev failed" in caplog.text
 
 
 def test_fault_18_a_constant_reward_stops_with_its_cause(colour_model, tmp_path, caplog):

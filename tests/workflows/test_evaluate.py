@@ -3,6 +3,9 @@ import json
 import shutil
 import signal
 import sqlite3
+import threading
+import time
+from pathlib import Path
 
 import pytest
 from support.playing import Echo, call
@@ -34,7 +37,8 @@ def test_an_interrupted_run_plays_only_what_is_missing_or_failed_even_after_a_mo
         if len(played) == 2:
             raise ConnectionError
         if len(played) == 6:
-            signal.raise_signal(signal.SIGINT)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.5)
         return str(number)
 
     with pytest.raises(KeyboardInterrupt):
@@ -81,6 +85,40 @@ def test_resuming_across_a_mismatch_names_the_cause(tmp_path):
         evaluate(Echo, answering(5), tmp_path, options=PROMPTS, limits={"max_turns": 2})
 
 
+def test_a_rerun_never_reports_the_results_of_another_file_or_script(tmp_path):
+    class Reading(Echo):
+        data: Path | None = None
+
+    for name, text in ("a", "one"), ("moved", "one"), ("b", "two"):
+        (tmp_path / name).write_text(text)
+
+    def run(name, answer="7"):
+        return evaluate(
+            Reading, ScriptedPolicy([answer]), tmp_path / "run", options={"data": tmp_path / name}
+        )
+
+    assert run("a") == run("moved")
+    with pytest.raises(OutriderError, match="different option data"):
+        run("b")
+    with pytest.raises(OutriderError, match="different model"):
+        run("a", answer="8")
+
+
+def test_a_run_that_scored_nothing_may_start_over(tmp_path):
+    with pytest.raises(OutriderError, match="every episode failed"):
+        evaluate(Echo, ScriptedPolicy([]), tmp_path, options=PROMPTS)
+    summary = evaluate(Echo, ScriptedPolicy(["7"]), tmp_path, options=PROMPTS, limit=2)
+    assert (summary.episodes, summary.errors) == (2, 0)
+
+
+def test_resuming_under_other_versions_warns_and_keeps_both(tmp_path, caplog):
+    evaluate(Echo, answering(5), tmp_path, options=PROMPTS)
+    RUN.write(tmp_path, RUN.read(tmp_path) | {"packages": {"torch": "1.0"}})
+    evaluate(Echo, answering(5), tmp_path, options=PROMPTS)
+    assert "torch: '1.0', then" in caplog.text
+    assert RUN.read(tmp_path)["packages"] == {"torch": "1.0"} != RUN.read(tmp_path)["later_packages"]
+
+
 def test_a_second_writer_is_refused(tmp_path):
     with RUN.lock(tmp_path), pytest.raises(OutriderError, match="another process is writing"):
         evaluate(Echo, answering(5), tmp_path, options=PROMPTS)
@@ -107,7 +145,7 @@ def test_compare_pairs_runs_names_other_differences_and_requires_the_same_tasks(
     evaluate(Echo, answering(8), tmp_path / "b", options=PROMPTS, seed=3)
     evaluate(Echo, answering(8), tmp_path / "fewer", options=PROMPTS, limit=9)
     result = compare(tmp_path / "a", tmp_path / "b")
-    assert (result.difference, result.other_differences) == (0.6, ["seed: 0, then 3"])
+    assert (result.difference, result.other_differences) == (0.6, ["different model", "seed: 0, then 3"])
     assert 0 < result.interval[0] < 0.6 < result.interval[1]
     with pytest.raises(OutriderError, match="different tasks"):
         compare(tmp_path / "a", tmp_path / "fewer")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import sys
 import time
@@ -56,7 +57,7 @@ def working() -> Iterator[Progress]:
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        with redirect_stdout(sys.stderr):
+        with _output_to_stderr():
             if console.is_terminal:
                 columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
                 with Bars(*columns, TimeRemainingColumn(), console=console, transient=True) as bars:
@@ -65,6 +66,20 @@ def working() -> Iterator[Progress]:
                 yield _progress_lines(logger.info)
     finally:
         logger.removeHandler(handler)
+
+
+@contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Move the descriptor too, which a tool's subprocess inherits."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
 
 
 def _plain_console(stderr: bool) -> Console:

@@ -1,7 +1,9 @@
 """Fingerprints and seeds that are the same in every process and on every machine."""
 
 import hashlib
+import inspect
 import json
+from typing import Any
 
 from pydantic_core import to_jsonable_python
 
@@ -15,6 +17,13 @@ def digest(*values: object) -> str:
 def derive_seed(*values: object) -> int:
     """Make a 31-bit seed, which every sampler accepts."""
     return int(digest(*values), 16) >> 33
+
+
+def source_code(code: Any) -> str:
+    try:
+        return inspect.getsource(code)
+    except (OSError, TypeError):  # What was typed at a prompt has none.
+        return ""
 
 
 def _plain(value: object) -> object:

@@ -1,5 +1,6 @@
 """The environment: tasks, tools and a score. Each rollout gets its own instance."""
 
+import inspect
 from collections.abc import Awaitable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,8 +32,12 @@ class _WithOptions(type):
 
     def __call__(cls, **options: Any) -> Any:
         instance: Any = object.__new__(cls)  # type: ignore[arg-type]
-        vars(instance).update(resolve_options(cls, options))
-        instance.__init__()
+        vars(instance).update(values := resolve_options(cls, options))
+        # One that names an option, as a dataclass's does, would otherwise put its default back.
+        named = (
+            getattr(instance.__init__, "__func__", None) and inspect.signature(instance.__init__).parameters
+        )
+        instance.__init__(**{name: value for name, value in values.items() if name in (named or ())})
         return instance
 
 
@@ -68,11 +73,13 @@ class Environment(metaclass=_WithOptions):
         """Score an episode. `episode.answer` is None if a limit came first."""
         raise NotImplementedError
 
-    def open_resources(self) -> None:
+    def open_resources(self) -> Awaitable[None] | None:
         """Open what all episodes share, once. Each episode's instance gets the attributes set here."""
+        return None
 
-    def close_resources(self) -> None:
+    def close_resources(self) -> Awaitable[None] | None:
         """Close what `open_resources` opened."""
+        return None
 
     def setup(self) -> Awaitable[None] | None:
         """Prepare one episode. `self.task` and `self.rollout` are set."""

@@ -20,13 +20,16 @@ def rate_interval(outcomes: Sequence[float], clusters: Sequence[Hashable], tasks
 
 
 def difference_interval(differences: Sequence[float], clusters: Sequence[Hashable]) -> Interval:
-    """Resample clusters of paired differences, each between -1 and 1."""
+    """Resample clusters of paired differences, each between -1 and 1.
+
+    Where few pairs differ that is too narrow, so the result also covers Agresti and Min's interval.
+    """
     low, high = resample_mean(differences, clusters)
-    if low == high != 0:
-        # Every pair moved alike, so resampling sees no doubt. Allow for pairs that would move the other way.
-        unseen = 1 - wilson(1.0, len(differences))[0]
-        return low - unseen * (low + 1), high + unseen * (1 - high)
-    return low, high
+    # Their two imagined pairs: half a gain, half a loss, and one unchanged.
+    count = len(differences) + 2
+    mean = math.fsum(differences) / count
+    spread = _Z * math.sqrt(((math.fsum(value**2 for value in differences) + 1) / count - mean**2) / count)
+    return max(-1.0, min(low, mean - spread)), min(1.0, max(high, mean + spread))
 
 
 def resample_mean(values: Sequence[float], clusters: Sequence[Hashable]) -> Interval:

@@ -93,7 +93,20 @@ def describe_compact(tools: Sequence[Tool]) -> str:
         required = tool.parameters.get("required", ())
         names = (name if name in required else f"{name}=" for name in tool.parameters.get("properties", {}))
         lines.append(f"call {tool.name}({', '.join(names)}): {' '.join(tool.description.split())}")
+        notes = ((name, _note(schema)) for name, schema in tool.parameters.get("properties", {}).items())
+        lines += (f"- {name}: {note}" for name, note in notes if note)
     return "\n".join(lines)
+
+
+def _note(schema: dict[str, Any]) -> str:
+    """Give what is worth its tokens: a parameter's choices, a type other than text, its description."""
+    words = []
+    for option in schema.get("anyOf", [schema]):
+        if "enum" in option:
+            words.append(json.dumps(option["enum"], ensure_ascii=False))
+        elif option.get("type", "string") not in ("string", "null"):
+            words.append(str(option["type"]))
+    return " ".join(words + schema.get("description", "").split())
 
 
 def _unreadable(cause: str) -> ToolCall:

@@ -19,7 +19,7 @@ from outrider.policies.calls import call_from_json
 from outrider.policies.policy import ChatPolicy, Reply, Sampling
 
 MAX_RETRY_AFTER = 120.0
-_PASSING_STATUSES = {408, 409, 425, 429, 500, 502, 503, 504, 529}
+_PASSING_STATUSES = {408, 409, 425, 429, *range(500, 600)} - {501, 505}
 _CONTEXT_FULL = re.compile(r"context[ _](length|size|window)|maximum model length|prompt is too long", re.I)
 
 
@@ -122,7 +122,10 @@ class Endpoint(ChatPolicy):
         if response.is_success:
             return response
         if response.status_code in (400, 413) and _CONTEXT_FULL.search(response.text):
-            raise ContextFullError
+            # On turn one, a reply limit that leaves no room is a wrong setting, not the model's doing.
+            is_first = all(message["role"] != "assistant" for message in body["messages"])
+            if not (is_first and "max_tokens" in body and re.search("max_tokens|completion", response.text)):
+                raise ContextFullError
         problem = f"{self.address} answered {response.status_code}: {self._quote(response)}"
         if response.status_code not in _PASSING_STATUSES:
             raise PolicyError(problem)

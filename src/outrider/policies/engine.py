@@ -45,6 +45,7 @@ class Engine(TokenPolicy):
         self, model: LanguageModel, *, max_batch: int = 64, cache_bytes: int = 2 << 30, patience: float = 3.0
     ) -> None:
         self.model, self.format, self.window = model, model.format, model.window
+        self.number_format = str(model.dtype)
         self.computed_tokens = 0
         """Tokens that have gone through the model, as against those found in the cache."""
         self._max_batch, self._cache_bytes, self._patience = max_batch, cache_bytes, patience

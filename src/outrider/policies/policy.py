@@ -47,6 +47,7 @@ class Policy:
 
     format: "ChatFormat | None" = None
     window: int | None = None
+    number_format: str | None = None
 
     @property
     def name(self) -> str:

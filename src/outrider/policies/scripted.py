@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from outrider.core.digest import digest, source_code
 from outrider.core.environment import Script
 from outrider.core.errors import PolicyError
 from outrider.core.messages import Message, ToolCall
@@ -23,6 +24,14 @@ class ScriptedPolicy(ChatPolicy):
 
     def __init__(self, script: Sequence[Action] | Callable[[Sequence[Message]], Action]) -> None:
         self._script = script
+
+    def fingerprint(self) -> str:
+        if not callable(self._script):
+            return digest(list(self._script))
+        captured = (cell.cell_contents for cell in getattr(self._script, "__closure__", None) or ())
+        return digest(
+            source_code(self._script), [value for value in captured if isinstance(value, str | float | int)]
+        )
 
     async def chat(
         self, messages: Sequence[Message], tools: Sequence[Tool], sampling: Sampling, *, must_answer: bool

@@ -1,16 +1,15 @@
 """Playing many episodes at once."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from outrider.core.digest import derive_seed
 from outrider.core.environment import Rollout
 from outrider.core.episode import Episode, Stop
 from outrider.core.task import Task
 from outrider.policies.policy import Policy
+from outrider.rollouts.event_loop import run_to_end
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.loop import run_episode
@@ -47,7 +46,7 @@ class Player:
 
     def stream(self, jobs: Sequence[Job], on_episode: Callable[[Episode], object]) -> None:
         """Hand over each episode as it ends. If `on_episode` raises, the others are cancelled."""
-        run_to_end(self._stream(jobs, on_episode))
+        run_to_end(self._stream(jobs, on_episode), self.limits.tool_timeout)
 
     async def _stream(self, jobs: Sequence[Job], on_episode: Callable[[Episode], object]) -> None:
         remaining, judge = iter(jobs), self.environment.judge
@@ -75,15 +74,3 @@ class Player:
             await self.policy.disconnect()
             if judge:
                 await judge.disconnect()
-
-
-def run_to_end(coroutine: Coroutine[Any, Any, None]) -> None:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        # A notebook already runs a loop on this thread.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, coroutine).result()
-    return asyncio.run(coroutine)

@@ -1,8 +1,9 @@
 """The limits on one episode, and how its replies are sampled. Every limit is finite."""
 
-from typing import Any
+import json
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 
 class Settings(BaseModel):
@@ -21,7 +22,15 @@ class Limits(Settings):
     max_result_chars: int = Field(default=100_000, ge=1)
     tool_timeout: float = Field(default=120.0, gt=0)
     episode_timeout: float = Field(default=3600.0, gt=0)
-    stop: tuple[str, ...] = ()
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        """Take one string, or a JSON list as `--set` gives it."""
+        if not isinstance(value, str):
+            return value
+        return json.loads(value) if value.startswith('["') else [value]
 
     def identity(self) -> dict[str, Any]:
         """Leave out the timeouts: they decide which episodes fail, and not what any episode earns."""

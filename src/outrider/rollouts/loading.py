@@ -18,6 +18,8 @@ from outrider.core.environment import Environment, Rollout
 from outrider.core.errors import OutriderError, explain, raised_at, suggest
 from outrider.core.options import resolve_options
 from outrider.core.task import Task
+from outrider.rollouts.event_loop import run_to_end
+from outrider.rollouts.provenance import code_fingerprint, path_fingerprint
 
 if TYPE_CHECKING:
     from outrider.rollouts.judge import EndpointJudge
@@ -48,14 +50,14 @@ class OpenEnvironment:
         self.options = resolve_options(self.cls, self.given)
         with self._users_code("open"):
             self.prototype = self.cls(**self.given)
-            before = dict(vars(self.prototype))
+            before = {name: (value, _contents(value)) for name, value in vars(self.prototype).items()}
             if judge:
                 vars(self.prototype).update(judge=judge)
-            self.prototype.open_resources()
+            _finish(self.prototype.open_resources())
         self._shared = {
             name: value
             for name, value in vars(self.prototype).items()
-            if name not in before or before[name] is not value
+            if name not in before or before[name][0] is not value or before[name][1] != _contents(value)
         }
 
     def __enter__(self) -> Self:
@@ -63,13 +65,13 @@ class OpenEnvironment:
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         with self._users_code("close"):
-            self.prototype.close_resources()
+            _finish(self.prototype.close_resources())
 
     def instance(self, task: Task, rollout: Rollout) -> Environment:
         """Make one episode's environment. It has its own copy of the task, so nothing leaks between them."""
         with self._users_code("start an episode"):
             environment = self.cls(**self.given)
-        vars(environment).update(self._shared, task=task.model_copy(deep=True), rollout=rollout)
+            vars(environment).update(self._shared, task=task.model_copy(deep=True), rollout=rollout)
         return environment
 
     def tasks(self, split: str, limit: int | None = None) -> list[Task]:
@@ -115,9 +117,14 @@ class OpenEnvironment:
 
     def fingerprints(self) -> dict[str, str]:
         """Identify the environment and its data. A user's own class is known by its source code too."""
-        code = "" if self._installed else _source_code(self.cls)
+        code = "" if self._installed else code_fingerprint(self.cls)
         with self._users_code("fingerprint its data"):
-            return {"environment": digest(self.name, self.cls.version, code), **self.prototype.fingerprints()}
+            data = self.prototype.fingerprints() or {
+                f"option {name}": path_fingerprint(value)
+                for name, value in self.options.items()
+                if isinstance(value, Path)
+            }
+        return {"environment": digest(self.name, self.cls.version, code), **data}
 
     @contextmanager
     def _users_code(self, doing: str) -> Iterator[None]:
@@ -177,8 +184,13 @@ def _import_file(path: Path) -> object:
     return module
 
 
-def _source_code(cls: type) -> str:
-    try:
-        return inspect.getsource(cls)
-    except (OSError, TypeError):  # A class typed at a prompt has none.
-        return ""
+def _finish(result: object) -> None:
+    if inspect.isawaitable(result):
+        run_to_end(result)
+
+
+def _contents(value: object) -> list[int] | None:
+    """Identify what a plain container holds, to notice that it was filled in place."""
+    if isinstance(value, dict):
+        return [id(item) for pair in value.items() for item in pair]
+    return list(map(id, value)) if isinstance(value, list | set) else None

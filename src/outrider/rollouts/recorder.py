@@ -21,7 +21,7 @@ class Recorder:
         self._format, self._tools, self._window, self._spans = format, tools, window, spans
         self._ids: list[int] = []
         self._shown: list[Message] = []
-        self._rendered = ""
+        self._rendered = self._forced_start = ""
 
     def prompt(self, messages: Sequence[Message], forced_start: str = "") -> list[int]:
         """Return the ids to sample from, or raise `ContextFullError` if they leave no room."""
@@ -37,6 +37,7 @@ class Recorder:
             raise ContextFullError
         self._spans.append(Span(parent=parent, ids=new))
         self._ids, self._shown, self._rendered = past + new, list(messages), rendered + forced
+        self._forced_start = forced_start
         return list(self._ids)
 
     def read(self, completion: Completion, stop: Sequence[str] = ()) -> Message:
@@ -44,7 +45,7 @@ class Recorder:
         text = self._format.decode(completion.ids[: -1 if completion.finish == "end" else None])
         for string in stop:
             text = text.partition(string)[0]
-        return self._format.parse(self._rendered, text, self._tools)
+        return self._format.parse(self._rendered, self._forced_start + text, self._tools)
 
     def record(self, completion: Completion, message: Message) -> None:
         """Keep a completion's ids, and the message that stands for them in later turns."""

@@ -5,6 +5,8 @@ path, so a run resumes wherever it and its inputs have been moved.
 """
 
 import json
+import logging
+import shutil
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -18,6 +20,7 @@ from outrider.core.errors import OutriderError
 from outrider.core.task import Task
 from outrider.storage import FolderFormat
 
+logger = logging.getLogger(__name__)
 RUN = FolderFormat("run", 1)
 DATABASE = "episodes.sqlite"
 _PACKAGES = ("outrider", "torch", "transformers", "peft", "tantivy")
@@ -31,6 +34,7 @@ CREATE TABLE IF NOT EXISTS metrics (
     phase TEXT, step INTEGER, metrics TEXT NOT NULL, PRIMARY KEY (phase, step));
 CREATE TABLE IF NOT EXISTS verdicts (key TEXT PRIMARY KEY, holds INTEGER NOT NULL);
 """
+_FORGET_FAILED_START = "DELETE FROM tasks; DELETE FROM episodes; DELETE FROM metrics WHERE phase != 'spent';"
 
 
 class Run:
@@ -52,11 +56,17 @@ class Run:
             identity = json.loads(json.dumps(identity))
             check_same_run(folder, kind, identity)
             packages = {package: version(package) for package in _PACKAGES}
-            earlier = RUN.read(folder) if RUN.holds(folder) else {}
-            RUN.write(folder, earlier | {"kind": kind, "identity": identity, **details, "packages": packages})
+            earlier = RUN.read(folder) if (resuming := has_work(folder)) else {"packages": packages}
+            if changes := differences(earlier["packages"], packages):
+                logger.warning("%s was begun with other versions (%s).", folder, "; ".join(changes))
+                earlier["later_packages"] = packages
+            if not resuming:
+                for leftover in "checkpoints", "adapter":
+                    shutil.rmtree(folder / leftover, ignore_errors=True)
+            RUN.write(folder, earlier | {"kind": kind, "identity": identity, **details})
             run = cls(folder)
             with run._database(writing=True) as database:
-                database.executescript(_SCHEMA)
+                database.executescript(_SCHEMA + ("" if resuming else _FORGET_FAILED_START))
             yield run
 
     def episodes(self, phase: str = "eval", step: int | None = None) -> Iterator[Episode]:
@@ -135,6 +145,16 @@ def task_digest(task: Task) -> str:
     return digest(task.prompt, task.hidden)
 
 
+def has_work(folder: Path) -> bool:
+    """Say whether a run has scored anything. Until then it may start over, with its mistake mended."""
+    if not RUN.holds(folder) or not RUN.read(folder)["identity"]:
+        return False
+    run = Run(folder)
+    if not run._select("SELECT 1 FROM sqlite_master WHERE name = 'episodes'"):
+        return (folder / "checkpoints").exists() or (folder / "adapter").exists()
+    return bool(run._select("SELECT 1 FROM episodes WHERE NOT failed LIMIT 1"))
+
+
 def check_same_run(folder: Path, kind: str, identity: Mapping[str, Any] | None) -> None:
     """Refuse a folder that holds another run, and name what differs. None checks the kind alone."""
     if not RUN.holds(folder):
@@ -144,7 +164,7 @@ def check_same_run(folder: Path, kind: str, identity: Mapping[str, Any] | None) 
         raise OutriderError(
             f"{folder} holds a run of `{stored['kind']}`, not of `{kind}`: choose another --out"
         )
-    if identity and stored["identity"] and (changes := differences(stored["identity"], identity)):
+    if identity and has_work(folder) and (changes := differences(stored["identity"], identity)):
         raise OutriderError(
             f"{folder} holds another run ({'; '.join(changes)}): repeat its settings, or choose another --out"
         )

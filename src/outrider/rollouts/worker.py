@@ -64,11 +64,14 @@ class EpisodeWorker:
 
 def _serve(jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]) -> None:
     for job, future in iter(jobs.get, None):
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(job())
-            except Exception as error:
-                # A future can't carry StopIteration, which `next` on an empty iterator raises.
-                future.set_exception(RuntimeError(repr(error)) if isinstance(error, StopIteration) else error)
-            except BaseException as error:
-                future.set_exception(RuntimeError(f"the environment raised {error!r}"))
+        fulfil(job, future)
+
+
+def fulfil(job: Callable[[], Any], future: Future[Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job())
+        except BaseException as error:
+            # An awaited future can't carry an exit, nor the StopIteration of `next` on an empty iterator.
+            is_ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            future.set_exception(error if is_ordinary else RuntimeError(f"the environment raised {error!r}"))

@@ -9,6 +9,13 @@ class DevCheck(BaseModel):
     step: int
     success_rate: float
     mean_reward: float
+    episodes: int
+    errors: int
+
+    @property
+    def merit(self) -> tuple[bool, float, float, int]:
+        """Order by success, reward and lateness. A check with many errors says little, so is last."""
+        return 10 * self.errors <= self.episodes, self.success_rate, self.mean_reward, self.step
 
 
 class TrainState(BaseModel):

@@ -46,6 +46,8 @@ class Trainer:
         self._config, self._progress = config, progress
         self._train_tasks = tasks["train"]
         self._dev_tasks = shuffled(tasks["dev"], config.seed, "dev")[: config.dev.tasks]
+        if model.trainable() and config.lora.model_fields_set:
+            logger.warning("The model already has an adapter, so the lora settings have no effect.")
         model.add_adapter(config.lora.rank, config.lora.alpha, config.seed)
         self._engine = Engine(model, max_batch=config.concurrency)
         self._optimizer = Optimizer(model, config.max_grad_norm)
@@ -63,12 +65,12 @@ class Trainer:
         self._reference = (
             self._model.read_adapter(folder / checkpoint.WARM_START) if self._config.rl.kl else {}
         )
+        self._check_dev_if_due()
         self._pace_from = state.steps, state.trained_tokens, self._seconds
         while not (stop := self._stop_reason()):
-            if state.steps % self._config.dev.every == 0:
-                self._check_dev()
             self._step()
             self._save()
+            self._check_dev_if_due()
         self._check_dev()
         self._model.save_adapter(folder / checkpoint.LAST)
         if stop == "no_signal":
@@ -147,8 +149,12 @@ class Trainer:
         self._run.add("rl", step, episodes, metrics)
         logger.info("%s", self._step_line(metrics))
 
+    def _check_dev_if_due(self) -> None:
+        if self._state.steps % self._config.dev.every == 0:
+            self._check_dev()
+
     def _check_dev(self) -> None:
-        """Keep the checkpoint that succeeds most on dev. Reward breaks a tie, and then the later step."""
+        """Evaluate greedily, and keep this checkpoint if it is the best so far."""
         state = self._state
         if state.checked_step == state.steps:
             return
@@ -160,19 +166,25 @@ class Trainer:
 
         self._player(temperature=0.0).stream(plan_jobs(self._dev_tasks, 1, self._config.seed), collect)
         summary = summarise(episodes)
-        if episodes:
-            self._run.add("dev", state.steps, episodes, summary.model_dump(mode="json"))
-        if summary.success_rate is not None and summary.mean_reward is not None:
-            check = DevCheck(
-                step=state.steps, success_rate=summary.success_rate, mean_reward=summary.mean_reward
+        if summary.errors:
+            cause = next(iter(summary.error_causes))
+            if summary.errors == summary.episodes:
+                raise OutriderError(f"every episode of the check on dev failed, mostly with: {cause}")
+            logger.warning(
+                "%d episodes on dev failed and are left out, mostly with: %s", summary.errors, cause
             )
-            state.dev_checks.append(check)
+        if summary.success_rate is not None:
+            state.dev_checks.append(DevCheck(step=state.steps, **summary.model_dump()))
             scored = summary.episodes - summary.errors
-            logger.info("dev at step %d: success %.1f%% of %d", state.steps, 100 * check.success_rate, scored)
-        best = max(state.dev_checks, key=lambda c: (c.success_rate, c.mean_reward, c.step), default=None)
-        if best is None or best.step == state.steps:
+            logger.info(
+                "dev at step %d: success %.1f%% of %d", state.steps, 100 * summary.success_rate, scored
+            )
+        best = max(state.dev_checks, key=lambda check: check.merit, default=None)
+        if kept := best is None or best.step == state.steps:
             state.kept_step = state.steps
             self._model.save_adapter(self._run.folder / checkpoint.BEST)
+        if episodes:
+            self._run.add("dev", state.steps, episodes, summary.model_dump(mode="json") | {"kept": kept})
         state.checked_step = state.steps
         self._save()
 

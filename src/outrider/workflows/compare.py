@@ -8,6 +8,7 @@ from outrider.evaluation.paired import Comparison, pair
 from outrider.rollouts.store import Run, differences
 
 REPORT = "report.json"
+_CIRCUMSTANCES = "dtype", "packages", "later_packages"
 
 
 def compare(first: str | Path, second: str | Path) -> Comparison:
@@ -20,7 +21,9 @@ def compare(first: str | Path, second: str | Path) -> Comparison:
             f"{min(odd)[0]!r}): evaluate both with the same environment, --split and --limit"
         )
     comparison = pair(*(run.episodes() for run in runs))
-    old, new = ({**run.manifest["identity"], "packages": run.manifest["packages"]} for run in runs)
+    old, new = (
+        run.manifest["identity"] | {key: run.manifest.get(key) for key in _CIRCUMSTANCES} for run in runs
+    )
     return comparison.model_copy(
         update={"other_differences": differences(old, new), "unpaired": len(tasks[0]) - comparison.tasks}
     )

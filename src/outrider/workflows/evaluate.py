@@ -108,6 +108,7 @@ def evaluate_into(
     }
     details = {
         "model": model_name,
+        "dtype": policy.number_format,
         "config": settings.model_dump(mode="json"),
         "paths": locate(environment.plain_options(paths=True), folder),
     }

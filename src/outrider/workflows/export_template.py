@@ -29,6 +29,19 @@ _COMPACT_TOOLS = r"""
     ): {{ function.get('description', '').split() | join(' ') }}
   {%- endset -%}
   {%- set compact.listing = compact.listing ~ '\n' ~ line -%}
+  {%- for name, schema in function.parameters.get('properties', {}).items() -%}
+    {%- set note -%}
+      {%- for option in schema.get('anyOf', [schema]) -%}
+        {%- if 'enum' in option -%}
+          {{ option.enum | tojson ~ ' ' }}
+        {%- elif option.get('type', 'string') not in ['string', 'null'] -%}
+          {{ option.type ~ ' ' }}
+        {%- endif -%}
+      {%- endfor -%}
+      {{ schema.get('description', '').split() | join(' ') }}
+    {%- endset -%}
+    {%- set compact.listing = compact.listing ~ ('\n- ' ~ name ~ ': ' ~ note.strip() if note else '') -%}
+  {%- endfor -%}
 {%- endfor -%}
 {%- if tools -%}
   {%- set lead = 1 if messages and messages[0].role == 'system' else 0 -%}
@@ -78,7 +91,12 @@ _NO_SYSTEM_ROLE = r"""
 
 def export_template(format: ChatFormat) -> str:
     """Find, by trying each, the template that renders a conversation exactly as training does."""
-    tool = Tool("find", "Find\n it.", {"properties": {"query": {}, "k": {}}, "required": ["query"]}, str)
+    properties = {
+        "query": {"type": "string"},
+        "k": {"type": "integer", "description": "How\n many."},
+        "by": {"anyOf": [{"enum": ["é", "b"]}, {"type": "null"}]},
+    }
+    tool = Tool("find", "Find\n it.", {"properties": properties, "required": ["query"]}, str)
     call = ToolCall(id="call_0_0", name="find", arguments={"query": 'a "é"', "k": 2})
     messages = [
         Message(role="system", content="Rules."),

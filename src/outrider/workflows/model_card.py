@@ -73,10 +73,10 @@ def _report(run: Run) -> str:
 
 
 def _dev_check(run: Run) -> str:
-    checks = [check for check in run.metrics("dev") if check["success_rate"] is not None]
+    checks = [check for check in run.metrics("dev") if check["kept"]]
     if not checks:
         return "None was measured. `outrider eval` measures one."
-    kept = max(checks, key=lambda check: (check["success_rate"], check["mean_reward"], check["step"]))
+    kept = checks[-1]
     return (
         f"Success on {kept['tasks']} dev tasks was {_rate(kept['success_rate'], kept['interval'])}. "
         "They also chose the checkpoint, so the result may flatter it. `outrider eval` measures it on test."

@@ -16,7 +16,7 @@ from outrider.corpus.questions import Question, read_splits, write_splits
 from outrider.envs.search import Search
 from outrider.policies.endpoint import Endpoint
 from outrider.rollouts.loading import OpenEnvironment
-from outrider.rollouts.store import RUN, Run, check_same_run
+from outrider.rollouts.store import RUN, Run, check_same_run, has_work
 from outrider.storage import PARTIAL
 from outrider.training.config import ConfigSource, TrainConfig
 from outrider.workflows import DEFAULT_MODEL
@@ -86,6 +86,8 @@ def learn(
         identity |= {"semantic": semantic, **settings.identity()}
         details = describe_training(str(model), language_model, settings)
         run = stack.enter_context(Run.writing(folder, "learn", identity, details))
+        if not has_work(folder):
+            shutil.rmtree(folder / QUESTIONS, ignore_errors=True)
         _copy_once(scratch / QUESTIONS, folder / QUESTIONS)
         if generator.tokens and not run.metrics("spent"):
             run.add("spent", 0, [], {"tokens": generator.tokens})
@@ -110,12 +112,12 @@ def _check_arguments(out: Path, split: str, options: Mapping[str, Any], needs_qu
 
 
 def _index(path: Path, run: Path, scratch: Path, ocr: bool, progress: Progress) -> Path:
-    """Index into the run until it has an identity, so that mending a question file costs no reading.
+    """Index into the run until it has trained, so that mending a question file costs no reading.
 
     After that, update a copy: changed documents must be refused with the run's own index untouched.
     """
     index = run / INDEX
-    if RUN.holds(run) and RUN.read(run)["identity"]:
+    if has_work(run):
         index = shutil.copytree(index, scratch / INDEX) if index.exists() else scratch / INDEX
     else:
         RUN.write(run, {"kind": "learn", "identity": {}})

@@ -11,7 +11,7 @@ from outrider.core.messages import Message
 from outrider.policies.budget import TokenBudget
 from outrider.policies.endpoint import Endpoint
 from outrider.policies.policy import Sampling
-from outrider.rollouts.batch import run_to_end
+from outrider.rollouts.event_loop import run_to_end
 from outrider.storage import write_atomically
 
 
