@@ -8,9 +8,19 @@ import time
 from pathlib import Path
 
 import pytest
+from support.chat_server import chat_server, completion
 from support.playing import Echo, call
 
-from outrider import OutriderError, ScriptedPolicy, compare, evaluate, read_episodes, storage
+from outrider import (
+    Endpoint,
+    OutriderError,
+    Reward,
+    ScriptedPolicy,
+    compare,
+    evaluate,
+    read_episodes,
+    storage,
+)
 from outrider.rollouts.store import RUN
 
 PROMPTS = {"prompts": [str(number) for number in range(10)]}
@@ -109,6 +119,20 @@ def test_a_run_that_scored_nothing_may_start_over(tmp_path):
         evaluate(Echo, ScriptedPolicy([]), tmp_path, options=PROMPTS)
     summary = evaluate(Echo, ScriptedPolicy(["7"]), tmp_path, options=PROMPTS, limit=2)
     assert (summary.episodes, summary.errors) == (2, 0)
+
+
+def test_a_judge_may_be_renamed_until_it_has_given_a_verdict(tmp_path):
+    class Judged(Echo):
+        async def score(self, episode):
+            return Reward(value=1, success=self.task.id == "0" or await self.judge.holds("Fine?", text="7"))
+
+    def run(name):
+        return evaluate(Judged, answering(5), tmp_path, options=PROMPTS, judge=Endpoint(name, server.url))
+
+    with chat_server(lambda body: completion("yes") if body["model"] == "right" else (404, {}, {})) as server:
+        assert (run("rihgt").errors, run("right").errors) == (9, 0)
+        with pytest.raises(OutriderError, match="judge"):
+            run("another")
 
 
 def test_resuming_under_other_versions_warns_and_keeps_both(tmp_path, caplog):

@@ -1,17 +1,20 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 from support.chat_server import chat_server, completion
 from support.command import outrider, outrider_json, refusal
 
 from outrider import Endpoint, OutriderError, ask, compare, evaluate, learn, read_episodes, train
+from outrider.corpus import Index
 from outrider.corpus.questions import read_questions
 from outrider.envs.search import write_sample
 from outrider.evaluation.paired import Comparison
 from outrider.training.state import TrainState
-from outrider.workflows.learn.material import choose_material
+from outrider.workflows.learn.material import choose_material, documents_of
 from outrider.workflows.learn.report import verdict
+from outrider.workflows.questions.writing import TooFewDocumentsError
 
 QUICK = {
     "warm_start.demonstrations": 4,
@@ -151,19 +154,27 @@ def test_questions_that_steer_a_writer_stay_out_of_the_score(inputs):
     given = {"whole": read_questions(inputs[1])[:40]}
     steering = []
 
-    def generator(exclude, examples):
+    def generator(held_out, examples):
         steering.extend(examples)
-        assert exclude == {name for question in given["whole"] for name in question.documents}
+        assert held_out == given["whole"]
         return {"train": [], "dev": [], "test": []}
 
     scored = choose_material(given, "test", None, True, generator).splits["test"]
     assert (len(steering), len(scored)) == (5, 35)
     assert not set(steering) & set(scored)
+    assert choose_material(given, "dev", None, True, generator).held_out == "dev", "tuning spares the user's"
+
+
+def test_rows_that_name_no_document_keep_their_likely_ones_out_of_training(learned, inputs):
+    rows = [question for question in read_questions(inputs[1]) if question.documents][:20]
+    with Index(learned[0] / "index") as index:
+        guessed = documents_of(index, [replace(row, documents=(), evidence=()) for row in rows])
+    assert guessed >= {row.documents[0] for row in rows}
 
 
 def test_a_few_questions_are_split_if_they_leave_no_document_to_generate_from(inputs):
     def generator(exclude, examples):
-        raise OutriderError("no documents are left")
+        raise TooFewDocumentsError("no documents are left")
 
     given = {"whole": read_questions(inputs[1])[:40]}
     assert choose_material(given, "test", None, False, generator).splits is None

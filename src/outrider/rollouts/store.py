@@ -164,7 +164,17 @@ def check_same_run(folder: Path, kind: str, identity: Mapping[str, Any] | None) 
         raise OutriderError(
             f"{folder} holds a run of `{stored['kind']}`, not of `{kind}`: choose another --out"
         )
-    if identity and has_work(folder) and (changes := differences(stored["identity"], identity)):
+    if not identity or not has_work(folder):
+        return
+    earlier = stored["identity"]
+    if (
+        "judge" in earlier
+        and "judge" in identity
+        and not Run(folder)._select("SELECT 1 FROM verdicts LIMIT 1")
+    ):
+        # A judge that has given no verdict, as when its name was mistyped, has decided nothing.
+        earlier["judge"] = identity["judge"]
+    if changes := differences(earlier, identity):
         raise OutriderError(
             f"{folder} holds another run ({'; '.join(changes)}): repeat its settings, or choose another --out"
         )

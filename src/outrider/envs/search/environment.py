@@ -142,11 +142,17 @@ class Search(Environment):
         return script
 
     def grading_notes(self, tasks: Sequence[Task]) -> list[str]:
-        prose = sum(question_of(task).kind == "judged" for task in tasks)
-        if not prose:
-            return []
+        cited = [question for question in map(question_of, tasks) if question.kind != "absent"]
         how = "a judge model graded" if self.judge else "were graded on their citation alone, with no --judge"
-        return [f"{prose} of {len(tasks)} questions have prose answers, which {how}."]
+        mend = "(`outrider questions --locate` proposes evidence)"
+        counts = {
+            f"have prose answers, which {how}": sum(question.kind == "judged" for question in cited),
+            f"name no document, so no citation was graded {mend}": sum(not q.documents for q in cited),
+            f"quote no evidence, so any passage of their document counted {mend}": sum(
+                bool(question.documents) and not question.evidence for question in cited
+            ),
+        }
+        return [f"{count} of {len(tasks)} questions {what}." for what, count in counts.items() if count]
 
     def retrieve_once(self, task: Task) -> list[bool] | None:
         """Search once with the whole question, and say which of the top three passages hold evidence.

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 
 from outrider.core.errors import OutriderError
 from outrider.core.progress import Progress, no_progress
-from outrider.corpus import build_index, check_sources
+from outrider.corpus import Index, build_index, check_sources
 from outrider.corpus.questions import Question, read_splits, write_splits
 from outrider.envs.search import Search
 from outrider.policies.endpoint import Endpoint
@@ -21,10 +21,10 @@ from outrider.storage import PARTIAL
 from outrider.training.config import ConfigSource, TrainConfig
 from outrider.workflows import DEFAULT_MODEL
 from outrider.workflows.describe import identify, required_tasks
-from outrider.workflows.learn.material import Splits, choose_material, read_given
+from outrider.workflows.learn.material import Splits, choose_material, documents_of, read_given
 from outrider.workflows.learn.report import LearnReport
 from outrider.workflows.paid import charging, open_judge
-from outrider.workflows.questions import write_questions
+from outrider.workflows.questions.writing import FOLDER, write_questions
 
 logger = logging.getLogger(__name__)
 INDEX, QUESTIONS, GENERATED = "index", "questions", "generated"
@@ -73,6 +73,9 @@ def learn(
 
         with RUN.lock(folder):
             index = _index(Path(path), folder, scratch, ocr, progress)
+            if writer is None and not has_work(folder) and _locally_written(folder / GENERATED):
+                # They cost nothing to write again, and the mended input may need others.
+                shutil.rmtree(folder / GENERATED)
             generator = _Generator(index, folder / GENERATED, writer, settings.seed, progress)
             with search(index, questions) as checked:
                 material = choose_material(given, split, generate, writer is not None, generator)
@@ -139,7 +142,9 @@ class _Generator:
     progress: Progress
     tokens: int = 0
 
-    def __call__(self, exclude: Collection[str], examples: Sequence[Question]) -> Splits:
+    def __call__(self, held_out: Sequence[Question], examples: Sequence[Question]) -> Splits:
+        with Index(self.index) as corpus:
+            exclude = documents_of(corpus, held_out)
         self.tokens = write_questions(
             self.index,
             self.out,
@@ -150,6 +155,10 @@ class _Generator:
             progress=self.progress,
         ).tokens
         return read_splits(self.out)
+
+
+def _locally_written(generated: Path) -> bool:
+    return FOLDER.holds(generated) and FOLDER.read(generated).get("model") is None
 
 
 def _copy_once(source: Path, target: Path) -> None:

@@ -1,13 +1,16 @@
 """Which questions `learn` trains on, and which it reports on: the user's, generated ones, or both."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
+from outrider.corpus import Index
 from outrider.corpus.questions import Question, read_questions, read_splits
+from outrider.envs.search.wording import naming_query
+from outrider.workflows.questions.writing import TooFewDocumentsError
 
 logger = logging.getLogger(__name__)
 
@@ -17,8 +20,8 @@ _MOST_EXAMPLES = 5
 _WHOLE = "whole"
 
 Splits = Mapping[str, Sequence[Question]]
-Generator = Callable[[Collection[str], Sequence[Question]], Splits]
-"""Writes splits, given the documents to leave alone and examples to follow."""
+Generator = Callable[[Sequence[Question], Sequence[Question]], Splits]
+"""Writes splits, given the questions whose documents to leave alone, and examples to follow."""
 
 
 @dataclass(frozen=True)
@@ -53,25 +56,38 @@ def choose_material(
         return Material(None, split)
     test = list(given.get(_WHOLE) or given[split])
     examples = _examples(given.get("train"), test) if steered else []
-    held_out_documents = {
-        name for part in given if part != "train" for question in given[part] for name in question.documents
-    }
     try:
-        written = generator(held_out_documents, examples)
-    except OutriderError as error:
+        written = generator(
+            [question for part in given if part != "train" for question in given[part]], examples
+        )
+    except TooFewDocumentsError as error:
         if generate or steered or _WHOLE not in given:
             raise
         logger.warning("Your few questions will be split, since none can be generated: %s", error)
         return Material(None, split)
     scored = [question for question in test if question not in examples]
+    # The generated test split has no other use here.
+    splits = {"train": [*written["train"], *written["test"]], "dev": written["dev"], "test": scored}
+    if _WHOLE in given and split == "dev":
+        return Material(splits, "dev", ("These questions are generated. Yours are kept for --split test.",))
     notes = [
         f"It was trained on generated questions about other documents, and scored on {len(scored)} of yours."
     ]
     if steering := len(test) - len(scored):
         notes.append(f"{steering} more of yours steered the generation, and are left out of the score.")
-    # The generated test split has no other use here.
-    splits = {"train": [*written["train"], *written["test"]], "dev": written["dev"], "test": scored}
+    if unplaced := sum(not question.documents and question.kind != "absent" for question in scored):
+        notes.append(f"For the {unplaced} that name no document, what to keep out of training was a guess.")
     return Material(splits, "test", tuple(notes))
+
+
+def documents_of(index: Index, questions: Sequence[Question]) -> set[str]:
+    """Name the documents that questions are about. Where a row names none, take what a search finds first."""
+    names = {name for question in questions for name in question.documents}
+    for question in questions:
+        if not question.documents:
+            for query in naming_query(question.question), f"{question.question} {question.answer}":
+                names.update(hit.document for hit in index.keyword_search(query, k=1))
+    return names
 
 
 def _examples(train: Sequence[Question] | None, test: Sequence[Question]) -> list[Question]:

@@ -26,6 +26,10 @@ FOLDER = FolderFormat("questions", 1)
 _PAIR_SHARE = 0.02
 
 
+class TooFewDocumentsError(OutriderError):
+    """The corpus, less what is excluded, can't fill three splits."""
+
+
 class QuestionsReport(BaseModel):
     writer: str
     """`local`, or the model and its address."""
@@ -140,7 +144,7 @@ def _eligible(
     closed = {groups[id] for id in barred}
     free = [document for document in index.documents() if groups[document.id] not in closed]
     if (separate := len({groups[document.id] for document in free})) < len(SPLITS):
-        raise OutriderError(
+        raise TooFewDocumentsError(
             f"train, dev and test need 3 documents that are neither excluded nor near-duplicates, and "
             f"{index.path} has {separate}: add documents"
         )
@@ -157,7 +161,7 @@ def _split(
         return [groups[index.find_documents(name)[0].id] for name in question.documents]
 
     if (covered := len({group for question in questions for group in groups_of(question)})) < len(SPLITS):
-        raise OutriderError(
+        raise TooFewDocumentsError(
             f"questions could be written about {covered} separate documents, and train, dev and test need 3: "
             "add documents, or try another --model at a --base-url"
         )
