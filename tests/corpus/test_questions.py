@@ -57,6 +57,18 @@ def test_a_file_as_people_save_it(tmp_path):
         (0, "number"),
         ("No.", "yesno"),
         (False, "yesno"),
+        ("Yes, with consent", "yesno"),
+        ("No (see clause 4)", "yesno"),
+        ("Yes, if the landlord agrees and the tenant pays the costs", "judged"),
+        ("No. 5", "text"),
+        ("No-fault cover", "text"),
+        ("No later than May", "text"),
+        ("N/A", "absent"),
+        ("Not specified in the contract.", "absent"),
+        ("I don’t know", "absent"),
+        ("None", "text"),
+        ("2019-03-04T09:30:00Z", "date"),
+        ("March 4, 2019 at 9:30 AM", "date"),
         ("The buyer pays for all shipping.", "judged"),
         ("", "passage"),
         (None, "passage"),
@@ -69,6 +81,12 @@ def test_the_kind_is_inferred_from_the_answer(answer, kind):
 
 def test_a_row_with_no_answer_and_no_document_is_absent():
     assert parse_row({"question": "?", "answer": ""}, "here").kind == "absent"
+
+
+@pytest.mark.parametrize("answer", ["N/A", "Yes, with consent", "2019-03-04 09:30"])
+def test_a_stated_kind_keeps_the_answer_as_written(answer):
+    question = parse_row({"question": "?", "answer": answer, "kind": "text"}, "here")
+    assert (question.kind, question.answer) == ("text", answer)
 
 
 @pytest.mark.parametrize(

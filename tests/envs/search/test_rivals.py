@@ -95,6 +95,18 @@ def test_answers_may_come_as_a_table(options, tmp_path):
     assert evaluate_answers(tmp_path / "a.csv", options=options, limit=1).success_rate == 1
 
 
+@pytest.mark.parametrize("document", ["/data/c/alder.md", "C:\\data\\alder.md"])
+def test_another_systems_headers_paths_and_lists(options, tmp_path, document):
+    quotes = json.dumps([LAW, "Made up."])
+    (tmp_path / "a.tsv").write_text(
+        "Question\tGround truth\tResponse\tQuotes\tFile name\n"
+        f"Which law governs the Alder Lease?\tTexas\tOhio\t{quotes}\t{document}\n"
+    )
+    summary = evaluate_answers(tmp_path / "a.tsv", options=options, limit=1)
+    assert summary.success_rate == 1
+    assert re.fullmatch(r"1 of the quotes could not be placed.*a\.tsv, row 2\.", summary.notes[-1])
+
+
 def test_quoting_a_whole_document_does_not_pay(options, tmp_path):
     with Index(options["index"]) as index:
         rows = [
@@ -111,6 +123,11 @@ def test_quoting_a_whole_document_does_not_pay(options, tmp_path):
         ([{"answer": "Ohio"}], "row 1: it has no 'id'"),
         ([{"id": "law", "answer": "Ohio"}] * 2, "row 2 answers the same question"),
         ([{"id": "other", "answer": "Ohio"}], "no row of"),
+        ([{"id": "law", "said": "Ohio", "quote": LAW}], "no row has an 'answer'"),
+        (
+            [{"id": "law", "answer": "Ohio", "quote": LAW, "document": "/c/x.md"}],
+            "row 1: .* no document '/c/x",
+        ),
         ([{"id": "law", "quote": {"text": "Ohio"}}], "row 1: 'quote' must be text"),
     ],
 )

@@ -38,6 +38,24 @@ def test_evidence_is_proposed_only_where_the_right_document_states_the_answer(fo
     assert given.evidence == ("laws of Norway",)
 
 
+def test_a_quote_finds_its_document(tmp_path):
+    (documents := tmp_path / "documents").mkdir()
+    for name, rent in {"Alder": 900, "Birch": 700}.items():
+        (documents / f"{name}.txt").write_text(f"{name} Lease\n\nOhio law governs. The rent is ${rent}.")
+    (documents / "copy.txt").write_text((documents / "Alder.txt").read_text())
+    build_index([documents], tmp_path / "index", semantic=False)
+    (tmp_path / "mine.txt").write_text(
+        "Question\tAnswer\tEvidence\nwhere is the rent set?\t\tthe rent is $900\n"
+        "Which law governs the Birch Lease?\tOhio\tOhio law governs\n"
+        "which law governs?\tOhio\tOhio law governs\nwho pays?\tAl\tThe rent is on Al\n"
+    )
+    report = locate_evidence(tmp_path / "index", tmp_path / "mine.txt", tmp_path / "located")
+    located = read_questions(report.out, loose_quotes=True)
+    assert [q.documents for q in located] == [("Alder.txt",), ("Birch.txt",), (), ()]
+    assert (located[0].kind, located[0].evidence) == ("passage", ("the rent is $900",))
+    assert (report.proposed, report.unchanged, len(report.not_found)) == (2, 0, 2)
+
+
 def test_a_folder_gets_a_file_of_the_same_name_and_nothing_is_overwritten(folder):
     report = locate_evidence(folder / "index", folder / "mine.csv", folder / "located")
     assert report.out.read_text(encoding="utf-8-sig").split("\n")[0].endswith(",proposed")

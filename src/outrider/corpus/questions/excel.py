@@ -5,7 +5,6 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from datetime import date, datetime, time, timedelta
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
@@ -15,7 +14,8 @@ from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 from openpyxl.utils.escape import unescape
 
 from outrider.core.errors import OutriderError, explain
-from outrider.corpus.questions.rows import COLUMNS
+from outrider.corpus.questions.fields import Fields
+from outrider.corpus.questions.number_formats import shown_number
 from outrider.corpus.questions.tables import Line, Row, find_header, table_rows
 
 _MOST_BYTES = 100_000_000
@@ -27,7 +27,7 @@ class _Unreadable(str):
     """Why a cell has no value. It matters only in a column that is used."""
 
 
-def excel_rows(data: bytes, path: Path) -> Iterator[Row]:
+def excel_rows(data: bytes, path: Path, fields: Fields) -> Iterator[Row]:
     """Read every visible sheet that has a column headed `question`."""
     values, formulas = _open(data, path)
     has_header = False
@@ -38,11 +38,11 @@ def excel_rows(data: bytes, path: Path) -> Iterator[Row]:
         if sheet.max_row * sheet.max_column > _MOST_CELLS:
             raise OutriderError(f"{where} spans too many cells: copy the questions to a new workbook")
         lines = _lines(sheet, formulas[sheet.title])
-        if (header := find_header(lines)) is None:
+        if (header := find_header(lines, fields)) is None:
             continue
         has_header = True
-        for source, row in table_rows(lines, header, where):
-            for column in COLUMNS:
+        for source, row in table_rows(lines, header, where, fields):
+            for column in fields:
                 cell = row.get(column)
                 if isinstance(cell, _Unreadable):
                     raise OutriderError(f"{source}: {column!r} {cell}")
@@ -94,7 +94,7 @@ def _shown(cell: Any, formula: Any) -> object:
     match value:
         case str():
             return unescape(value)
-        case datetime() if value.time() != time():
+        case datetime() if value.time() != time() and "h" in style:
             return value.isoformat(" ")
         case date():
             return value.strftime("%B %Y") if "d" not in style and "y" in style else value.isoformat()[:10]
@@ -102,10 +102,4 @@ def _shown(cell: Any, formula: Any) -> object:
             return str(value)
         case bool() | None:
             return value
-    # Excel shows 15 digits, which hides the noise in 0.1 + 0.2.
-    number = Decimal(f"{value:.15g}" if isinstance(value, float) else value)
-    if "%" in style:
-        return f"{(number * 100).normalize():f}%"
-    digits = f"{number:f}"
-    sign = re.search(r"[$€£¥]", re.sub(r"\[\$([^\]-]*)[^\]]*\]", r"\1", cell.number_format or ""))
-    return sign[0] + digits if sign else digits.zfill(len(style)) if re.fullmatch("0+", style) else digits
+    return shown_number(value, cell.number_format or "")

@@ -9,26 +9,30 @@ from typing import Any
 
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
+from outrider.corpus.questions.fields import QUESTION_FIELDS, Fields
 from outrider.corpus.questions.rows import Question, parse_row
 from outrider.corpus.questions.split import SPLITS
-from outrider.corpus.questions.tables import Row, csv_bytes, csv_rows, table_of
+from outrider.corpus.questions.tables import TABBED, Row, csv_bytes, csv_rows, table_of
+from outrider.corpus.questions.unread import check_columns, labelled_rows
 from outrider.storage import write_atomically
 
 Splits = Mapping[str, Sequence[Question]]
-_CSV, _EXCEL = (".csv", ".tsv"), (".xlsx",)
+_CSV, _EXCEL = (".csv", *TABBED), (".xlsx",)
 SUFFIXES = (".jsonl", *_CSV, *_EXCEL)
+_SPLIT_SUFFIXES = [suffix for suffix in SUFFIXES if suffix != ".txt"]
+"""A folder's test.txt may be anything."""
 
 
-def read_questions(path: Path) -> list[Question]:
+def read_questions(path: Path, *, loose_quotes: bool = False) -> list[Question]:
     """Read one file. The first problem raises `OutriderError`, naming its file and row."""
-    return _Ids().assign(_parse_file(path))
+    return _Ids().assign(_parse_file(path, loose_quotes))
 
 
 def read_splits(folder: Path) -> dict[str, list[Question]]:
     """Read those of `train`, `dev` and `test` that the folder has, each in any one format."""
     paths: dict[str, Path] = {}
     for split in SPLITS:
-        for path in filter(Path.exists, (folder / f"{split}{suffix}" for suffix in SUFFIXES)):
+        for path in filter(Path.exists, (folder / f"{split}{suffix}" for suffix in _SPLIT_SUFFIXES)):
             if paths.setdefault(split, path) != path:
                 raise OutriderError(f"{folder} has both {paths[split].name} and {path.name}: keep one")
     if not paths:
@@ -66,19 +70,27 @@ def write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:
 
         write_atomically(path, excel_bytes(table_of(rows)))
     elif path.suffix.lower() in _CSV:
-        write_atomically(path, csv_bytes(table_of(rows), "\t" if path.suffix.lower() == ".tsv" else ","))
+        write_atomically(path, csv_bytes(table_of(rows), "\t" if path.suffix.lower() in TABBED else ","))
     else:
         write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
 
-def _parse_file(path: Path) -> list[Question]:
-    questions = [parse_row(row, source) for source, row in read_rows(path)]
+def _parse_file(path: Path, loose_quotes: bool = False) -> list[Question]:
+    found, is_table = _read(path, QUESTION_FIELDS)
+    check_columns(rows := list(found), path, is_table=is_table)
+    rows = labelled_rows(rows, path) if is_table else rows
+    questions = [parse_row(row, source, loose_quotes=loose_quotes) for source, row in rows]
     if not questions:
         raise OutriderError(f"{path} has no questions")
     return questions
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path, fields: Fields = QUESTION_FIELDS) -> Iterator[Row]:
+    return _read(path, fields)[0]
+
+
+def _read(path: Path, fields: Fields) -> tuple[Iterator[Row], bool]:
+    """Also say whether the file is a table."""
     suffix = path.suffix.lower()
     if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
         raise OutriderError(f"{path} is in a format that outrider does not read: save it as .xlsx or CSV")
@@ -87,14 +99,16 @@ def read_rows(path: Path) -> Iterator[Row]:
             # openpyxl is slow to import, and most runs have no workbook.
             from outrider.corpus.questions.excel import excel_rows
 
-            return excel_rows(path.read_bytes(), path)
+            return excel_rows(path.read_bytes(), path, fields), True
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise OutriderError(f"cannot read the questions in {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         mend = "CSV UTF-8, or as .xlsx" if suffix in _CSV else "JSON Lines in UTF-8"
         raise OutriderError(f"{path} is not UTF-8 text: save it as {mend}") from None
-    return csv_rows(text, path) if suffix in _CSV else _json_rows(text, path)
+    if suffix not in _CSV or (suffix == ".txt" and text.lstrip().startswith("{")):
+        return _json_rows(text, path), False
+    return csv_rows(text, path, fields), True
 
 
 def _json_rows(text: str, path: Path) -> Iterator[Row]:

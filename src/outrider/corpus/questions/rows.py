@@ -8,13 +8,30 @@ from difflib import get_close_matches
 from typing import Any
 
 from outrider.core.errors import OutriderError, suggest
+from outrider.corpus.questions.fields import QUESTION_FIELDS, name_columns
 from outrider.corpus.questions.values import FINDERS, find_amounts, find_dates, parse_yes_no, without
 
 KINDS = ("text", "date", "duration", "number", "yesno", "passage", "absent", "judged")
-COLUMNS = ("id", "question", "kind", "answer", "document", "evidence", "topic", "generated")
+COLUMNS = tuple(QUESTION_FIELDS)
 _EXAMPLES = {"date": "2024-03-31", "duration": "30 days", "number": "1,250.5", "yesno": "yes or no"}
 _LONGEST_NAME = 8
 """An answer of more words is prose."""
+_NO_ANSWER = re.compile(
+    r"[-–—]+|n[/.]?a|unknown|unanswerable|no answer|(?:i )?(?:don['’]?t|do not) know"
+    r"|(?:not|none) (?:applicable|available|specified|stated|mentioned|found|given|provided|known)"
+    r"(?: in (?:the|this|any) \w+)?|not in (?:the|this|any) (?:document|contract|agreement|text)s?",
+    re.IGNORECASE,
+)
+# Not "No. 5", "No-fault" or "No later than May".
+_YES_OR_NO = re.compile(
+    r"(?:yes|no|true|false)\.?$|(?:yes|no)(?:[,;:–—]| [-–—(]|\. (?-i:[A-Z][a-z])| (?:but|unless|except) )"
+    r"|yes (?:with|if|only|subject) ",
+    re.IGNORECASE,
+)
+_TIME = re.compile(
+    r"(?:T|,? (?:at )?)\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?(?:Z| ?[+-]\d\d:?\d\d| UTC| GMT)?$",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -39,25 +56,22 @@ class Question:
         return {column: cell for column, cell in zip(COLUMNS, (*cells, self.generated), strict=True) if cell}
 
 
-def parse_row(row: Mapping[str, Any], source: str) -> Question:
-    """Check a row's cells. The id is left empty if the row has none."""
+def parse_row(row: Mapping[str, Any], source: str, *, loose_quotes: bool = False) -> Question:
+    """Check a row's cells. The id is left empty if the row has none. `loose_quotes` need no document."""
     try:
-        return _parse(row, source)
+        return _parse(row, source, loose_quotes)
     except ValueError as error:
         raise OutriderError(f"{source}: {error}") from None
-
-
-def column_of(name: str) -> str:
-    """Read a field's name in any letter case, in the plural, or with a mark such as `*` or `:` beside it."""
-    column = re.sub(r"^\W+|\W+$", "", name).lower()
-    return column[:-1] if column.endswith("s") and column[:-1] in COLUMNS else column
 
 
 def infer_kind(answer: str, *, has_document: bool) -> str:
     """Choose the kind of a row that states none."""
     if not answer:
         return "passage" if has_document else "absent"
-    if answer.lower().rstrip(".") in ("yes", "no", "true", "false"):
+    if _NO_ANSWER.fullmatch(answer.strip(".()[]")):
+        return "absent"
+    words = answer.split()
+    if len(words) <= _LONGEST_NAME and _YES_OR_NO.match(answer) and parse_yes_no(answer) is not None:
         return "yesno"
     # Leading zeros mark a code, such as a postcode, in which they matter.
     if not re.fullmatch(r"0\d+", answer):
@@ -65,15 +79,13 @@ def infer_kind(answer: str, *, has_document: bool) -> str:
             found = find(answer)
             if len({mention.value for mention in found}) == 1 and not without(answer, found).strip(" .()"):
                 return kind
-    words = answer.split()
     is_sentence = len(words) > 4 and words[-1].islower() and answer.endswith((".", "!"))
     return "judged" if is_sentence or len(words) > _LONGEST_NAME else "text"
 
 
-def _parse(row: Mapping[str, Any], source: str) -> Question:
+def _parse(row: Mapping[str, Any], source: str, loose_quotes: bool) -> Question:
     cells: dict[str, Any] = {}
-    for key, cell in row.items():
-        column = column_of(key)
+    for column, cell in zip(name_columns([*row], QUESTION_FIELDS), row.values(), strict=True):
         if column in cells and column in COLUMNS:
             raise ValueError(f"{column!r} is given twice: keep one")
         cells[column] = cell
@@ -86,14 +98,23 @@ def _parse(row: Mapping[str, Any], source: str) -> Question:
         raise ValueError("it has no 'question'")
     if not kind and "answer" not in cells:
         # Without it, every row would silently become one that has no answer.
-        for close in get_close_matches("answer", cells, 1, 0.75) or [c for c in cells if "answer" in c]:
+        names = [name.lower() for name in cells]
+        for close in get_close_matches("answer", names, 1, 0.75) or [n for n in names if "answer" in n]:
             raise ValueError(f"it has {close!r} but no 'answer': rename that field")
-    kind = re.sub(r"[ /_-]", "", kind.lower()) or infer_kind(answer, has_document=bool(documents))
+    kind = re.sub(r"[ /_-]", "", kind.lower())
+    if kind in ("", "date") and infer_kind(day := _TIME.sub("", answer), has_document=False) == "date":
+        answer = day
+    if not kind:
+        kind = infer_kind(answer, has_document=bool(documents or evidence))
+        answer = "" if kind == "absent" else answer
     if kind not in KINDS:
         raise ValueError(f"unknown kind {kind!r}: {suggest(kind, KINDS)}")
-    if evidence and not documents:
-        raise ValueError("it has 'evidence' but no 'document': name the file that the quote is from")
-    if kind == "passage" and not documents:
+    if evidence and not documents and not loose_quotes:
+        raise ValueError(
+            "it has 'evidence' but no 'document': name the file that the quote is from, "
+            "or have `outrider questions --locate` find it"
+        )
+    if kind == "passage" and not documents and not evidence:
         raise ValueError("kind 'passage' needs a 'document'")
     _check_answer(answer, kind)
     id, topic = (cell_text(cells.get(column), column) for column in ("id", "topic"))

@@ -1,4 +1,4 @@
-"""Question files as tables: finding the header, and CSV. Workbooks are in `questions_excel`."""
+"""Question files as tables: finding the header, and CSV. Workbooks are in `excel`."""
 
 import csv
 import io
@@ -10,53 +10,56 @@ from pathlib import Path
 from typing import Any
 
 from outrider.core.errors import OutriderError
-from outrider.corpus.questions.rows import COLUMNS, column_of
+from outrider.corpus.questions.fields import Fields, name_columns, plain_name
+from outrider.corpus.questions.rows import COLUMNS
 
 Row = tuple[str, dict[str, Any]]
 """Where a row is, for messages, and its cells by column."""
 Line = tuple[int, Sequence[Any]]
 
 _DELIMITERS = ",;\t|"
+TABBED = (".tsv", ".txt")
+_LISTS = ("document", "evidence", "quote")
 _TITLE_ROWS = 30
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _LOCAL_NUMBER = re.compile(r"\W{0,2}(?:[1-9]\d{0,2}[.,]\d{3}|[\d. \u00a0\u202f]+,\d{1,2})\W{0,2}")
 
 
-def find_header(lines: Sequence[Line]) -> int | None:
+def find_header(lines: Sequence[Line], fields: Fields) -> int | None:
     """Return the place of the row that names most columns, `question` among them. Titles may precede it."""
-    named = [{column_of(str(cell)) for cell in cells} & set(COLUMNS) for _, cells in lines[:_TITLE_ROWS]]
+    named = [set(name_columns(cells, fields)) & set(fields) for _, cells in lines[:_TITLE_ROWS]]
     places = [place for place, columns in enumerate(named) if "question" in columns]
     return max(places, key=lambda place: len(named[place]), default=None)
 
 
-def table_rows(lines: Sequence[Line], header: int, where: str) -> Iterator[Row]:
+def table_rows(lines: Sequence[Line], header: int, where: str, fields: Fields) -> Iterator[Row]:
     """Yield the rows below the header, but for empty ones and repeats of the header."""
-    names = [column_of(str(cell or "")) for cell in lines[header][1]]
-    if twice := [column for column in COLUMNS if names.count(column) > 1]:
+    names = name_columns(headers := lines[header][1], fields)
+    if twice := [column for column in fields if names.count(column) > 1]:
         raise OutriderError(f"{where}, row {lines[header][0]}: {twice[0]!r} is given twice: keep one")
     for number, cells in lines[header + 1 :]:
         source = f"{where}, row {number}"
         filled = [place for place, cell in enumerate(cells) if cell is not None and str(cell).strip()]
-        if not filled or all(at < len(names) and column_of(str(cells[at])) == names[at] for at in filled):
+        if all(at < len(names) and plain_name(cells[at]) == plain_name(headers[at]) for at in filled):
             continue
         if filled[-1] >= len(names):
             raise OutriderError(f"{source}: it has more cells than the header: put text in double quotes")
         row = dict.fromkeys(names) | {names[place]: cells[place] for place in filled}
         _refuse_serial_date(row, source)
-        yield source, row | {column: _listed(row.get(column), column) for column in ("document", "evidence")}
+        yield source, row | {column: _listed(row[column], column) for column in _LISTS if column in row}
 
 
-def csv_rows(text: str, path: Path) -> Iterator[Row]:
+def csv_rows(text: str, path: Path, fields: Fields) -> Iterator[Row]:
     """Read with the delimiter under which the header names most columns."""
 
     def header_width(delimiter: str) -> int:
         lines = list(
             enumerate(line.replace('"', "").split(delimiter) for line in text.split("\n")[:_TITLE_ROWS])
         )
-        header = find_header(lines)
+        header = find_header(lines, fields)
         return 0 if header is None else len(lines[header][1])
 
-    delimiter = max(_DELIMITERS, key=header_width)
+    delimiter = max("\t" * (path.suffix.lower() in TABBED) + _DELIMITERS, key=header_width)
     lines: list[Line] = []
     try:
         for cells in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True):
@@ -65,9 +68,9 @@ def csv_rows(text: str, path: Path) -> Iterator[Row]:
         raise OutriderError(
             f"{path}, row {len(lines) + 1}: not CSV ({error}): check its double quotes"
         ) from None
-    if (header := find_header(lines)) is None:
+    if (header := find_header(lines, fields)) is None:
         raise OutriderError(f"{path} has no column headed 'question': add a header row")
-    for source, row in table_rows(lines, header, str(path)):
+    for source, row in table_rows(lines, header, str(path), fields):
         answer, kind = (str(row.get(column) or "").strip() for column in ("answer", "kind"))
         # Excel writes semicolons where the comma is the decimal mark.
         if delimiter == ";" and kind.lower() in ("", "number") and _LOCAL_NUMBER.fullmatch(answer):

@@ -9,9 +9,8 @@ from typing import Any
 from outrider import OutriderError
 from outrider.corpus.evidence import fold
 from outrider.corpus.questions import Question, read_rows
+from outrider.corpus.questions.fields import ANSWER_FIELDS, name_columns
 from outrider.corpus.questions.rows import cell_text, cell_texts
-
-_ALIASES = {"quotes": "quote", "evidence": "quote", "documents": "document"}
 
 
 @dataclass(frozen=True)
@@ -22,10 +21,11 @@ class GivenAnswer:
     quotes: tuple[str, ...]
     documents: tuple[str, ...]
     source: str
+    has_answer_field: bool
 
 
 def read_answers(path: Path) -> list[GivenAnswer]:
-    return [_parse(row, source) for source, row in read_rows(path)]
+    return [_parse(row, source) for source, row in read_rows(path, ANSWER_FIELDS)]
 
 
 def match_answers(rows: Sequence[GivenAnswer], questions: Sequence[Question]) -> dict[str, GivenAnswer]:
@@ -47,13 +47,14 @@ def match_answers(rows: Sequence[GivenAnswer], questions: Sequence[Question]) ->
             raise OutriderError(
                 f"{others[0].source} answers the same question as {first.source}: keep one, or add ids"
             )
+    needs_answer = any(question.id in matched and question.kind != "passage" for question in questions)
+    if needs_answer and not any(row.has_answer_field for row in rows):
+        raise OutriderError(f"{rows[0].source}: no row has an 'answer': give the column of answers that name")
     return {id: found[0] for id, found in matched.items()}
 
 
 def _parse(row: Mapping[str, Any], source: str) -> GivenAnswer:
-    cells = {
-        _ALIASES.get(name := key.strip().lower(), name): cell for key, cell in row.items() if cell is not None
-    }
+    cells = dict(zip(name_columns([*row], ANSWER_FIELDS), row.values(), strict=True))
     try:
         id, question, answer = (
             cell_text(cells.get(column), column) for column in ("id", "question", "answer")
@@ -66,4 +67,4 @@ def _parse(row: Mapping[str, Any], source: str) -> GivenAnswer:
         raise OutriderError(f"{source}: {error}") from None
     if not id and not question:
         raise OutriderError(f"{source}: it has no 'id' and no 'question': copy either from the question file")
-    return GivenAnswer(id, question, answer, quotes, documents, source)
+    return GivenAnswer(id, question, answer, quotes, documents, source, "answer" in cells)

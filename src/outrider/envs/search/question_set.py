@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from outrider import OutriderError, Task
+from outrider.corpus import Document
 from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import (
     SPLITS,
@@ -24,6 +25,7 @@ class QuestionSet:
     def __init__(self, path: Path, locator: EvidenceLocator, has_judge: bool = False) -> None:
         self._path = path
         self._locator = locator
+        self._first_paths: dict[str, str] = {}
         self._splits = read_splits(path) if path.is_dir() else {}
         self._all = [q for split in self._splits.values() for q in split] or read_questions(path)
         for question in self._all:
@@ -75,7 +77,14 @@ class QuestionSet:
         )
 
     def _paths(self, question: Question) -> list[str]:
-        return [str(evidence.document.path) for evidence in self._locator.locate(question)]
+        return [self._first_path(evidence.document) for evidence in self._locator.locate(question)]
+
+    def _first_path(self, document: Document) -> str:
+        """Exact copies go by one path, or a model could be tested on a text that it trained on."""
+        if document.id not in self._first_paths:
+            copies = self._locator._index.copies(document.id)
+            self._first_paths[document.id] = min(str(each.path) for each in (document, *copies))
+        return self._first_paths[document.id]
 
     def _warn_of_shared_documents(self) -> None:
         paths = {split: {p for q in self._splits.get(split, ()) for p in self._paths(q)} for split in SPLITS}

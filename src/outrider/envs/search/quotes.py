@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
-from outrider.corpus import Index
+from outrider.corpus import Document, Index
 from outrider.corpus.evidence import Evidence, fold
 from outrider.corpus.unspaced import gap_between
 
@@ -21,13 +21,19 @@ class QuoteReader:
             lambda document: {p.id: text for p in index.passages(document) if (text := fold(p.text))}
         )
 
+    def documents(self, name: str) -> list[Document]:
+        """Another system has its own folders, so drop them one by one, down to the base name."""
+        parts = name.replace("\\", "/").split("/")
+        endings = [name, *("/".join(parts[start:]) for start in range(len(parts)))]
+        return next(filter(None, map(self._index.find_documents, endings)), [])
+
     def cite(self, quote: str, names: Sequence[str], evidence: Sequence[Evidence]) -> str | None:
         """Return the passage of the named documents, or of any, that holds a quote. Evidence wins a tie."""
         quote = fold(quote).strip("' .…")
         if not quote or len(quote) > LONGEST_QUOTE:
             return None
         if names:
-            documents = [found.id for name in names for found in self._index.find_documents(name)]
+            documents = [found.id for name in names for found in self.documents(name)]
         else:
             hits = self._index.keyword_search(quote, k=_SEARCHED_HITS)
             documents = [*(e.document.id for e in evidence), *(hit.id.partition(":")[0] for hit in hits)]

@@ -1,4 +1,4 @@
-"""Propose the evidence for rows that have only a question and an answer."""
+"""Propose the evidence for rows that have only an answer, and the document for a bare quote."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +19,7 @@ from outrider.workflows.questions.reading import excerpt, sentences_of
 
 _DOCUMENTS = 3
 _PASSAGES = 30
+_QUOTE_HITS = 20
 _PROSE_SHARE = 0.5
 """A passage supports a prose answer if it has this share of the answer's words."""
 
@@ -27,28 +28,30 @@ class LocateReport(BaseModel):
     out: Path
     proposed: int
     unchanged: int
-    """Rows that had evidence, or that have no answer to look for."""
+    """Rows that had evidence and its document, or that have no answer to look for."""
     not_found: list[str]
-    """The file and row of each question whose answer was not found."""
+    """The file and row of each question whose answer or quote was not found."""
 
 
 def locate_evidence(
     index: Path, questions: Path, out: Path, *, progress: Progress = no_progress
 ) -> LocateReport:
     """Copy a question file to `out`, a new file or a folder, with a `proposed` mark on each row filled in."""
-    asked = read_questions(questions)
+    asked = read_questions(questions, loose_quotes=True)
     out = out if out.suffix.lower() in SUFFIXES else out / questions.name
     if out.exists():
         raise OutriderError(f"{out} exists, and may hold your corrections: choose a new --out")
     rows, not_found = [], []
     with Index(index) as corpus:
         locator = EvidenceLocator(corpus)
-        locator.check(asked)
+        locator.check([question for question in asked if question.documents])
         for done, question in enumerate(asked, start=1):
+            needs_document = question.evidence and not question.documents
             needs_evidence = question.answer and not question.evidence and question.kind != "absent"
             found = propose_evidence(corpus, locator, question) if needs_evidence else None
+            found = _propose_documents(corpus, locator, question) if needs_document else found
             rows.append({**found.row(), "proposed": True} if found else question.row())
-            not_found += [question.source] if needs_evidence and not found else []
+            not_found += [question.source] if (needs_evidence or needs_document) and not found else []
             progress("Locating evidence", done, len(asked))
     write_rows(out, rows)
     proposed = sum("proposed" in row for row in rows)
@@ -65,6 +68,27 @@ def propose_evidence(index: Index, locator: EvidenceLocator, question: Question)
         if (quote := _quote(index, question, document)) and (label := label_of(index, document)):
             return replace(question, documents=question.documents or (label,), evidence=(quote,))
     return None
+
+
+def _propose_documents(index: Index, locator: EvidenceLocator, question: Question) -> Question | None:
+    labels = [_holder(index, locator, replace(question, evidence=(quote,))) for quote in question.evidence]
+    return replace(question, documents=tuple(dict.fromkeys(labels))) if all(labels) else None
+
+
+def _holder(index: Index, locator: EvidenceLocator, question: Question) -> str:
+    """Name the document that holds the quote. Where several do, only the question's names can choose."""
+
+    def holds(document: Document) -> bool:
+        try:
+            return bool(locator.locate(replace(question, documents=(label_of(index, document),))))
+        except OutriderError:
+            return False
+
+    named = _likely(index, question) if len(without_names(question.question)) > 1 else []
+    ids = {document_of(hit.id) for hit in index.keyword_search(question.evidence[0], k=_QUOTE_HITS)}
+    holders = [d for d in named if holds(d)] or [d for d in index.documents() if d.id in ids and holds(d)]
+    is_sure = holders and all(other in index.copies(holders[0].id) for other in holders[1:])
+    return label_of(index, holders[0]) if is_sure else ""
 
 
 def _likely(index: Index, question: Question) -> Sequence[Document]:
