@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from openpyxl import Workbook, load_workbook
 
 from outrider import OutriderError
-from outrider.corpus.questions import Question, read_questions, read_splits, write_rows
+from outrider.corpus.questions import Question, read_questions, read_splits, read_wordings, write_rows
 
 
 def workbook(path, rows, style=None):
@@ -192,3 +192,8 @@ def test_any_csv_text_is_read_or_refused(tmp_path_factory, text):
         assert all(question.question for question in read_questions(path))
     except OutriderError as error:
         assert "any.csv" in str(error)
+
+
+def test_wordings_are_read_from_a_sheet_with_no_labels(tmp_path):
+    (tmp_path / "ideas.csv").write_text("Question\nWho pays?\n\nWhen is it due?\n")
+    assert [row.question for row in read_wordings(tmp_path / "ideas.csv")] == ["Who pays?", "When is it due?"]

@@ -61,7 +61,7 @@ def command(
                 writer=None
                 if base_url is None
                 else model_endpoint(model, base_url, api_key_env, token_budget),
-                examples=_read(examples) if examples else (),
+                examples=_examples(examples) if examples else (),
                 progress=progress,
                 **arguments.without_unset(count=count, seed=seed),
             )
@@ -78,6 +78,12 @@ def _read(path: Path) -> "list[Question]":
     return (
         [q for split in read_splits(path).values() for q in split] if path.is_dir() else read_questions(path)
     )
+
+
+def _examples(path: Path) -> "list[Question]":
+    from outrider.corpus.questions import read_wordings
+
+    return _read(path) if path.is_dir() else read_wordings(path)
 
 
 def _documents_of(path: Path) -> list[str]:

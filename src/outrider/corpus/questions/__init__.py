@@ -6,6 +6,7 @@ from outrider.corpus.questions.files import (
     read_questions,
     read_rows,
     read_splits,
+    read_wordings,
     write_rows,
     write_splits,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "read_questions",
     "read_rows",
     "read_splits",
+    "read_wordings",
     "split_by_document",
     "write_rows",
     "write_splits",

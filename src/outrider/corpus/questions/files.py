@@ -28,6 +28,14 @@ def read_questions(path: Path, *, loose_quotes: bool = False) -> list[Question]:
     return _Ids().assign(_parse_file(path, loose_quotes))
 
 
+def read_wordings(path: Path) -> list[Question]:
+    """Read the questions alone, from a file that need have no labels."""
+    cells = (
+        (source, {key.strip().lower(): cell for key, cell in row.items()}) for source, row in read_rows(path)
+    )
+    return _Ids().assign(parse_row({"question": row.get("question")}, source) for source, row in cells)
+
+
 def read_splits(folder: Path) -> dict[str, list[Question]]:
     """Read those of `train`, `dev` and `test` that the folder has, each in any one format."""
     paths: dict[str, Path] = {}

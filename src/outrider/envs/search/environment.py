@@ -80,7 +80,9 @@ class Search(Environment):
                 # Load the embedder now, where a failure is the user's to see and no tool's clock is running.
                 self.corpus.semantic_search("load", k=1)
             self._locator = EvidenceLocator(self.corpus)
-            self._questions = QuestionSet(questions, self._locator, bool(self.judge)) if questions else None
+            self._questions = (
+                QuestionSet(questions, self.corpus, self._locator, bool(self.judge)) if questions else None
+            )
             self._demonstrator = Demonstrator(
                 self.corpus, self._locator, lambda: self._question_set().of_split("train")
             )

@@ -8,6 +8,7 @@ from outrider import Episode, OutriderError, Reward, Script, Task, Tool
 from outrider.envs.search.answer_file import GivenAnswer, match_answers, read_answers
 from outrider.envs.search.answers import ANSWER_PREFIX, parse_answer
 from outrider.envs.search.environment import Search
+from outrider.envs.search.question_set import question_of
 from outrider.envs.search.quotes import QuoteReader
 
 _NO_PASSAGE = "d0"
@@ -34,6 +35,13 @@ class GivenAnswers(Search):
                 f"no row of {self.answers} has the id or the wording of a {split} question: "
                 "copy either from the question file, or choose another --split"
             )
+        for row in matched.values():
+            if row.quotes and (
+                unknown := [name for name in row.documents if not self._quotes.documents(name)]
+            ):
+                raise OutriderError(
+                    f"{row.source}: the index has no document {unknown[0]!r}: give its file's name, or none"
+                )
         self._matched.update(matched)
         return super().tasks(split)
 
@@ -60,6 +68,18 @@ class GivenAnswers(Search):
             "have a row with no quote": sum(bool(row and not row.quotes) for row in rows),
         }
         notes = [f"{count} of {len(tasks)} questions {what}." for what, count in counts.items() if count]
+        lost = [
+            row.source
+            for task, row in zip(tasks, rows, strict=True)
+            if row
+            for quote in row.quotes
+            if not self._quotes.cite(quote, row.documents, self._locator.locate(question_of(task)))
+        ]
+        if lost:
+            notes.append(
+                f"{len(lost)} of the quotes could not be placed in one passage, and cite nothing. "
+                f"The first is in {lost[0]}."
+            )
         return [*super().grading_notes(tasks), *notes]
 
     def _citations(self, row: GivenAnswer) -> list[str]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from outrider import OutriderError, Task
-from outrider.corpus import Document
+from outrider.corpus import Document, Index
 from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import (
     SPLITS,
@@ -22,9 +22,9 @@ logger = logging.getLogger(__name__)
 class QuestionSet:
     """A folder of splits, or one file, which serves whole for any split."""
 
-    def __init__(self, path: Path, locator: EvidenceLocator, has_judge: bool = False) -> None:
+    def __init__(self, path: Path, index: Index, locator: EvidenceLocator, has_judge: bool = False) -> None:
         self._path = path
-        self._locator = locator
+        self._index, self._locator = index, locator
         self._first_paths: dict[str, str] = {}
         self._splits = read_splits(path) if path.is_dir() else {}
         self._all = [q for split in self._splits.values() for q in split] or read_questions(path)
@@ -82,7 +82,7 @@ class QuestionSet:
     def _first_path(self, document: Document) -> str:
         """Exact copies go by one path, or a model could be tested on a text that it trained on."""
         if document.id not in self._first_paths:
-            copies = self._locator._index.copies(document.id)
+            copies = self._index.copies(document.id)
             self._first_paths[document.id] = min(str(each.path) for each in (document, *copies))
         return self._first_paths[document.id]
 
