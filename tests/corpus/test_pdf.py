@@ -5,6 +5,7 @@ import pytest
 from fpdf import FPDF
 
 from outrider import OutriderError
+from outrider.corpus.readers.content import SCANNED
 from outrider.corpus.readers.pdf import read_pdf
 
 needs_tesseract = pytest.mark.skipif(not shutil.which("tesseract"), reason="Tesseract is not installed")
@@ -135,3 +136,78 @@ def test_ocr_without_tesseract_says_what_to_install(index_files, monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(OutriderError, match="tesseract-ocr"):
         index_files({"a.txt": "Oil."}, ocr=True)
+
+
+def stamped(image, *pages):
+    """Put the same image behind each page's text."""
+    pdf = FPDF(unit="pt", format="letter")
+    for page in pages:
+        pdf.add_page()
+        pdf.image(image, 0, 0, pdf.w, pdf.h)
+        for x, y, text, size in page:
+            pdf.set_font("helvetica", size=size)
+            pdf.text(x, y, text)
+    return bytes(pdf.output())
+
+
+@needs_tesseract
+@pytest.mark.parametrize(("y", "pages"), [(720, 1), (400, 2)], ids=["in the margin", "repeated"])
+def test_a_long_stamp_does_not_hide_a_scan(y, pages, index_files):
+    stamps = [lines(*[f"Envelope {n}. {FILLER}"] * 3, y=y, size=7) for n in range(pages)]
+    data = stamped(scan(lines("The foghorn sounds twice in thick weather.")), *stamps)
+    _, report = index_files({"a.txt": "Oil.", "b.pdf": data})
+    assert [(skipped.path, skipped.reason) for skipped in report.skipped] == [("b.pdf", SCANNED)]
+    assert "The foghorn sounds twice" in index_files({}, ocr=True)[0].read("d2")
+
+
+def test_text_over_a_picture_is_no_scan():
+    content = read_pdf(stamped(scan([]), lines(FILLER, FILLER, FILLER, y=300)))
+    assert (content.warnings, " ".join(b.text for b in content.blocks)) == ((), " ".join([FILLER] * 3))
+
+
+def test_text_typed_in_a_viewer_fills_its_blank():
+    pdf = FPDF(unit="pt", format="letter")
+    pdf.add_page()
+    pdf.set_font("helvetica", size=9)
+    pdf.text(72, 100, "The fee is")
+    pdf.text(185, 100, "a month.")
+    pdf.free_text_annotation("USD 7,500", x=120, y=90, w=60, h=14)
+    pdf.text_annotation(300, 300, "A comment")
+    assert [b.text for b in read_pdf(bytes(pdf.output())).blocks] == ["The fee is USD 7,500 a month."]
+
+
+@pytest.mark.parametrize("top", [39, 84])
+@pytest.mark.parametrize("title", ["STATEMENT OF WORK", "ORDER FORM {}"])
+def test_forms_keep_the_lines_that_they_share(title, top):
+    forms = [
+        [title.format(n), "Payment: net 45 days", "Law: Ohio", f"We clean {site}.", "Seats:", "250"]
+        for n, site in enumerate(["Leeds", "York"], start=1)
+    ]
+    pages = [[(72, top + 28 * at, text) for at, text in enumerate(form)] for form in forms]
+    assert " ".join(texts(*pages)) == " ".join(forms[0] + forms[1])
+
+
+def test_a_bare_number_goes_only_if_it_counts_the_pages():
+    assert " ".join(texts(lines("Seats:", "250", y=39))) == "Seats: 250"
+    assert " ".join(texts([*lines("Seats:", "1"), (300, 760, "1")])) == "Seats: 1"
+    pages = [[*lines(text), (300, y, number)] for text, y, number in [("Oil.", 400, "7"), ("Gas.", 600, "8")]]
+    assert texts(*pages) == ["Oil.", "Gas."]
+
+
+def test_a_header_in_small_print_may_sit_low():
+    bodies = [FILLER.replace("keeper", who) for who in ("mate", "cook")]
+    assert texts(*([(72, 147, "Per Curiam", 9), *lines(body, y=165)] for body in bodies)) == bodies
+
+
+@pytest.mark.parametrize(
+    "xs", [(72, 200, 350), (72, 310, 460), (30, 170, 315)], ids=["left", "right", "centred"]
+)
+def test_a_row_keeps_its_empty_cells(xs):
+    head = [(72, 100, "Item"), (200, 100, "Setup fee"), (350, 100, "Monthly fee")]
+    rows = [(xs[0], 120, "Gold"), (xs[2], 120, "$900"), (xs[0], 140, "Tin"), (xs[1], 140, "$100")]
+    assert texts(head + rows) == ["Item | Setup fee | Monthly fee", "Gold |  | $900", "Tin | $100 |"]
+
+
+def test_a_cell_of_two_lines_does_not_end_its_table():
+    head = [(72, 100, "Level"), (200, 100, "Quota"), (350, 100, "Discount")]
+    assert texts([*head, (200, 120, "over"), (72, 130, "III"), (350, 130, "25%")])[-1] == "III |  | 25%"

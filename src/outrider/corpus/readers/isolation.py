@@ -18,6 +18,10 @@ REPLY: TypeAdapter[Content | str] = TypeAdapter(Content | str)
 """A file's content, or the reason why it has none."""
 
 
+def ocr_languages() -> str:
+    return os.environ.get("OUTRIDER_OCR_LANGUAGES", "eng")
+
+
 def check_tesseract() -> None:
     if not shutil.which("tesseract"):
         raise OutriderError(

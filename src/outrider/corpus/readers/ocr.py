@@ -1,7 +1,6 @@
 """A scanned page's text, by Tesseract."""
 
 import io
-import os
 import subprocess
 from statistics import median
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from lxml import html
 
 from outrider.corpus.readers.content import UnreadableError
+from outrider.corpus.readers.isolation import ocr_languages
 from outrider.corpus.readers.pdf_lines import Line
 
 _SCALE = 300 / 72
@@ -21,7 +21,7 @@ def recognise(page: Any, number: int) -> list[Line]:
     scale = min(_SCALE, _LONGEST_SIDE_PIXELS / max(page.get_size()))
     image = io.BytesIO()
     page.render(scale=scale, grayscale=True).to_pil().save(image, "PPM")
-    languages = os.environ.get("OUTRIDER_OCR_LANGUAGES", "eng")
+    languages = ocr_languages()
     # Page mode 1 turns a sideways scan upright.
     command = ["tesseract", "-", "-", "--dpi", f"{72 * scale:.0f}", "--psm", "1", "-l", languages, "hocr"]
     result = subprocess.run(command, input=image.getvalue(), capture_output=True, timeout=_PAGE_SECONDS)
@@ -35,4 +35,7 @@ def recognise(page: Any, number: int) -> list[Line]:
     ]
     # Heights vary with the letters, too much to tell a heading by, so the page gets one size.
     size = round(median([bottom - top for _, (_, top, _, bottom) in found] or [1]))
-    return [Line(text, left, right, top + size, size, number) for text, (left, top, right, _) in found]
+    return [
+        Line(text, left, right, top + size, size, number, (top + size) / page.get_height())
+        for text, (left, top, right, _) in found
+    ]

@@ -10,12 +10,12 @@ from typing import Any
 import pypdfium2  # type: ignore[import-untyped]
 
 from outrider.corpus.readers.content import SCANNED, Content, UnreadableError
+from outrider.corpus.readers.pdf_annotations import take_typed_text
 from outrider.corpus.readers.pdf_lines import Line, page_lines
 from outrider.corpus.readers.pdf_paragraphs import arrange
+from outrider.corpus.readers.pdf_scans import find_scans, image_share
+from outrider.corpus.readers.pdf_tables import align_cells
 
-_LONGEST_STAMP = 200
-"""A scan may have this many characters of real text, such as a court's stamp."""
-_SCAN_COVERS = 0.5
 _PAGES_NAMED = 10
 _NOT_A_TITLE = re.compile(r"(?i)^\S*$|^microsoft|^untitled|\.\w{3,4}$")
 """What programs fill in when the author gives none."""
@@ -23,18 +23,30 @@ _NOT_A_TITLE = re.compile(r"(?i)^\S*$|^microsoft|^untitled|\.\w{3,4}$")
 
 def read_pdf(data: bytes, recognise: Callable[[Any, int], list[Line]] | None = None) -> Content:
     pages: dict[int, list[Line]] = {}
-    scanned: list[int] = []
+    printed: dict[int, list[Line]] = {}
+    typed: dict[int, list[Line]] = {}
+    image_shares: dict[int, float] = {}
     try:
         with closing(pypdfium2.PdfDocument(data)) as document:
             document.init_forms()
             title = document.get_metadata_value("Title")
             for number in range(1, len(document) + 1):
-                _flatten(document, number - 1)
                 with closing(document[number - 1]) as page:
-                    pages[number] = page_lines(page.get_textpage(), number)
-                    if _is_scan(page, pages[number]):
-                        scanned.append(number)
-                        pages[number] = recognise(page, number) if recognise else pages[number]
+                    typed[number] = take_typed_text(page, number)
+                    if document.formenv:
+                        # The fields' values become part of the page, once it is loaded again.
+                        pypdfium2.raw.FPDFPage_Flatten(page.raw, pypdfium2.raw.FLAT_NORMALDISPLAY)
+                with closing(document[number - 1]) as page:
+                    text, image_shares[number] = page.get_textpage(), image_share(page)
+                    printed[number] = page_lines(text, number)
+                    lines = page_lines(text, number, typed[number]) if typed[number] else printed[number]
+                    pages[number] = list(align_cells(lines))
+            scanned = find_scans(printed, image_shares)
+            if recognise:
+                for number in scanned:
+                    with closing(document[number - 1]) as page:
+                        added = [replace(t, baseline=t.depth * page.get_height()) for t in typed[number]]
+                        pages[number] = recognise(page, number) + added
     except pypdfium2.PdfiumError as error:
         if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
             raise UnreadableError("it is encrypted: save a copy with no password") from None
@@ -51,22 +63,6 @@ def read_pdf(data: bytes, recognise: Callable[[Any, int], list[Line]] | None = N
         raise UnreadableError(SCANNED)
     warning = f"scans fill {scans}, which stay unread: use --ocr"
     return Content(arrange(list(pages.values())), title, (warning,), needs_ocr=True)
-
-
-def _flatten(document: Any, index: int) -> None:
-    """Make the values in a form's fields part of the page, which must then be loaded again."""
-    if document.formenv:
-        with closing(document[index]) as page:
-            pypdfium2.raw.FPDFPage_Flatten(page.raw, pypdfium2.raw.FLAT_NORMALDISPLAY)
-
-
-def _is_scan(page: Any, lines: list[Line]) -> bool:
-    characters = sum(len(line.text) for line in lines)
-    if characters > _LONGEST_STAMP:
-        return False
-    boxes = [image.get_bounds() for image in page.get_objects([pypdfium2.raw.FPDF_PAGEOBJ_IMAGE])]
-    area = sum((right - left) * (top - bottom) for left, bottom, right, top in boxes)
-    return bool(boxes) and (not characters or area > _SCAN_COVERS * page.get_width() * page.get_height())
 
 
 def _in_one_size(pages: dict[int, list[Line]], scanned: list[int]) -> list[list[Line]]:

@@ -4,9 +4,10 @@ import ctypes
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from statistics import median_low
 from typing import Any
 
 import pypdfium2.raw as pdfium  # type: ignore[import-untyped]
@@ -24,6 +25,8 @@ _SAME_LINE = 0.55
 _WORDS_IN_A_COLUMN = 4
 _STEEPEST_SKEW = 15
 
+Span = tuple[float, float]
+
 
 @dataclass(frozen=True)
 class Line:
@@ -35,12 +38,23 @@ class Line:
     baseline: float
     size: float
     page: int
+    depth: float
+    """How far down the page it is, from 0 to 1."""
+    cells: tuple[Span, ...] = ()
+
+    @property
+    def from_edge(self) -> float:
+        return min(self.depth, 1 - self.depth)
 
 
-def page_lines(text_page: Any, page: int) -> list[Line]:
+def page_lines(text_page: Any, page: int, typed: Sequence[Line] = ()) -> list[Line]:
+    """`typed` is text from outside the page's own, which takes its place among the words."""
     by_direction: dict[int, list[Line]] = {}
     for direction, word in _words(text_page, page):
         by_direction.setdefault(direction, []).append(word)
+    for word in typed:
+        level = by_direction.setdefault(0, [])
+        level.append(replace(word, size=median_low(other.size for other in level or [word])))
     return [line for words in sorted(by_direction.values(), key=len, reverse=True) for line in _lines(words)]
 
 
@@ -50,6 +64,7 @@ def _words(text_page: Any, page: int) -> Iterator[tuple[int, Line]]:
     codes = (pdfium.FPDFText_GetUnicode(handle, at) for at in range(text_page.count_chars()))
     text = "".join(chr(code) if code < 0x110000 else " " for code in codes)
     matrix, x, y = pdfium.FS_MATRIX(), ctypes.c_double(), ctypes.c_double()
+    page_box = text_page.page.get_bbox()
     for match in _WORD.finditer(text):
         first, last = match.start(), match.end() - 1
         pdfium.FPDFText_GetMatrix(handle, first, matrix)
@@ -66,7 +81,9 @@ def _words(text_page: Any, page: int) -> Iterator[tuple[int, Line]]:
         edges = [(complex(*corner) * level).real for box in boxes for corner in (box[:2], box[2:])]
         word = match[0].translate(_REPAIRS).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         baseline = -(complex(x.value, y.value) * level).imag
-        yield turns % 4, Line(word, min(edges), max(edges), baseline, round(size, 1) or 1.0, page)
+        top, bottom = sorted(-(complex(*corner) * level).imag for corner in (page_box[:2], page_box[2:]))
+        depth = (baseline - top) / (bottom - top or 1)
+        yield turns % 4, Line(word, min(edges), max(edges), baseline, round(size, 1) or 1.0, page, depth)
 
 
 def _lines(words: list[Line]) -> list[Line]:
@@ -104,13 +121,14 @@ def _has_columns(runs: list[list[Line]]) -> bool:
 
 
 def _join(words: list[Line]) -> Line:
-    text = words[0].text
+    text, cells = words[0].text, [(words[0].left, words[0].right)]
     for before, word in pairwise(words):
         is_cell = word.left - before.right > _CELL_GAP * word.size and not LABEL.fullmatch(text)
         text += f" | {word.text}" if is_cell else f" {word.text}"
+        cells.append((word.left if is_cell else cells.pop()[0], word.right))
     sizes: Counter[float] = Counter()
     for word in words:
         sizes[word.size] += len(word.text)
     [(size, _)] = sizes.most_common(1)
     usual = next(word for word in words if word.size == size)
-    return replace(usual, text=text, left=words[0].left, right=words[-1].right)
+    return replace(usual, text=text, left=words[0].left, right=words[-1].right, cells=tuple(cells))

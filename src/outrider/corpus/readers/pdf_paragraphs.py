@@ -10,7 +10,13 @@ from statistics import median
 from outrider.corpus.readers.content import Block, with_notes
 from outrider.corpus.readers.headings import LABEL, LONGEST_HEADING, settle_headings
 from outrider.corpus.readers.pdf_lines import Line
-from outrider.corpus.readers.pdf_margins import NOTE_MARK, drop_running_lines, name_parts, split_footnotes
+from outrider.corpus.readers.pdf_margins import (
+    NOTE_MARK,
+    drop_running_lines,
+    name_parts,
+    split_footnotes,
+    usual_size,
+)
 from outrider.corpus.unspaced import gap_between
 
 _HEADING_SIZE = 1.15
@@ -28,11 +34,7 @@ def arrange(printed: list[list[Line]]) -> list[Block]:
     pages = drop_running_lines(printed)
     if not pages:
         return []
-    sizes: Counter[float] = Counter()
-    for line in (line for page in pages for line in page):
-        sizes[line.size] += len(line.text)
-    # Small print can outweigh the text that it annotates.
-    body_size = max(size for size, count in sizes.items() if count >= max(sizes.values()) / 2)
+    body_size, sizes = usual_size(pages), {line.size for page in pages for line in page}
     heading_sizes = sorted((size for size in sizes if size > _HEADING_SIZE * body_size), reverse=True)
     spellings = Counter(s for page in pages for line in page for s in _spellings(line.text))
     parts = [split_footnotes(page, body_size) for page in pages]
