@@ -3,6 +3,7 @@ from zipfile import ZIP_DEFLATED, ZipFile
 
 import docx
 import pytest
+from PIL import Image
 
 from outrider.corpus.readers import docx as reader
 from outrider.corpus.readers.content import TRACKED_CHANGES, UnreadableError
@@ -108,3 +109,53 @@ def test_a_bad_file_gets_its_reason(data, cause, monkeypatch):
     monkeypatch.setattr(reader, "MAX_PART_BYTES", 1000)
     with pytest.raises(UnreadableError, match=cause):
         read_docx(data)
+
+
+def styled(text, properties):
+    return f"<r><rPr>{properties}</rPr><t>{text}</t></r>"
+
+
+@pytest.mark.parametrize("strike", ["<strike/>", '<dstrike val="1"/>', '<rStyle val="Cut"/>'])
+def test_struck_text_reads_as_deleted_with_a_warning(strike):
+    body = "<p>" + run("The cap is ") + styled("$1,000", strike) + styled("$5,000", '<strike val="0"/>')
+    content = read_docx(make_docx(body + "</p>", styles='<style styleId="Cut"><rPr><strike/></rPr></style>'))
+    assert (content.blocks[0].text, content.warnings) == ("The cap is $5,000", (reader.STRUCK_TEXT,))
+
+
+@pytest.mark.parametrize(
+    ("inside", "shown"),
+    [
+        ('<sym font="Wingdings" char="F0FE"/>', "☒"),
+        ('<sym font="Wingdings" char="F0A8"/>', "☐"),
+        ('<sym font="Wingdings 2" char="0052"/>', "☒"),
+        ('<rPr><rFonts ascii="Wingdings"/></rPr><t>\uf0fe</t>', "☒"),
+        ('<fldChar><ffData><checkBox><default val="1"/></checkBox></ffData></fldChar>', "☒"),
+        ('<fldChar><ffData><checkBox><default val="0"/><checked/></checkBox></ffData></fldChar>', "☒"),
+        (
+            '<fldChar><ffData><checkBox><default val="1"/><checked val="0"/></checkBox></ffData></fldChar>',
+            "☐",
+        ),
+    ],
+)
+def test_a_check_box_shows_its_state(inside, shown):
+    assert texts(make_docx(f"<p><r>{inside}</r>{run(' Yes')}</p>")) == [f"{shown} Yes"]
+
+
+def test_a_raised_figure_does_not_join_its_number():
+    raised = '<vertAlign val="superscript"/>'
+    body = f"<p>{run('10')}{styled('2', raised)}{run(' on the 1')}{styled('st', raised)}</p>"
+    assert texts(make_docx(body)) == ["10² on the 1st"]
+
+
+@pytest.mark.parametrize(("inches", "warnings"), [(1, ()), (6, (reader.LARGE_PICTURE,))])
+def test_a_large_picture_gets_a_warning_and_a_logo_none(inches, warnings):
+    Image.new("L", (8, 8)).save(picture := io.BytesIO(), "PNG")
+    document = docx.Document()
+    document.add_paragraph("Signed copy below.")
+    document.add_picture(picture, width=914_400 * inches)
+    document.save(data := io.BytesIO())
+    assert read_docx(data.getvalue()).warnings == warnings
+    old_style = (
+        f'<r><pict><shape style="width:{inches}in;height:{72 * inches}pt"><imagedata/></shape></pict></r>'
+    )
+    assert read_docx(make_docx(f"<p>{run('Signed.')}{old_style}</p>")).warnings == warnings

@@ -9,11 +9,14 @@ from zipfile import BadZipFile, ZipFile
 from lxml import etree
 
 from outrider.corpus.readers.content import TRACKED_CHANGES, Block, Content, UnreadableError, with_notes
+from outrider.corpus.readers.docx_marks import as_shown, check_box, has_large_picture, switch, symbol
 from outrider.corpus.readers.docx_numbering import Numbering, Styles, attribute, setting
 from outrider.corpus.readers.headings import settle_headings
 from outrider.corpus.readers.markup import Element, join_cells, name_of, parse_xml
 
 MAX_PART_BYTES = 100_000_000
+STRUCK_TEXT = "it has struck-through text, which was read as deleted"
+LARGE_PICTURE = "it has a large picture, and any text in that stays unread: save it as PDF and use --ocr"
 _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
 _CHANGES = "{*}ins", "{*}del", "{*}moveFrom", "{*}moveTo"
 # A fallback repeats a text box for old versions of Word, and `rt` is a pronunciation guide.
@@ -58,12 +61,20 @@ class _Document:
         }
         self._notes: list[Block] = []
         self._title = ""
+        self._has_struck_text = False
 
     def content(self) -> Content:
         parts = [self._root, *self._unused_notes.values()]
         changed = any(next(part.iter(*_CHANGES), None) is not None for part in parts)
         blocks = with_notes(settle_headings(self._blocks(self._root)), self._notes)
-        return Content(blocks, self._title, (TRACKED_CHANGES,) if changed else ())
+        found = {
+            TRACKED_CHANGES: changed,
+            STRUCK_TEXT: self._has_struck_text,
+            LARGE_PICTURE: has_large_picture(self._root),
+        }
+        if found[LARGE_PICTURE] and not blocks:
+            raise UnreadableError(LARGE_PICTURE)
+        return Content(blocks, self._title, tuple(warning for warning in found if found[warning]))
 
     def _blocks(self, parent: Element) -> Iterator[Block]:
         carried = ""
@@ -102,14 +113,30 @@ class _Document:
     def _text(self, element: Element) -> str:
         name = name_of(element)
         if name == "t":
-            return element.text or ""
-        if name in _UNSEEN or (name == "r" and _is_hidden(element)):
+            return as_shown(element.text or "", next(element.itersiblings("{*}rPr", preceding=True), None))
+        if name in _UNSEEN or (name == "r" and switch(element.find("{*}rPr"), "vanish")):
             return ""
+        if name == "r" and self._is_struck(element):
+            struck = "".join(text.text or "" for text in element.iter("{*}t"))
+            self._has_struck_text |= bool(struck.strip())
+            return " " * struck.isspace()
+        if name == "sym":
+            return symbol(element)
+        if name == "checkBox":
+            return check_box(element)
         if name == "txbxContent":
             return f"\n\n{self._joined(element)}\n\n"
         if name.endswith("noteReference"):
             return self._take_note(name, attribute(element, "id"))
         return _CHARACTERS.get(name) or "".join(map(self._text, element))
+
+    def _is_struck(self, run: Element) -> bool:
+        holders = [run, *self._styles.lineage(setting(run, "rPr", "rStyle"))]
+        for name in ("strike", "dstrike"):
+            settings = (switch(holder.find("{*}rPr"), name) for holder in holders)
+            if next((on for on in settings if on is not None), False):
+                return True
+        return False
 
     def _take_note(self, kind: str, id: str | None) -> str:
         if (note := self._unused_notes.pop((kind, id), None)) is None:
@@ -117,7 +144,3 @@ class _Document:
         mark = f"[^{len(self._notes) + 1}]"
         self._notes.append(Block(f"{mark} {self._joined(note)}"))
         return mark
-
-
-def _is_hidden(run: Element) -> bool:
-    return run.find("{*}rPr/{*}vanish") is not None and setting(run, "rPr", "vanish") not in ("0", "false")
