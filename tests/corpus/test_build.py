@@ -7,8 +7,9 @@ import pytest
 from support.leases import lease, write_leases
 
 from outrider import OutriderError
-from outrider.corpus import Index, UnknownIdError, build_index
+from outrider.corpus import Index, UnknownIdError, build, build_index
 from outrider.corpus.layout import INDEX_FORMAT
+from outrider.corpus.readers.isolation import IsolatedReader
 
 
 @pytest.fixture
@@ -169,3 +170,27 @@ def test_adding_keeps_documents_whose_files_are_gone_and_replaces_only_what_it_c
             after = {document.path: document.id for document in index.documents()}
         assert [after[name] for name in (emptied, untouched)] == [before[emptied], before[untouched]]
         assert {after[changed], after["new.txt"]} == {"d4", "d5"}
+
+
+def test_parsing_survives_a_kill_and_is_then_cleared(docs, out, monkeypatch):
+    (docs / "a.html").write_text("<p>Oil burns.</p>")
+    (docs / "b.html").write_text("<p>Gas burns.</p>")
+    index_until_killed(docs, out)
+    (docs / "b.html").write_text("<p>Coal burns.</p>")
+    parsed, read = [], IsolatedReader.read
+    monkeypatch.setattr(build, "check_sources", lambda *_, **__: None)
+    monkeypatch.setattr(IsolatedReader, "read", lambda *given: parsed.append(given[2]) or read(*given))
+    ids = update(docs, out)
+    assert parsed == [b"<p>Coal burns.</p>"]
+    assert [Index(out).read(ids[name]) for name in ("a.html", "b.html")] == ["Oil burns.", "Coal burns."]
+    assert not (out / "parsed").exists()
+
+
+def test_adding_reports_what_it_replaces(docs, out):
+    update(docs, out)
+    other = write_leases(docs.parent / "other")
+    (other / "harbour.txt").write_text(lease("Quillon Ferries", "Chile"))
+    [warning] = build_index([other], out, semantic=False, add=True).warnings
+    assert warning.path == "harbour.txt"
+    assert warning.reason == "it replaced harbour.txt (d1), which had the same path, and is d4"
+    assert build_index([other], out, semantic=False, add=True).warnings == []

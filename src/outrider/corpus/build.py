@@ -10,6 +10,7 @@ from pathlib import Path
 from outrider.core.progress import Progress, no_progress
 from outrider.corpus.keywords import write_keywords
 from outrider.corpus.layout import EDITION_PREFIX, INDEX_FORMAT, Edition, Manifest
+from outrider.corpus.parsed import PARSED_FOLDER, KeepingReader
 from outrider.corpus.readers.isolation import IsolatedReader, check_tesseract
 from outrider.corpus.sources import (
     FileWarning,
@@ -56,14 +57,16 @@ def build_index(
         if not INDEX_FORMAT.holds(out):
             Manifest().write(out)
         skipped: list[Skipped] = []
+        warnings: list[FileWarning] = []
         _remove_other_editions(out)
         try:
-            manifest = _update(out, list_files(paths), ocr, add, skipped, progress)
+            manifest = _update(out, list_files(paths), ocr, add, skipped, warnings, progress)
         finally:
             _remove_other_editions(out)
+        shutil.rmtree(out / PARSED_FOLDER, ignore_errors=True)
         edition = Edition(out, manifest.edition)
         with closing(Store(edition.store)) as store:
-            warnings = [
+            warnings += [
                 FileWarning(r.path, line) for r in store.records() for line in r.warnings.splitlines()
             ]
             if semantic:
@@ -72,7 +75,13 @@ def build_index(
 
 
 def _update(
-    out: Path, files: list[SourceFile], ocr: bool, add: bool, skipped: list[Skipped], progress: Progress
+    out: Path,
+    files: list[SourceFile],
+    ocr: bool,
+    add: bool,
+    skipped: list[Skipped],
+    warnings: list[FileWarning],
+    progress: Progress,
 ) -> Manifest:
     manifest = Manifest.read(out)
     old, new = Edition(out, manifest.edition), Edition(out, manifest.edition + 1)
@@ -84,15 +93,20 @@ def _update(
             old_store = stack.enter_context(closing(Store(old.store)))
         known = old_store.records() if old_store else []
         writer = stack.enter_context(closing(StoreWriter(new.store)))
-        reader = stack.enter_context(closing(IsolatedReader(ocr)))
+        reader = stack.enter_context(closing(KeepingReader(out / PARSED_FOLDER, ocr)))
         reusable = [record for record in known if not (ocr and record.needs_ocr)]
         present = {file.path for file in files} | {record.path for record in known if add}
         kept, written = _read_changes(
             files, reusable, present, manifest.last_number, reader, writer, skipped, progress
         )
         if add:
-            replaced = {(record.path, record.name) for record in written}
+            replaced = {(record.path, record.name): record for record in written}
             kept = [record for record in known if (record.path, record.name) not in replaced]
+            for was in known:
+                # The same file read again, with OCR, replaces nothing.
+                if (now := replaced.get((was.path, was.name))) and now.digest != was.digest:
+                    reason = f"it replaced {was.name} ({was.id}), which had the same path, and is {now.id}"
+                    warnings.append(FileWarning(now.path, reason))
         last_number = manifest.last_number + len(written)
         if not written:
             if not kept:
