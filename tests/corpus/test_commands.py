@@ -41,3 +41,9 @@ def test_plain_output(folder):
 )
 def test_mistakes_get_one_line(folder, arguments, cause):
     assert cause in refusal(*arguments.split(), cwd=folder)
+
+
+def test_search_shows_the_path_where_a_name_is_shared(index_files, tmp_path):
+    index_files({"NDA.txt": "Five years.", "old/NDA.txt": "Two years.", "old/loan.txt": "Ten years."})
+    hits = outrider_json("search", "index", "years", cwd=tmp_path)
+    assert {hit["document"] for hit in hits} == {"./NDA.txt", "old/NDA.txt", "loan.txt"}

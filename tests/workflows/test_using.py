@@ -202,3 +202,16 @@ def test_the_mcp_client_drives_the_tools(run):
     id, text = asyncio.run(asyncio.wait_for(session(), 120))
     with Index(run / "index") as index:
         assert text == f"[{id}] {' '.join(index.read(id).split())}"
+
+
+def test_files_with_one_name_are_told_apart_by_their_paths(run, tmp_path):
+    (tmp_path / "docs/old").mkdir(parents=True)
+    (tmp_path / "docs/NDA.txt").write_text(lease("Wren Maps", "Peru"))
+    (tmp_path / "docs/old/NDA.txt").write_text(lease("Tern Books", "Malta"))
+    build_index([tmp_path / "docs"], tmp_path / "index", semantic=False)
+    with Agent(run, index=tmp_path / "index") as agent:
+        with pytest.raises(OutriderError, match=r"such as \./NDA\.txt or d1, old/NDA\.txt or d2$"):
+            agent.find("NDA.txt")
+        assert [agent.find(name) for name in ("./NDA.txt", "old/NDA.txt")] == ["d1", "d2"]
+        answers = scripted(agent, searcher).ask_all(["Peru", "Malta"])
+    assert [answer.citations[0].document for answer in answers] == ["./NDA.txt", "old/NDA.txt"]

@@ -1,5 +1,6 @@
 """`outrider search`: search an index by hand."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -26,7 +27,7 @@ def command(
         search = (
             corpus.hybrid_search if hybrid else corpus.semantic_search if semantic else corpus.keyword_search
         )
-        hits = search(query, within=within, k=k)
+        hits = [replace(hit, document=corpus.shown_name(hit.id)) for hit in search(query, within=within, k=k)]
     if as_json:
         print_json(hits)
         return

@@ -84,10 +84,9 @@ class EvidenceLocator:
                 f"{question.source}: the index has no document {name!r}: give its file's name"
             )
         if rivals := [other for other in found[1:] if other not in self._index.copies(found[0].id)]:
-            raise OutriderError(
-                f"{question.source}: {name!r} fits {len(found)} documents, such as {found[0].path} and "
-                f"{rivals[0].path}: give more of its path"
-            )
+            labels = [self._index.label(document) for document in (found[0], rivals[0])]
+            advice = "write " + " or ".join(labels) if all(labels) else "rename one and index again"
+            raise OutriderError(f"{question.source}: {name!r} fits {len(found)} documents: {advice}")
         return found[0]
 
 

@@ -64,9 +64,22 @@ class Index:
         return [record.document() for record in self._store.records()]
 
     def find_documents(self, name: str) -> list[Document]:
-        """Find by file name, relative path or JSON Lines id, and more loosely if nothing has it exactly."""
+        """Find by file name, relative path or JSON Lines id, and more loosely if nothing has it exactly.
+
+        `./NDA.docx` is a path only, so it does not fit `old/NDA.docx`.
+        """
         exact, folded, bare = self._names
         return list(exact.get(name) or folded.get(_fold(name)) or bare.get(_fold(name), []))
+
+    def label(self, document: Document) -> str:
+        """Return the shortest spelling that finds this document alone, or nothing if there is none."""
+        spellings = (document.name, document.path, f"./{document.path}")
+        return next((name for name in spellings if self.find_documents(name) == [document]), "")
+
+    def shown_name(self, id: str) -> str:
+        """Name an id's document for a person: by its path, if another has the same name."""
+        document = self._store.record_at(self._store.positions(id).start).document()
+        return self.label(document) or document.name
 
     def copies(self, id: str) -> list[Document]:
         """List the other documents with exactly the same passages. Their ids differ in the first segment."""
@@ -188,7 +201,7 @@ class Index:
         tables: list[dict[str, list[Document]]] = [defaultdict(list) for _ in range(3)]
         for document in self.documents():
             is_file = PurePosixPath(document.path).name == document.name
-            names = {document.name, document.path} if is_file else {document.name}
+            names = {document.name, document.path, f"./{document.path}"} if is_file else {document.name}
             folded = set(map(_fold, names))
             bare = {name.rpartition(".")[0] for name in folded} if is_file else set()
             for table, keys in zip(tables, (names, folded, bare), strict=True):
@@ -198,4 +211,4 @@ class Index:
 
 
 def _fold(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).casefold().strip().replace("\\", "/").removeprefix("./")
+    return unicodedata.normalize("NFKC", name).casefold().strip().replace("\\", "/")

@@ -55,7 +55,6 @@ class Agent:
             search = resources.enter_context(open_trained_search(stored, index))
             assert isinstance(search.prototype, ServedSearch)
             self._index: Index = search.prototype.corpus
-            self._names = {document.id: document.name for document in self._index.documents()}
             engine = Engine(LanguageModel(stored.folder, config["precision"]))
             self._player = Player(search, engine, Limits(**config["limits"]), scored=False)
             self._resources = resources.pop_all()
@@ -94,10 +93,9 @@ class Agent:
         if not found:
             raise OutriderError(f"the index has no file or id {name!r}: give a file's name, or an id like d7")
         if len(found) > 1:
-            examples = " and ".join(f"{document.path} ({document.id})" for document in found[:2])
-            raise OutriderError(
-                f"{name!r} fits {len(found)} documents, such as {examples}: give a path or an id"
-            )
+            spellings = (filter(None, [self._index.label(document), document.id]) for document in found[:2])
+            examples = ", ".join(" or ".join(names) for names in spellings)
+            raise OutriderError(f"{name!r} fits {len(found)} documents: give one, such as {examples}")
         return found[0].id
 
     def _answer(self, question: str, episode: Episode, scope: str | None) -> Answer:
@@ -119,7 +117,7 @@ class Agent:
             return None
         if passage.id != id:
             return None
-        name = self._names[passage.document]
+        name = self._index.shown_name(id)
         return Citation(id=id, document=name, section=passage.section, page=passage.page, quote=passage.text)
 
 

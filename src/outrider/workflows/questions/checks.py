@@ -16,7 +16,7 @@ _UNCUT = 10_000
 
 def label_of(index: Index, document: Document) -> str:
     """Return the name by which a question file means this document alone, or nothing if it has none."""
-    return next((n for n in (document.name, document.path) if index.find_documents(n) == [document]), "")
+    return index.label(document)
 
 
 def finds_document(index: Index, queries: Iterable[str], document: Document, k: int = 1) -> bool:
