@@ -28,7 +28,7 @@ def about(*names):
 
 def one_file(index, folder, names):
     write_rows(folder / "q.jsonl", [question.row() for question in about(*names)])
-    return QuestionSet(folder / "q.jsonl", EvidenceLocator(index))
+    return QuestionSet(folder / "q.jsonl", index, EvidenceLocator(index))
 
 
 def test_copies_share_a_split_and_a_cluster(index, tmp_path):
@@ -47,5 +47,5 @@ def test_other_documents_go_by_their_own_path(index, tmp_path):
 
 def test_a_copy_in_train_and_test_is_a_warning(index, tmp_path, caplog):
     write_splits(tmp_path, {"train": about("x0.txt"), "test": about("x0 (1).txt")})
-    QuestionSet(tmp_path, EvidenceLocator(index))
+    QuestionSet(tmp_path, index, EvidenceLocator(index))
     assert "not fully held out" in caplog.text
