@@ -125,6 +125,10 @@ def _progress_lines(write: Callable[[str], None]) -> Progress:
         elif done > done_at_start and now - max(last_line, start) >= SECONDS_BETWEEN_LINES:
             last_line = now
             left = (now - start) * (total - done) / (done - done_at_start)
-            write(f"{label}: {done}/{total}, {timedelta(seconds=round(left))} left")
+            # Episodes end in waves, so the first few say nothing about the pace.
+            is_known = done - done_at_start >= min(32, total / 10)
+            write(
+                f"{label}: {done}/{total}" + (f", {timedelta(seconds=round(left))} left" if is_known else "")
+            )
 
     return report
