@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from functools import cache
 
 _DEFAULTS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -23,5 +24,16 @@ def set_library_defaults() -> None:
 
 def share_heap_between_threads() -> None:
     """Let the sampler's thread reuse what the trainer's has freed. glibc would give each its own heap."""
-    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    if (libc := _glibc()) and "MALLOC_ARENA_MAX" not in os.environ:
+        libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def release_free_memory() -> None:
+    """Give the heap's holes back. Passes differ in size, so one's holes seldom fit the next one's tensors."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from outrider.policies.attention import attend_causally, blocks, causal_weights, empty_output
 from outrider.policies.model import LanguageModel
+from outrider.process import release_free_memory
 from outrider.training.packing import Chain, Pack
 
 _Paths = list[tuple[int, int, Tensor]]
@@ -19,6 +20,7 @@ _Paths = list[tuple[int, int, Tensor]]
 
 def target_logprobs(model: LanguageModel, pack: Pack, temperature: float = 1.0) -> Tensor:
     """Return each target's log-probability. Logits are computed only where there is a target."""
+    release_free_memory()
     sources, rows = torch.tensor([target.source for target in pack.targets]).unique(return_inverse=True)
     if model.is_fast:
         logits = model.logits(pack.ids, pack.positions, sources.tolist(), _TreePlan(pack.chains))
