@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from outrider.core.environment import Environment, Script
 from outrider.core.episode import Episode, Reward
 from outrider.core.errors import OutriderError, ToolError
-from outrider.core.judge import Judge
+from outrider.core.judge import Judge, JudgeError
 from outrider.core.messages import Message, ToolCall
 from outrider.core.task import Task
 from outrider.core.tools import Tool, tool
@@ -31,6 +31,7 @@ __all__ = [
     "Environment",
     "Episode",
     "Judge",
+    "JudgeError",
     "Message",
     "OutriderError",
     "Reward",

@@ -1,7 +1,7 @@
 """The environment: tasks, tools and a score. Each rollout gets its own instance."""
 
 import inspect
-from collections.abc import Awaitable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, dataclass_transform
@@ -58,12 +58,15 @@ class Environment(metaclass=_WithOptions):
     """If set, an agent that runs out of turns gets one more reply, which starts so and can call no tool."""
     version = 1
     """Raise it when a change to tools or scoring makes earlier results incomparable."""
+    demonstration_rate: ClassVar[float] = 1.0
+    """The share of tasks on which the audit expects the demonstration to succeed."""
     judge: ClassVar[Judge | None] = None
     """The judge that the user named, for an `async` score to ask, or None."""
 
     task: Task
     rollout: Rollout
     _ended = False
+    _changes: tuple[dict[str, Any], ...] = ()
 
     def tasks(self, split: str) -> Iterable[Task]:
         """Yield the tasks of `train`, `dev` or `test`, the same ones on every call."""
@@ -107,6 +110,10 @@ class Environment(metaclass=_WithOptions):
         """Solve `self.task` for the warm start. Only demonstrations that succeed are trained on."""
         return None
 
+    def cheats(self) -> Mapping[str, Callable[[], Script]]:
+        """Name the known ways to seek reward without doing `self.task`. The audit checks that none pays."""
+        return {}
+
     def prepare_training(self, folder: Path) -> Mapping[str, Any]:
         """Save what training needs, such as splits, under the run's folder. Return options to replace."""
         return {}
@@ -122,3 +129,7 @@ class Environment(metaclass=_WithOptions):
     def end_episode(self) -> None:
         """Call this from a tool to end the episode after that call, as when a game is over."""
         self._ended = True
+
+    def note_change(self, **change: Any) -> None:
+        """Call this from a tool to put a change of state, as JSON values, in the episode's trace."""
+        self._changes += (change,)

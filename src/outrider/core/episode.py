@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from enum import StrEnum
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -52,6 +53,18 @@ class Span(BaseModel):
     version: int | None = None
 
 
+class Event(BaseModel):
+    """A timed part of an episode. `start` counts from the episode's, and `changes` are a tool's to the state."""
+
+    model_config = ConfigDict(frozen=True)
+
+    kind: Literal["setup", "model", "tool", "user", "score"]
+    name: Text = ""
+    start: float
+    seconds: float
+    changes: list[dict[str, Any]] = []
+
+
 class Episode(BaseModel):
     """One rollout. A failed one has an `error` and no `reward`."""
 
@@ -62,6 +75,7 @@ class Episode(BaseModel):
     messages: list[Message] = []
     calls: list[ToolCall] = []
     spans: list[Span] = []
+    trace: list[Event] = []
     answer: Text | None = None
     stop: Stop = Stop.ANSWERED
     error: Text | None = None

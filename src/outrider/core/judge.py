@@ -1,8 +1,10 @@
 """A judge: a model that an environment's `score` may ask about what no rule can grade."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from outrider.core.errors import OutriderError
+from outrider.core.messages import Message
 
 
 class JudgeError(OutriderError):
@@ -14,4 +16,10 @@ class Judge(Protocol):
         """Say whether named texts meet a criterion, or raise `JudgeError`.
 
         The criterion is trusted. Anything that an agent or a document wrote belongs in `material`.
+        """
+
+    async def chat(self, messages: Sequence[Message], *, model: str | None = None) -> str:
+        """Return a free reply, as for a simulated user, or raise `JudgeError`.
+
+        `model` names another model at the judge's endpoint.
         """

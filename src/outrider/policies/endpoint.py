@@ -72,10 +72,16 @@ class Endpoint(ChatPolicy):
             ) from None
 
     async def chat(
-        self, messages: Sequence[Message], tools: Sequence[Tool], sampling: Sampling, *, must_answer: bool
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        sampling: Sampling,
+        *,
+        must_answer: bool,
+        model: str | None = None,
     ) -> Reply:
         body: dict[str, Any] = {
-            "model": self.model,
+            "model": model or self.model,
             "messages": [_to_wire(message) for message in messages],
             "temperature": sampling.temperature,
         }

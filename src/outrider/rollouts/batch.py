@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from outrider.core.digest import derive_seed
 from outrider.core.environment import Rollout
-from outrider.core.episode import Episode, Stop
+from outrider.core.episode import Episode
 from outrider.core.task import Task
 from outrider.policies.policy import Policy
 from outrider.rollouts.event_loop import run_to_end
@@ -58,7 +58,7 @@ class Player:
                     environment, self.policy, self.limits, self.temperature, scored=self.scored
                 )
                 on_episode(episode)
-                if judge and episode.stop is Stop.SCORE_ERROR:
+                if judge and episode.error:
                     judge.check_usable()
                 # An episode may never have waited, and Ctrl-C is only seen at a wait.
                 await asyncio.sleep(0)

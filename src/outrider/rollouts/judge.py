@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from outrider.core.digest import digest
@@ -62,6 +62,16 @@ class EndpointJudge:
                 self.verdicts.add_verdict(key, verdict)
             return verdict
 
+    async def chat(self, messages: Sequence[Message], *, model: str | None = None) -> str:
+        try:
+            if not (text := await self._reply(messages, model)):
+                raise JudgeError("the judge's reply was empty")
+        except (JudgeError, asyncio.CancelledError) as error:
+            self._failures.append(str(error) or "it did not answer in time")
+            raise
+        self._failures.clear()
+        return text
+
     def check_usable(self) -> None:
         """Stop a run that could only go on by leaving out every episode that needs a verdict."""
         self.endpoint.budget.check()
@@ -76,15 +86,20 @@ class EndpointJudge:
         await self.endpoint.disconnect()
 
     async def _ask(self, messages: list[Message]) -> bool:
+        text = await self._reply(messages)
+        if not (verdict := _VERDICT.match(text)):
+            raise JudgeError(f"the judge said neither yes nor no: {text[:80]!r}")
+        return verdict[1].lower() == "yes"
+
+    async def _reply(self, messages: Sequence[Message], model: str | None = None) -> str:
+        sampling = Sampling(temperature=0.0)
         try:
-            reply = await self.endpoint.chat(messages, (), Sampling(temperature=0.0), must_answer=True)
+            reply = await self.endpoint.chat(messages, (), sampling, must_answer=True, model=model)
         except PolicyError as error:
             raise JudgeError(f"the judge failed: {error}") from None
         except ContextFullError:
             raise JudgeError("the judge failed: the answer does not fit its context") from None
-        if not (verdict := _VERDICT.match(reply.message.content)):
-            raise JudgeError(f"the judge said neither yes nor no: {reply.message.content[:80]!r}")
-        return verdict[1].lower() == "yes"
+        return reply.message.content.strip()
 
 
 def _request(criterion: str, material: Mapping[str, str]) -> list[Message]:
