@@ -1,0 +1,167 @@
+"""The tools of an MCP server, for any environment to offer as its own."""
+
+import asyncio
+import json
+import os
+import re
+import shlex
+import tempfile
+from collections.abc import Mapping
+from typing import IO, TYPE_CHECKING, Any, Self
+
+from outrider import OutriderError, Tool, ToolError
+
+if TYPE_CHECKING:
+    from mcp import Client
+    from mcp.types import CallToolResult, ContentBlock
+
+CONNECT_SECONDS = 60
+MAX_TOOLS = 1000
+_LONGEST_NAME = 64
+
+
+class McpTools:
+    """One session with a server. A tool's error result is a `ToolError`; a dead server is a failure.
+
+    The SDK's client must be left by the task that entered it, so a task of its own holds it open.
+    """
+
+    _client: "Client"
+    _holder: asyncio.Task[None]
+
+    def __init__(self) -> None:
+        self._tools: dict[str, Tool] = {}
+        self._closing = asyncio.Event()
+        self._last_words = ""
+
+    @classmethod
+    async def connect(
+        cls, server: str, *, variables: Mapping[str, str] | None = None, token: str | None = None
+    ) -> Self:
+        """Start a command line, which no shell reads, or reach an http(s) URL.
+
+        A command gets `variables` and the few that locate programs and the home folder. A URL gets `token`.
+        """
+        self = cls()
+        ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._holder = asyncio.create_task(self._hold(server.strip(), dict(variables or {}), token, ready))
+        try:
+            await asyncio.wait([ready, self._holder], timeout=CONNECT_SECONDS, return_when="FIRST_COMPLETED")
+        except BaseException:
+            self._holder.cancel()
+            await self.close()
+            raise
+        if ready.done():
+            return self
+        error = self._holder.exception() if self._holder.done() else None
+        self._holder.cancel()
+        await self.close()
+        cause = _cause(error) if error else f"no answer in {CONNECT_SECONDS} s"
+        cause += f"; it wrote: {self._last_words}" if self._last_words else ""
+        raise OutriderError(f"can't connect to the MCP server ({cause}): check its command line or URL")
+
+    def tools(self) -> list[Tool]:
+        """Return the tools that the server listed on connecting."""
+        return list(self._tools.values())
+
+    async def close(self) -> None:
+        """End the session, and the server if it was started here. Any task of the same loop may call it."""
+        self._closing.set()
+        await asyncio.wait([self._holder])
+        if not self._holder.cancelled():
+            self._holder.exception()  # Whoever called a tool has been told already.
+
+    async def _hold(
+        self, server: str, variables: dict[str, str], token: str | None, ready: asyncio.Future[None]
+    ) -> None:
+        with tempfile.TemporaryFile("a+") as log:
+            try:
+                async with _client(server, variables, token, log) as self._client:
+                    await self._list_tools()
+                    ready.set_result(None)
+                    await self._closing.wait()
+            except Exception:
+                self._last_words = _last_line(log)
+                raise
+
+    async def _list_tools(self) -> None:
+        cursor = None
+        for _ in range(MAX_TOOLS):
+            page = await self._client.list_tools(cursor=cursor)
+            for listed in page.tools:
+                self._add(listed.name, listed.description or "", listed.input_schema)
+            if len(self._tools) > MAX_TOOLS:
+                break
+            if not (cursor := page.next_cursor):
+                return
+        raise OutriderError(f"it lists over {MAX_TOOLS} tools")
+
+    def _add(self, remote_name: str, description: str, parameters: dict[str, Any]) -> None:
+        async def call(**arguments: Any) -> str:
+            return await self._call(remote_name, arguments)
+
+        # MCP allows dots and longer names than chat APIs do.
+        name = stem = re.sub(r"[^A-Za-z0-9_-]", "_", remote_name)[:_LONGEST_NAME]
+        while name in self._tools:
+            name = f"{stem[: _LONGEST_NAME - 5]}_{len(self._tools)}"
+            stem = f"_{stem}"
+        call.__name__ = name
+        self._tools[name] = Tool(name, description.strip(), {"properties": {}, **parameters}, call)
+
+    async def _call(self, name: str, arguments: dict[str, Any]) -> str:
+        from mcp import MCPError
+        from mcp.types import INVALID_PARAMS
+
+        if self._holder.done():
+            raise OutriderError(f"the MCP server is gone, so {name} can't be called")
+        try:
+            result = await self._client.call_tool(name, arguments)
+        except Exception as error:
+            if isinstance(error, MCPError) and error.code == INVALID_PARAMS:
+                raise ToolError(error.message) from None
+            raise OutriderError(f"the MCP server failed on {name}: {_cause(error)}") from error
+        if result.is_error:
+            raise ToolError(_result_text(result) or f"{name} failed")
+        return _result_text(result)
+
+
+def _client(server: str, variables: dict[str, str], token: str | None, log: IO[str]) -> "Client":
+    # The SDK takes a second to import, which an environment with no server shouldn't pay.
+    from mcp import Client, StdioServerParameters, stdio_client
+    from mcp.client.oauth import BearerAuth
+
+    if server.lower().startswith(("http://", "https://")):
+        return Client(server, auth=BearerAuth(token) if token else None, keep_open_on_network_error=True)
+    if not (words := shlex.split(server)):
+        raise OutriderError("none is named")
+    program = StdioServerParameters(command=words[0], args=words[1:], env=variables)
+    return Client(stdio_client(program, errlog=log))  # type: ignore[arg-type]
+
+
+def _result_text(result: "CallToolResult") -> str:
+    if not result.content and result.structured_content is not None:
+        return json.dumps(result.structured_content, ensure_ascii=False)
+    return "\n".join(map(_block_text, result.content))
+
+
+def _block_text(block: "ContentBlock") -> str:
+    if block.type == "text":
+        return block.text
+    if block.type == "resource_link":
+        return str(block.uri)
+    if block.type == "resource":
+        return getattr(block.resource, "text", "(a file, which can't be shown)")
+    return f"({block.type}, which can't be shown)"
+
+
+def _last_line(log: IO[str]) -> str:
+    """Return the end of a server's standard error, which is where one that won't start says why."""
+    size = os.fstat(log.fileno()).st_size
+    tail = os.pread(log.fileno(), 300, max(0, size - 300)).decode(errors="replace")
+    return tail.strip().rpartition("\n")[2]
+
+
+def _cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return " ".join(str(error).split()) or type(error).__name__

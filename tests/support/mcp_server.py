@@ -1,0 +1,42 @@
+"""A real MCP server with state and faults: on standard input and output, or on a port if one is given."""
+
+import os
+import sys
+
+from mcp.server import MCPServer
+from mcp.server.mcpserver import Image
+from mcp.server.mcpserver.exceptions import ToolError
+
+server = MCPServer("counter", log_level="WARNING")
+added = []
+
+
+@server.tool()
+async def add(amount: int) -> str:
+    """Add to the total."""
+    if amount < 0:
+        raise ToolError("the amount is negative")
+    added.append(amount)
+    return str(sum(added))
+
+
+@server.tool(name="process.read")
+async def read(variable: str = "") -> str:
+    return os.environ.get(variable, "unset") if variable else str(os.getpid())
+
+
+@server.tool()
+async def draw() -> Image:
+    return Image(data=b"", format="png")
+
+
+@server.tool()
+async def die() -> str:
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        server.run("stdio")
+    else:
+        server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
