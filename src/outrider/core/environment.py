@@ -60,6 +60,8 @@ class Environment(metaclass=_WithOptions):
     """Raise it when a change to tools or scoring makes earlier results incomparable."""
     demonstration_rate: ClassVar[float] = 1.0
     """The share of tasks on which the audit expects the demonstration to succeed."""
+    accepts_tasks: ClassVar[bool] = True
+    """Whether a service's client may send tasks of its own. Turn it off if `hidden` names files or hosts."""
     judge: ClassVar[Judge | None] = None
     """The judge that the user named, for an `async` score to ask, or None."""
 

@@ -1,12 +1,13 @@
 """The record of one rollout: its messages, its tokens, why it stopped and what it earned."""
 
+import math
 from collections.abc import Iterator
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from outrider.core.messages import Message, Text, ToolCall
+from outrider.core.messages import Encodable, Message, Text, ToolCall
 
 
 class Reward(BaseModel):
@@ -22,6 +23,10 @@ class Reward(BaseModel):
     success: bool = False
     parts: dict[str, float] = {}
     metrics: dict[str, float] = {}
+
+    @property
+    def is_finite(self) -> bool:
+        return all(map(math.isfinite, [self.value, *self.parts.values(), *self.metrics.values()]))
 
 
 class Stop(StrEnum):
@@ -42,27 +47,33 @@ class Stop(StrEnum):
 
 
 class Span(BaseModel):
-    """Tokens that follow those of the span at index `parent`. Only a sampled span carries loss."""
+    """Tokens that follow those of the span at index `parent`. Only a sampled span carries loss.
+
+    A log-probability is None where the back end gave none, and that token carries no loss.
+    """
 
     model_config = ConfigDict(frozen=True)
 
     parent: int | None
     ids: list[int]
     sampled: bool = False
-    logprobs: list[float] | None = None
+    logprobs: list[float | None] | None = None
     version: int | None = None
 
 
+EventKind = Literal["setup", "model", "tool", "user", "score"]
+
+
 class Event(BaseModel):
-    """A timed part of an episode. `start` counts from the episode's, and `changes` are a tool's to the state."""
+    """A timed part of an episode. `start` counts from the episode's, and `changes` are to its state."""
 
     model_config = ConfigDict(frozen=True)
 
-    kind: Literal["setup", "model", "tool", "user", "score"]
+    kind: EventKind
     name: Text = ""
     start: float
     seconds: float
-    changes: list[dict[str, Any]] = []
+    changes: Annotated[list[dict[str, Any]], Encodable] = []
 
 
 class Episode(BaseModel):

@@ -14,7 +14,8 @@ def _encodable(value: Any) -> Any:
     return [_encodable(item) for item in value] if isinstance(value, list) else value
 
 
-Text = Annotated[str, BeforeValidator(_encodable)]
+Encodable = BeforeValidator(_encodable)
+Text = Annotated[str, Encodable]
 
 
 class ToolCall(BaseModel):
@@ -23,7 +24,7 @@ class ToolCall(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: Text
-    arguments: Annotated[dict[str, Any], BeforeValidator(_encodable)] = {}
+    arguments: Annotated[dict[str, Any], Encodable] = {}
     id: Text = ""
     error: Text | None = None
 

@@ -3,9 +3,10 @@
 import asyncio
 import json
 import re
-from collections import defaultdict
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 from outrider.core.digest import digest
 from outrider.core.errors import ContextFullError, PolicyError
@@ -42,14 +43,14 @@ class EndpointJudge:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.verdicts: Verdicts | None = None
-        self._asking: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._failures: list[str] = []
+        self._asking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._failures: deque[str] = deque(maxlen=MAX_FAILURES_IN_A_ROW)
 
     async def holds(self, criterion: str, /, **material: str) -> bool:
         messages = _request(criterion, material)
         key = digest(self.endpoint.name, [message.content for message in messages])
         # A group's rollouts often give one answer at one moment. All but the first wait for its verdict.
-        async with self._asking[key]:
+        async with self._asking.setdefault(key, asyncio.Lock()):
             if self.verdicts and (known := self.verdicts.verdict(key)) is not None:
                 return known
             try:

@@ -4,7 +4,9 @@ Sampled ids are never encoded again. While the template only adds to what the mo
 the last one, the sampled ids, and the new text. When it rewrites anything, a new branch starts.
 """
 
+import copy
 from collections.abc import Sequence
+from typing import Self
 
 from outrider.core.episode import Span
 from outrider.core.errors import ContextFullError
@@ -22,6 +24,18 @@ class Recorder:
         self._ids: list[int] = []
         self._shown: list[Message] = []
         self._rendered = self._forced_start = ""
+        self._tip: int | None = None
+        self._prompt_span: Span | None = None
+
+    def fork(self, tools: Sequence[Tool]) -> Self:
+        """Go on from here without changing this recorder, as one of several conversations in an episode."""
+        fork = copy.copy(self)
+        fork._tools = tools
+        return fork
+
+    def leads_to(self, messages: Sequence[Message]) -> int:
+        """Count the messages recorded so far, if these begin with them, or else return 0."""
+        return len(self._shown) if list(messages[: len(self._shown)]) == self._shown else 0
 
     def prompt(self, messages: Sequence[Message], forced_start: str = "") -> list[int]:
         """Return the ids to sample from, or raise `ContextFullError` if they leave no room."""
@@ -32,10 +46,10 @@ class Recorder:
             parent, past, new = None, [], self._format.encode(rendered + forced)
         else:
             closing = [] if self._ids[-1] in self._format.end_ids else [self._format.end_id]
-            parent, past, new = len(self._spans) - 1, self._ids, closing + self._format.encode(added + forced)
+            parent, past, new = self._tip, self._ids, closing + self._format.encode(added + forced)
         if len(past) + len(new) >= self._window:
             raise ContextFullError
-        self._spans.append(Span(parent=parent, ids=new))
+        self._prompt_span = Span(parent=parent, ids=new)
         self._ids, self._shown, self._rendered = past + new, list(messages), rendered + forced
         self._forced_start = forced_start
         return list(self._ids)
@@ -49,6 +63,8 @@ class Recorder:
 
     def record(self, completion: Completion, message: Message) -> None:
         """Keep a completion's ids, and the message that stands for them in later turns."""
+        assert self._prompt_span is not None
+        self._spans.append(self._prompt_span)
         self._spans.append(
             Span(
                 parent=len(self._spans) - 1,
@@ -58,12 +74,13 @@ class Recorder:
                 version=completion.version,
             )
         )
+        self._tip = len(self._spans) - 1
         self._ids += completion.ids
         self._shown.append(message)
 
     def _added_text(self, messages: Sequence[Message], rendered: str) -> str | None:
         """Return the text after the last reply's end token, or None if the history was rewritten."""
-        if not self._shown or list(messages[: len(self._shown)]) != self._shown:
+        if not self.leads_to(messages):
             return None
         if not rendered.startswith(self._rendered):
             return None

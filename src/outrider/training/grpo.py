@@ -84,9 +84,8 @@ def probe_gap(model: LanguageModel, episodes: Sequence[Episode], config: TrainCo
 def describe_episodes(episodes: Sequence[Episode]) -> dict[str, Any]:
     """Entropy is estimated as the mean surprise of the sampled tokens, in nats."""
     rewards = [episode.reward for episode in episodes if episode.reward]
-    surprises = [
-        -logprob for episode in episodes for span in episode.spans for logprob in span.logprobs or ()
-    ]
+    logprobs = (each for episode in episodes for span in episode.spans for each in span.logprobs or ())
+    surprises = [-logprob for logprob in logprobs if logprob is not None]
     return {
         "reward": fmean(reward.value for reward in rewards),
         "success": fmean(reward.success for reward in rewards),

@@ -47,7 +47,9 @@ class Pack:
 
 def episode_rows(episode: Episode, advantage: float) -> Iterator[Row]:
     """Yield a row for each branch. A sampled span that branches share carries its loss once."""
-    sampled_tokens = sum(len(span.ids) for span in episode.spans if span.sampled)
+    sampled_tokens = sum(
+        len(span.ids) - (span.logprobs or []).count(None) for span in episode.spans if span.sampled
+    )
     trained: set[int] = set()
     for branch in episode.branches():
         ids: list[int] = []
@@ -56,10 +58,11 @@ def episode_rows(episode: Episode, advantage: float) -> Iterator[Row]:
             span = episode.spans[index]
             if span.sampled and index not in trained:
                 trained.add(index)
-                logprobs = span.logprobs or [0.0] * len(span.ids)
+                logprobs: Sequence[float | None] = span.logprobs or [0.0] * len(span.ids)
                 targets += (
                     Target(len(ids) + offset - 1, token, logprob, advantage, 1 / sampled_tokens)
                     for offset, (token, logprob) in enumerate(zip(span.ids, logprobs, strict=True))
+                    if logprob is not None
                 )
             ids += span.ids
         if targets:
