@@ -1,0 +1,91 @@
+"""The base of environments whose agent runs code: a sandbox for each episode, and tools to choose from."""
+
+import threading
+
+from outrider import Environment
+from outrider.sandbox import Result, Sandbox, SandboxError, SandboxLimits, require_sandbox
+
+_DEFAULTS = SandboxLimits()
+_opening = threading.Lock()
+
+
+class SandboxedEnvironment(Environment):
+    """Offer any of its tools from `list_tools`, as in `[Tool.from_function(self.python)]`."""
+
+    sandbox_seconds: float = _DEFAULTS.seconds
+    sandbox_memory_mb: int = _DEFAULTS.memory_mb
+    sandbox_processes: int = _DEFAULTS.processes
+    sandbox_disk_mb: int = _DEFAULTS.disk_mb
+    sandbox_output_chars: int = 4000
+
+    _sandbox = None
+    _is_over = False
+
+    @property
+    def limits(self) -> SandboxLimits:
+        """The limits that the options set."""
+        return SandboxLimits(
+            self.sandbox_seconds,
+            self.sandbox_memory_mb,
+            self.sandbox_processes,
+            self.sandbox_disk_mb,
+            self.sandbox_output_chars,
+        )
+
+    def make_sandbox(self) -> Sandbox:
+        """Override this for an image, mounts, packages or first files. Pass on `limits=self.limits`."""
+        return Sandbox(limits=self.limits)
+
+    @property
+    def sandbox(self) -> Sandbox:
+        """This episode's sandbox. It opens on first use, so an episode that calls no tool pays nothing."""
+        if self._sandbox is not None:
+            return self._sandbox
+        box = self.make_sandbox()
+        # A cancelled episode is torn down on another thread, perhaps while this one was still opening.
+        with _opening:
+            if not self._is_over:
+                self._sandbox = box
+                return box
+        box.close()
+        raise SandboxError("the episode is over, so its sandbox is closed")
+
+    def open_resources(self) -> None:
+        _ = self.limits
+        require_sandbox()
+
+    def teardown(self) -> None:
+        with _opening:
+            self._is_over = True
+        if self._sandbox is not None:
+            self._sandbox.close()
+
+    def python(self, code: str) -> str:
+        """Run Python code. Variables persist."""
+        return self._describe(self.sandbox.python(code), shows_status=False)
+
+    def shell(self, command: str) -> str:
+        """Run a Bash command."""
+        return self._describe(self.sandbox.shell(command), shows_status=True)
+
+    def view(self, path: str, start: int = 1, end: int | None = None) -> str:
+        """Show a file's numbered lines, or list a folder."""
+        return self.sandbox.view(path, start, end) or "(empty)"
+
+    def create(self, path: str, text: str) -> str:
+        """Write a file."""
+        self.sandbox.write(path, text)
+        return "ok"
+
+    def edit(self, path: str, old: str, new: str) -> str:
+        """Replace text that occurs once in a file."""
+        self.sandbox.edit(path, old, new)
+        return "ok"
+
+    def _describe(self, result: Result, shows_status: bool) -> str:
+        lines = [result.output.rstrip()]
+        if result.timed_out:
+            lines.append(f"[timed out after {self.sandbox.limits.seconds:g} s]")
+        elif shows_status and result.exit_code:
+            lines.append(f"[exit {result.exit_code}]")
+        return "\n".join(filter(None, lines)) or "(no output)"

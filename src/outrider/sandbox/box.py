@@ -1,0 +1,190 @@
+"""The sandbox's one interface, whichever runtime is underneath."""
+
+import os
+import platform
+import posixpath
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from types import MappingProxyType
+from typing import Self
+
+from outrider.core.errors import OutriderError, ToolError
+from outrider.sandbox import bubblewrap
+from outrider.sandbox.connection import Connection, guest_source
+from outrider.sandbox.guest.wire import unpack
+from outrider.sandbox.packages import find_packages
+from outrider.sandbox.text import clip, encode, number_lines, replace_once
+from outrider.sandbox.trees import pack_tree, unpack_tree
+from outrider.sandbox.types import WORK, Result, SandboxError, SandboxLimits, check_seconds
+
+_DEFAULT_LIMITS = SandboxLimits()
+_WRITABLE = (WORK, "/tmp", "/dev/shm")
+_FILE_SECONDS = 60.0
+# From this version each user namespace counts its own processes.
+_OLDEST_LINUX = (5, 14)
+_VARIABLES = {
+    "HOME": "/tmp",
+    "PWD": WORK,
+    "LANG": "C.UTF-8",
+    "TERM": "dumb",
+    "PAGER": "cat",
+    # Python trusts a cached module by its size and its time in whole seconds, so a quick edit could be missed.
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "PYTHONHASHSEED": "0",
+    # Threads count as processes, and these libraries would start one for each core.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+class Sandbox:
+    """A private machine with no network, whose work folder is /work. Calls block, and run one at a time.
+
+    With no `image` it runs on bubblewrap and sees the host's programs; with one, on Apptainer. `mounts` maps
+    paths inside to host paths, and `packages` names installed Python packages to import; both are read-only.
+    """
+
+    def __init__(
+        self,
+        image: str | Path | None = None,
+        limits: SandboxLimits = _DEFAULT_LIMITS,
+        mounts: Mapping[str, Path] = MappingProxyType({}),
+        packages: Sequence[str] = (),
+    ) -> None:
+        _check_system()
+        self.limits = limits
+        found = find_packages((packages,) if isinstance(packages, str) else tuple(packages))
+        shown = dict(sorted(_check_mount(inside, host) for inside, host in mounts.items()))
+        if image is not None:
+            raise SandboxError("images are not supported yet")
+        launch = bubblewrap.launch(shown, found)
+        settings = asdict(limits) | {
+            "work": WORK,
+            "writable": list(_WRITABLE),
+            "mount_points": list(launch.mount_points),
+            "files": dict(launch.files),
+            "variables": {**_VARIABLES, **launch.variables},
+            "kernel": guest_source("kernel"),
+            "keep_bytes": 2 * limits.output_chars,  # At each end: a character takes up to four bytes.
+        }
+        self._connection = Connection(launch, settings)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End every process and drop every file. Any thread may call this, even during an action."""
+        self._connection.close()
+
+    def shell(self, command: str, timeout: float | None = None) -> Result:
+        """Run a Bash command. The directory and variables persist, and `output` has both streams."""
+        return self._act("shell", None, encode(command), timeout)
+
+    def python(self, code: str, timeout: float | None = None) -> Result:
+        """Run code in a session whose state persists. The value of a last expression is shown."""
+        return self._act("python", None, encode(code), timeout)
+
+    def run(self, argv: Sequence[str], stdin: str = "", timeout: float | None = None) -> Result:
+        """Run one fresh process in /work, with no shell. `output` is its standard output alone."""
+        if isinstance(argv, str) or not argv:
+            raise OutriderError(f"run takes a program and its arguments as a list, and got {argv!r}")
+        return self._act("run", [encode(os.fspath(word)).decode() for word in argv], encode(stdin), timeout)
+
+    def read(self, path: str) -> bytes:
+        """Read a file. Here and below, a relative path starts at /work, and a mistake raises `ToolError`."""
+        return self._operate("read", path)
+
+    def write(self, path: str, data: bytes | str) -> None:
+        """Create or replace a file, and any folders above it."""
+        self._operate("write", path, encode(data) if isinstance(data, str) else bytes(data))
+
+    def view(self, path: str, start: int = 1, end: int | None = None) -> str:
+        """Show a file's lines from `start` to `end` with their numbers, or the names in a folder."""
+        try:
+            data = self.read(path)
+        except ToolError as error:
+            if not str(error).endswith("Is a directory"):
+                raise
+            names = b"\n".join(unpack(self._operate("names", path)))
+            return clip(names.decode(errors="replace"), self.limits.output_chars)
+        return number_lines(path, data, start, end, self.limits.output_chars)
+
+    def edit(self, path: str, old: str, new: str) -> None:
+        """Replace `old`, which must occur exactly once."""
+        self.write(path, replace_once(path, self.read(path), old, new))
+
+    def copy_in(self, host_path: str | Path, path: str) -> None:
+        """Copy a file, or a folder's contents, to `path`. Links in a folder are copied and not followed."""
+        self._operate("import_tree", path, pack_tree(Path(host_path), self.limits.disk_mb << 20))
+
+    def copy_out(self, path: str, host_path: str | Path) -> None:
+        """Copy a file, or a folder's contents, to `host_path`. Links and special files are left out."""
+        unpack_tree(self._operate("export_tree", path), Path(host_path))
+
+    def _act(self, kind: str, target: object, data: bytes, timeout: float | None) -> Result:
+        seconds = check_seconds(self.limits.seconds if timeout is None else timeout)
+        summary, *texts = self._connection.request(kind, target, data, seconds)
+        code, timed_out, is_cut = map(int, summary.split())
+        output, stderr, notes = (text.decode(errors="replace") for text in texts)
+        if kind == "run":
+            stderr = _add_notes(stderr, notes)
+        else:
+            output = _add_notes(output, notes)
+        most = self.limits.output_chars
+        truncated = bool(is_cut) or max(len(output), len(stderr)) > most
+        exit_code = None if timed_out else code
+        return Result(clip(output, most), exit_code, bool(timed_out), truncated, clip(stderr, most))
+
+    def _operate(self, kind: str, path: str, data: bytes = b"") -> bytes:
+        name = encode(os.fspath(path))
+        if not name or b"\0" in name:
+            raise ToolError(f"{path!r} is not a path")
+        # A trailing slash would make the kernel follow a link.
+        name = name.rstrip(b"/") or b"/" if kind.endswith("_tree") else name
+        summary, output, complaint, _ = self._connection.request(kind, name, data, _FILE_SECONDS)
+        if int(summary.split()[0]):
+            cause = complaint.decode(errors="replace").strip() or "the operation was killed"
+            raise ToolError(f"{clip(name.decode(), 200)}: {cause}")
+        return output
+
+
+def require_sandbox(image: str | Path | None = None) -> None:
+    """Open a sandbox and try it. If that fails, raise `SandboxError` with the cause and the mend."""
+    with Sandbox(image) as box:
+        result = box.run(["bash", "-c", ":"])
+    if result.exit_code != 0:
+        cause = " ".join(result.stderr.split()) or "it gave no reason"
+        raise SandboxError(f"Bash doesn't run in the sandbox ({cause}): install it in {image or '/usr'}")
+
+
+def _add_notes(text: str, notes: str) -> str:
+    ending = "\n" if notes and text and not text.endswith("\n") else ""
+    return text + ending + "".join(f"[{note}]\n" for note in notes.splitlines())
+
+
+def _check_system() -> None:
+    version = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
+    if not sys.platform.startswith("linux") or version < _OLDEST_LINUX:
+        raise SandboxError(
+            f"sandboxes need Linux {'.'.join(map(str, _OLDEST_LINUX))} or later, and this is "
+            f"{platform.system()} {platform.release()}: use a newer machine, a virtual one, or WSL 2"
+        )
+
+
+def _check_mount(inside: str, host: Path) -> tuple[str, Path]:
+    path = "/" + posixpath.normpath(inside).lstrip("/")
+    if (
+        not str(inside).startswith("/")
+        or path in ("/", "/etc", *_WRITABLE)
+        or path.split("/")[1] in ("proc", "dev")
+    ):
+        raise OutriderError(f"can't mount anything at {inside!r}: give an absolute path such as /data")
+    if not Path(host).exists():
+        raise SandboxError(f"can't mount {host}, which does not exist: check the path")
+    return path, Path(host).resolve()

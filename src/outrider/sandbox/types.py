@@ -1,0 +1,63 @@
+"""What a sandbox is given, and what it gives back."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+
+from outrider.core.errors import OutriderError
+
+WORK = "/work"
+_LEAST = {"memory_mb": 32, "processes": 4, "disk_mb": 1, "output_chars": 100}
+_MOST = 10**9
+
+
+class SandboxError(OutriderError):
+    """The runtime failed, so the episode is an error and earns no reward. Code inside can't cause this."""
+
+
+@dataclass(frozen=True)
+class SandboxLimits:
+    """`seconds` and `output_chars` hold for each action, and the others for the whole sandbox."""
+
+    seconds: float = 30.0
+    memory_mb: int = 1024
+    processes: int = 128
+    disk_mb: int = 256
+    output_chars: int = 20_000
+
+    def __post_init__(self) -> None:
+        check_seconds(self.seconds)
+        for name in (limit.name for limit in fields(self) if limit.name in _LEAST):
+            if not isinstance(value := getattr(self, name), int) or not _LEAST[name] <= value <= _MOST:
+                raise OutriderError(
+                    f"a sandbox's {name} is {value!r}: give a whole number from {_LEAST[name]} to {_MOST:,}"
+                )
+
+
+def check_seconds(seconds: float) -> float:
+    if not isinstance(seconds, int | float) or not math.isfinite(seconds) or not 0 < seconds <= _MOST:
+        raise OutriderError(f"a sandbox's time limit is {seconds!r}: give a finite number of seconds above 0")
+    return float(seconds)
+
+
+@dataclass(frozen=True)
+class Result:
+    """How an action ended. `exit_code` is None if it timed out, and 128 + N if signal N ended it."""
+
+    output: str = ""
+    exit_code: int | None = 0
+    timed_out: bool = False
+    truncated: bool = False
+    stderr: str = ""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A runtime's command line, up to and including the Python that will serve inside."""
+
+    command: Sequence[str]
+    mount_points: Sequence[str]
+    variables: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)
+    """Small files to create inside, before the root becomes read-only."""
+    is_own_python: bool = False
