@@ -1,0 +1,65 @@
+"""Where the agent searches: an index, an MCP server, or both."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from outrider import OutriderError, Tool
+from outrider.corpus import Index, build_index
+from outrider.envs.mcp_tools import McpTools
+from outrider.envs.proactive.brief import Language
+from outrider.envs.proactive.catalogue import Catalogue, write_corpus
+from outrider.envs.search import Search
+from outrider.envs.search.results import NO_HITS
+
+
+class Toolbox:
+    """Opened once, and shared by all episodes."""
+
+    def __init__(self, hits: int, terse: bool) -> None:
+        self.index: Index | None = None
+        self._hits, self._terse = hits, terse
+        self._remote: list[Tool] = []
+        self._resources = AsyncExitStack()
+
+    async def add_catalogues(self, catalogues: Mapping[Language, Catalogue]) -> None:
+        folder = Path(self._resources.enter_context(TemporaryDirectory(prefix="outrider-proactive-")))
+        write_corpus(folder / "corpus.jsonl", catalogues)
+        await asyncio.to_thread(build_index, [folder / "corpus.jsonl"], folder / "index", semantic=False)
+        await self.add_index(folder / "index")
+
+    async def add_index(self, path: Path) -> None:
+        self.index = self._resources.enter_context(Index(path))
+        if self.index.has_vectors:
+            # Load the embedder now, where no tool's clock is running.
+            await asyncio.to_thread(self.index.semantic_search, "load", k=1)
+
+    async def add_server(self, server: str) -> None:
+        remote = await McpTools.connect(server)
+        self._resources.push_async_callback(remote.close)
+        if not (tools := remote.tools()):
+            raise OutriderError("the MCP server lists no tools: give -o mcp= one that can search")
+        if shared := {tool.name for tool in tools} & {tool.name for tool in self.tools()}:
+            raise OutriderError(
+                f"the index and the MCP server both have {min(shared)}: give only one of them"
+            )
+        self._remote = tools
+
+    async def close(self) -> None:
+        await self._resources.aclose()
+
+    def tools(self) -> list[Tool]:
+        if self.index is None:
+            return list(self._remote)
+        if self._terse:
+            return [Tool.from_function(self.search)]
+        search = Search(hits=self._hits)
+        search.corpus = self.index
+        return [*search.list_tools(), *self._remote]
+
+    def search(self, query: str) -> str:
+        """Find pages."""
+        assert self.index is not None
+        return "\n".join(hit.snippet for hit in self.index.keyword_search(query, k=self._hits)) or NO_HITS
