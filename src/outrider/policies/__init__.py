@@ -1,1 +1,1 @@
-"""What writes the agent's messages: the embedded engine, a chat endpoint or a script."""
+"""What writes the agent's messages: the embedded engine, an inference server, a chat endpoint or a script."""

@@ -2,7 +2,7 @@
 
 Rounding depends on what a batch holds. So that a seeded run repeats bit for bit, requests join at points
 that the batch itself decides, once every episode in flight has come back from its tools. A tool slower
-than `patience` is not waited for.
+than `patience` is not waited for. With no patience, requests join as they arrive.
 """
 
 import asyncio
@@ -18,11 +18,9 @@ from torch import Tensor
 
 from outrider.core.errors import PolicyError, explain
 from outrider.policies.model import LanguageModel
-from outrider.policies.policy import Completion, Sampling, TokenPolicy
+from outrider.policies.policy import DEFAULT_REPLY_TOKENS, Completion, Sampling, TokenPolicy
 from outrider.policies.runners import FastRunner, PlainRunner, Runner, Stream
 from outrider.process import share_heap_between_threads
-
-_DEFAULT_REPLY_TOKENS = 512
 
 
 @dataclass(eq=False, kw_only=True)
@@ -30,7 +28,7 @@ class _Request(Stream):
     sampling: Sampling
     dice: random.Random
     result: asyncio.Future[Completion]
-    logprobs: list[float] = field(default_factory=list)
+    logprobs: list[float | None] = field(default_factory=list)
     finish: Literal["end", "stop", "length"] | None = None
 
     @property
@@ -64,19 +62,20 @@ class Engine(TokenPolicy):
     def reserve(self, episodes: int) -> None:
         self._in_flight += episodes
         self._arrival.set()
-        if not self._in_flight and (self._driver is None or self._driver.done()):
+        if self._patience and not self._in_flight and (self._driver is None or self._driver.done()):
             # This frees memory for the update, and a resumed run starts as cold as an unbroken one.
             self._runner = None
 
     async def disconnect(self) -> None:
         if self._driver is not None and not self._driver.done():
             await self._driver
-        self.reserve(0)
+        if not (self._patience and self._in_flight) and (self._driver is None or self._driver.done()):
+            self._runner = None
 
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Completion:
         request = _Request(
             tokens=list(prompt),
-            limit=len(prompt) + (sampling.max_tokens or _DEFAULT_REPLY_TOKENS),
+            limit=len(prompt) + (sampling.max_tokens or DEFAULT_REPLY_TOKENS),
             sampling=sampling,
             dice=random.Random(sampling.seed),
             result=asyncio.get_running_loop().create_future(),
@@ -92,8 +91,8 @@ class Engine(TokenPolicy):
         running: list[_Request] = []
         admit_at, in_step = 0, True
         while running or self._waiting:
-            admitting = len(running) <= admit_at or not in_step or not self._in_flight
-            if admitting:
+            admitting = len(running) <= admit_at or not in_step or not self._in_flight or not self._patience
+            if admitting and self._patience:
                 in_step = await self._gather(len(running), self._patience if in_step else 0)
             self._waiting = [request for request in self._waiting if not request.result.done()]
             joining: list[_Request] = []

@@ -39,21 +39,14 @@ class LanguageModel:
         """Counts every change of weights in this process. No cache may outlive it."""
         self._peft: PeftModel | None = None
         self._linears: list[MergedLinear] = []
-        adapter = _find_adapter(Path(source))
-        try:
+        adapter = find_adapter(Path(source))
+        with loading(source):
             config = LoraConfig.from_pretrained(str(adapter)) if adapter else None
             self.base = str(config.base_model_name_or_path if config else source)
             self._load_base()
             if adapter and config:
                 self._attach(config)
                 self.load_adapter(adapter)
-        except OutriderError:
-            raise
-        except Exception as error:  # Transformers, the hub and safetensors each raise their own kinds.
-            raise OutriderError(
-                f"can't load the model {str(source)!r}: give a hub name, a model folder or a trained run "
-                f"({explain(error)[:200]})"
-            ) from None
 
     def _load_base(self) -> None:
         if Path(self.base).exists():
@@ -132,6 +125,13 @@ class LanguageModel:
         set_peft_model_state_dict(self._peft, dict(state))
         self.weights_changed()
 
+    def replace_adapter(self, config: LoraConfig, state: Mapping[str, Tensor]) -> None:
+        """Take an adapter whose rank, scale and modules may differ from the present one's."""
+        if self._peft is not None:
+            self._peft.unload()
+        self._attach(config)
+        self.set_adapter_state(state)
+
     @contextmanager
     def using_adapter(self, state: Mapping[str, Tensor]) -> Iterator[None]:
         current = self.adapter_state()
@@ -178,7 +178,22 @@ class LanguageModel:
         self.revision += 1
 
 
-def _find_adapter(source: Path) -> Path | None:
+@contextmanager
+def loading(source: str | Path) -> Iterator[None]:
+    """Turn any failure to load a model into one line."""
+    try:
+        yield
+    except OutriderError:
+        raise
+    except Exception as error:  # Transformers, the hub and safetensors each raise their own kinds.
+        raise OutriderError(
+            f"can't load the model {str(source)!r}: give a hub name, a model folder or a trained run "
+            f"({explain(error)[:200]})"
+        ) from None
+
+
+def find_adapter(source: Path) -> Path | None:
+    """Return the adapter's folder if the source is one, or is a run."""
     for folder in source, source / "adapter":
         if (folder / ADAPTER_CONFIG).is_file():
             return folder

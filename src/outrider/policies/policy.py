@@ -11,6 +11,8 @@ from outrider.core.tools import Tool
 if TYPE_CHECKING:
     from outrider.policies.template import ChatFormat
 
+DEFAULT_REPLY_TOKENS = 512
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -24,10 +26,13 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Completion:
-    """Sampled ids, the end token among them, with their log-probabilities at the sampling temperature."""
+    """Sampled ids, the end token among them, with their log-probabilities at the sampling temperature.
+
+    One that the back end did not give, or gave for another temperature, is None.
+    """
 
     ids: list[int]
-    logprobs: list[float] | None
+    logprobs: list[float | None] | None
     finish: Literal["end", "stop", "length"]
     version: int | None = None
 
@@ -71,7 +76,7 @@ class TokenPolicy(Policy, ABC):
 
     @abstractmethod
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Completion:
-        """Continue the prompt, or raise `PolicyError`."""
+        """Continue the prompt, or raise `PolicyError` or `ContextFullError`."""
 
 
 class ChatPolicy(Policy, ABC):

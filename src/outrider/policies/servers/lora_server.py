@@ -1,0 +1,107 @@
+"""What vLLM and SGLang share: adapters loaded by name, and log-probabilities whose meaning is a setting."""
+
+import asyncio
+import logging
+from abc import abstractmethod
+from typing import ClassVar
+
+from outrider.core.errors import OutriderError
+from outrider.policies.adapter import name_by_content
+from outrider.policies.backend import Weights
+from outrider.policies.blueprint import Blueprint
+from outrider.policies.connection import UNAVAILABLE, PassingError, Response
+from outrider.policies.servers.server import TokenServer
+
+logger = logging.getLogger(__name__)
+
+LOAD_TIMEOUT = 300.0
+TOP_TOKENS = 5
+_LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this.
+
+
+class LoraServer(TokenServer):
+    lora_prefix: ClassVar[str]
+    lora_setup: ClassVar[str]
+    """What the server needs in order to load adapters."""
+    tempering_setup: ClassVar[str]
+    """What it needs in order to report log-probabilities at the sampling temperature."""
+
+    def __init__(self, url: str, name: str | None, api_key: str | None, model: Blueprint) -> None:
+        super().__init__(url, name, api_key, model)
+        own = model.adapter
+        self._own_adapter = (name_by_content(own), str(own.resolve())) if own else None
+        self._tempers: bool | None = None
+        self._measuring = asyncio.Lock()
+
+    async def check(self) -> None:
+        windows = await self._served()
+        if self._name not in windows:
+            served = self._connection.quote(", ".join(windows))
+            raise OutriderError(f"{self.address} serves {served}, not {self._name}: give its `model` name")
+        self._limit_window(windows[self._name])
+        self._tempers = None  # It may have restarted with other settings.
+
+    async def load(self, weights: Weights) -> None:
+        adapter = self._adapter(weights)
+        if adapter is None or adapter[0] in await self._served():
+            return
+        body = {"lora_name": adapter[0], "lora_path": adapter[1]}
+        response = await self._connection.request(f"{self.lora_prefix}load_lora_adapter", body, LOAD_TIMEOUT)
+        if response.status in UNAVAILABLE:
+            raise self._connection.failure(response)
+        # The list decides: a loaded name is refused, and a success may load nothing.
+        if adapter[0] not in await self._served():
+            raise OutriderError(
+                f"{self.address} did not load the adapter ({self._connection.quote(response.text)}): "
+                f"it needs {self.lora_setup}, and must see the adapter's folder at the same path"
+            )
+
+    async def unload(self, weights: Weights, kept: Weights) -> None:
+        adapter, needed = self._adapter(weights), self._adapter(kept)
+        if adapter and not (needed and needed[0] == adapter[0]):
+            await self._connection.request(
+                f"{self.lora_prefix}unload_lora_adapter", {"lora_name": adapter[0]}
+            )
+
+    @abstractmethod
+    async def _top_logprobs(self, prompt: list[int], temperature: float, weights: Weights) -> list[float]:
+        """Return what it reports for the `TOP_TOKENS` likeliest next tokens."""
+
+    def _adapter(self, weights: Weights) -> tuple[str, str] | None:
+        """Return the name and path of the adapter that these weights need."""
+        if weights.adapter:
+            return weights.adapter.name, str(weights.adapter.folder)
+        return None if weights.replaced else self._own_adapter
+
+    async def _served(self) -> dict[str, int | None]:
+        with self._reading():
+            cards = (await self._ask("v1/models"))["data"]
+            return {str(card["id"]): int(card.get("max_model_len") or 0) or None for card in cards}
+
+    async def _reports_at(self, temperature: float, weights: Weights) -> bool:
+        """Say whether its log-probabilities are for this temperature. No route tells, so it is measured."""
+        if temperature in (0, 1):
+            return True
+        async with self._measuring:
+            if self._tempers is None:
+                prompt = self._model.format.encode("Once upon a time, the")
+                plain, sharp = [await self._spread(prompt, trial, weights) for trial in (1.0, 0.5)]
+                self._tempers = 1.5 * plain < sharp < 2.5 * plain
+                if not self._tempers:
+                    logger.warning(
+                        "%s ignores the temperature in its log-probabilities, so they are left out. "
+                        "Sample at temperature 1, or start it %s.",
+                        self.address,
+                        self.tempering_setup,
+                    )
+            return self._tempers and temperature >= _LOWEST_TEMPERATURE
+
+    async def _spread(self, prompt: list[int], temperature: float, weights: Weights) -> float:
+        top = sorted(await self._top_logprobs(prompt, temperature, weights))[-TOP_TOKENS:]
+        return top[-1] - top[0]
+
+    def _failure(self, response: Response) -> Exception:
+        if response.status == 404 or (response.status == 400 and "lora" in response.text.lower()):
+            # It has restarted and lost the adapter, which the pool's next probe loads again.
+            return PassingError(str(self._connection.failure(response)), response.status)
+        return super()._failure(response)

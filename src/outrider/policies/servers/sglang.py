@@ -1,0 +1,69 @@
+"""SGLang, through `/generate`."""
+
+from typing import Any
+
+from outrider.core.errors import OutriderError
+from outrider.policies.backend import Weights
+from outrider.policies.connection import PassingError
+from outrider.policies.policy import Sampling
+from outrider.policies.servers.lora_server import TOP_TOKENS, LoraServer
+from outrider.policies.servers.server import CALL_TIMEOUT, UNTRUNCATED, Sampled
+
+
+class Sglang(LoraServer):
+    product = "SGLang"
+    lora_prefix = ""
+    lora_setup = "--enable-lora, with a --max-lora-rank and --lora-target-modules that cover the adapter"
+    tempering_setup = "without SGLANG_RETURN_ORIGINAL_LOGPROB"
+
+    async def ping(self) -> None:
+        # Its `/health` generates a token, and so fails while a trainer has paused it.
+        await self._served()
+
+    def vet(self, weights: Weights) -> None:
+        if weights.adapter and weights.adapter.rank_stabilised:
+            raise OutriderError(
+                "SGLang ignores use_rslora: multiply lora_alpha by the rank's square root instead"
+            )
+
+    async def _sample(self, prompt: list[int], sampling: Sampling, weights: Weights) -> Sampled:
+        is_honest = await self._reports_at(sampling.temperature, weights)
+        reply = await self._complete(prompt, sampling, weights, top=0)
+        ids, meta = reply["output_ids"], reply["meta_info"]
+        entries, reason = meta["output_token_logprobs"], meta["finish_reason"]
+        if [entry[1] for entry in entries] != ids:
+            raise ValueError("log-probabilities of other tokens than it sampled")
+        logprobs = [entry[0] if is_honest else None for entry in entries]
+        if reason["type"] != "stop":
+            return Sampled(ids, logprobs, "length", meta["prompt_tokens"])
+        at_string = isinstance(reason.get("matched"), str)
+        return Sampled(ids, logprobs, "stop" if at_string else "end", meta["prompt_tokens"])
+
+    async def _top_logprobs(self, prompt: list[int], temperature: float, weights: Weights) -> list[float]:
+        reply = await self._complete(prompt, Sampling(temperature, 1), weights, top=TOP_TOKENS)
+        return [entry[0] for entry in reply["meta_info"]["output_top_logprobs"][0]]
+
+    async def _complete(self, prompt: list[int], sampling: Sampling, weights: Weights, top: int) -> Any:
+        body = {
+            "input_ids": prompt,
+            "sampling_params": {
+                "max_new_tokens": sampling.max_tokens,
+                "temperature": sampling.temperature,
+                **UNTRUNCATED,
+                "top_k": -1,
+                "repetition_penalty": 1.0,
+                "sampling_seed": sampling.seed,
+                "stop": sampling.stop,
+                "stop_token_ids": sorted(self._model.format.end_ids),
+                "skip_special_tokens": False,
+            },
+            "return_logprob": True,
+            "top_logprobs_num": top,
+            "cache_salt": weights.salt,
+        }
+        if adapter := self._adapter(weights):
+            body["lora_path"] = adapter[0]  # It takes the adapter's name here.
+        reply = await self._ask("generate", body, CALL_TIMEOUT)
+        if reply["meta_info"]["finish_reason"]["type"] == "abort":
+            raise PassingError(f"{self.address} gave up in the middle of a reply")
+        return reply
