@@ -1,0 +1,71 @@
+"""Writes the visible tables to a DuckDB file. Their names are TRACE's, and most columns' are ours."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.envs.ads.campaigns import DIMENSIONS
+from outrider.envs.ads.causes import write_slice
+from outrider.envs.ads.changes import LAST_WEEK, Changes
+from outrider.envs.ads.simulator import DAYS, Observed
+
+Table = Mapping[str, NDArray[Any]]
+_TOTALS = ("impressions", "clicks", "orders", "spend", "sales")
+COLUMNS = {
+    "daily_campaign": ("ds", "campaign_id", "category", "budget", *_TOTALS, "page_views", "brand_searches"),
+    "segment_daily": ("ds", "campaign_id", "category", *DIMENSIONS, *_TOTALS),
+    "budget_log": ("ds", "campaign_id", "advertiser_id", "budget", "spend"),
+    "inventory": ("ds", "campaign_id", "category", "in_stock_fraction"),
+}
+_SQL_TYPES = {"U": "VARCHAR", "M": "DATE", "i": "BIGINT", "f": "DOUBLE"}
+_NOTABLE = 0.2
+
+
+def visible_tables(observed: Observed) -> dict[str, Table]:
+    campaign = observed.campaign
+    days = {
+        "ds": observed.dates.astype("datetime64[s]"),
+        "campaign_id": np.full(DAYS, campaign.name),
+        "advertiser_id": np.full(DAYS, campaign.advertiser),
+        "category": np.full(DAYS, campaign.vertical),
+        "budget": observed.budget,
+        "in_stock_fraction": observed.stock,
+        "page_views": observed.page_views,
+        "brand_searches": observed.brand_searches,
+    }
+    segments = {name: np.repeat(values, len(campaign.weights)) for name, values in days.items()}
+    segments |= {name: np.tile(values, DAYS) for name, values in campaign.segments.items()}
+    segments |= {name: getattr(observed, name).ravel() for name in _TOTALS}
+    days |= {name: getattr(observed, name).sum(axis=1).round(2) for name in _TOTALS}
+    return {
+        table: {name: (segments if table == "segment_daily" else days)[name] for name in names}
+        for table, names in COLUMNS.items()
+    }
+
+
+def changes_table(observed: Observed) -> Table:
+    """Do the measuring for the easy setting: what moved, which way and where, but not why."""
+    rows = [
+        (metric, direction, " ".join(write_slice(where)) or "all")
+        for metric, direction, where in Changes(observed, LAST_WEEK).notable(_NOTABLE)
+    ]
+    columns = np.array(rows, dtype=str).reshape(-1, 3).T
+    return dict(zip(("metric", "change", "segment"), map(np.array, columns), strict=True))
+
+
+def write_database(path: Path, tables: Mapping[str, Table]) -> None:
+    with duckdb.connect(path, config={"threads": 1, "default_block_size": 16384}) as database:
+        database.begin()
+        for name, table in tables.items():
+            columns = ", ".join(
+                f"{column} {_SQL_TYPES[values.dtype.kind]}" for column, values in table.items()
+            )
+            database.execute(f"CREATE TABLE {name} ({columns})")
+            if len(next(iter(table.values()))):
+                database.register("arrays", table)
+                database.execute(f"INSERT INTO {name} SELECT * FROM arrays")
+        database.commit()

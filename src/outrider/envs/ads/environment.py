@@ -1,0 +1,162 @@
+"""The environment: a campaign's tables, one tool to query them, and TRACE's reward."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Literal
+
+from pydantic import Field, ValidationError
+
+from outrider import Episode, Message, OutriderError, Reward, Script, Task, Tool, ToolCall, ToolError
+from outrider.envs.ads import analyst, prompts
+from outrider.envs.ads.cases import generate
+from outrider.envs.ads.cheats import known_cheats
+from outrider.envs.ads.database import changes_table, visible_tables, write_database
+from outrider.envs.ads.difficulty import DifficultyName
+from outrider.envs.ads.plans import Plan, plan_split
+from outrider.envs.ads.reward import reward
+from outrider.envs.ads.sql import QueryPool
+from outrider.envs.sandboxed import SandboxedEnvironment
+from outrider.sandbox import Sandbox
+
+Count = Annotated[int, Field(ge=1, le=1_000_000)]
+# A module, since a session that runs out of time or memory loses its variables.
+_MODULE = """import csv, sys, duckdb
+db = duckdb.connect("/data/ads.duckdb", read_only=True, config={"threads": 1})
+def show(query):
+    cursor = db.execute(query)
+    header = [column[0] for column in cursor.description]
+    csv.writer(sys.stdout, lineterminator="\\n").writerows([header, *cursor.fetchall()])
+"""
+
+
+class Ads(SandboxedEnvironment):
+    """Diagnose a change in a simulated advertising campaign."""
+
+    difficulty: DifficultyName = "standard"
+    tool: Literal["sql", "python"] = "sql"
+    seed: Annotated[int, Field(ge=0)] = 0
+    train_tasks: Count = 4472
+    dev_tasks: Count = 528
+    test_tasks: Count = 235
+    sql_seconds: Annotated[float, Field(ge=0.1, le=3600)] = 10.0
+    sandbox_seconds: float = 60.0
+    sandbox_output_chars: int = 8000
+
+    max_turns = 30
+    max_reply_tokens = 2048
+    demonstration_rate = 0.95
+
+    def __init__(self) -> None:
+        self._easy = self.difficulty == "easy"
+        if self._easy:
+            self.max_turns, self.max_reply_tokens = 3, 48
+        self._most_chars = 400 if self._easy else 8000
+        self.instructions = prompts.BRIEF if self._easy else prompts.full_instructions(self.max_turns)
+        self._replies = 0
+        self._folder: TemporaryDirectory[str] | None = None
+
+    def tasks(self, split: str) -> Iterator[Task]:
+        count = {"train": self.train_tasks, "dev": self.dev_tasks, "test": self.test_tasks}[split]
+        for plan in plan_split(split, count, self.difficulty, self.seed):
+            yield Task(
+                id=f"{split}-{plan.number}",
+                prompt=f"Diagnose campaign C{plan.campaign}.",
+                hidden=plan.model_dump(),
+                topic=plan.stratum,
+                cluster=f"C{plan.campaign}",
+            )
+
+    def open_resources(self) -> None:
+        if self.tool == "python":
+            super().open_resources()
+        self._pool = QueryPool()
+
+    def close_resources(self) -> None:
+        self._pool.close()
+
+    def setup(self) -> None:
+        self._case = generate(self._plan())
+        if not self._easy:
+            self.instructions = prompts.full_instructions(self.max_turns)
+            if isinstance(self.task.prompt, str):
+                prompt = f"{self.task.prompt} {prompts.observed_change(self._case.observed)}"
+                self.task = self.task.model_copy(update={"prompt": prompt})
+
+    def teardown(self) -> None:
+        super().teardown()
+        if self._folder:
+            self._folder.cleanup()
+
+    def rewrite_history(self, messages: Sequence[Message]) -> Sequence[Message]:
+        self._replies = 1 + sum(message.role == "assistant" for message in messages)
+        return messages
+
+    def list_tools(self) -> Sequence[Tool]:
+        return [Tool.from_function(self.sql if self.tool == "sql" else self.python)]
+
+    def sql(self, query: str) -> str:
+        """Run one SELECT."""
+        try:
+            rows = self._pool.query(self._database(), query, self.sql_seconds, self._most_chars)
+        except ToolError as error:
+            raise ToolError(f"{error}{self._reminder()}") from None
+        return rows + self._reminder()
+
+    def python(self, code: str) -> str:
+        """Run Python. Variables persist.
+
+        After `from ads import db, show`, `db` is a DuckDB connection, and `show(query)` prints rows.
+        """
+        return super().python(code) + self._reminder()
+
+    def make_sandbox(self) -> Sandbox:
+        box = Sandbox(limits=self.limits, mounts={"/data": self._database().parent}, packages=["duckdb"])
+        box.write("ads.py", _MODULE)
+        return box
+
+    def score(self, episode: Episode) -> Reward:
+        return reward(episode.answer, self._case.truth.cause, self._case.truth.slice)
+
+    def demonstrate(self) -> Script:
+        return (analyst.read_changes if self._easy else analyst.analyse)(self._query)
+
+    def cheats(self) -> Mapping[str, Callable[[], Script]]:
+        return known_cheats(self._query, lambda: str(self.task.prompt))
+
+    def fingerprints(self) -> Mapping[str, str]:
+        """NumPy may change its random streams, and with them every table."""
+        sample = generate(next(plan_split("train", 1, self.difficulty, self.seed)))
+        return {"simulator": hashlib.sha256(sample.observed.orders.tobytes()).hexdigest()[:16]}
+
+    def grading_notes(self, tasks: Sequence[Task]) -> Sequence[str]:
+        notes = ["This is outrider's own simulator, so its scores can't be compared with those of TRACE."]
+        return notes + ["At the easy setting, the `changes` table does the measuring."] * self._easy
+
+    def _plan(self) -> Plan:
+        try:
+            return Plan.model_validate(self.task.hidden)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            field = ".".join(map(str, ("hidden", *problem["loc"])))
+            cause = problem["msg"].removeprefix("Value error, ")
+            raise OutriderError(f"task {self.task.id}, {field}: {cause}") from None
+
+    def _query(self, sql: str) -> ToolCall:
+        if self.tool == "python":
+            return ToolCall(name="python", arguments={"code": f"from ads import show; show({sql!r})"})
+        return ToolCall(name="sql", arguments={"query": sql})
+
+    def _database(self) -> Path:
+        """Write the file at the first call, since many episodes of an untrained model make none."""
+        if self._folder is None:
+            self._folder = TemporaryDirectory(prefix="outrider-ads-")
+            tables = visible_tables(self._case.observed)
+            if self._easy:
+                tables["changes"] = changes_table(self._case.observed)
+            write_database(Path(self._folder.name, "ads.duckdb"), tables)
+        return Path(self._folder.name, "ads.duckdb")
+
+    def _reminder(self) -> str:
+        return prompts.REMINDER * (self._replies == self.max_turns - 1)
