@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any, ClassVar
@@ -14,6 +14,7 @@ from outrider.corpus import Hit, Index, Passage, UnknownIdError, build_index
 from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import Question, write_splits
 from outrider.envs.search.answers import ANSWER_PREFIX, parse_answer
+from outrider.envs.search.cheats import known_cheats
 from outrider.envs.search.demonstration import Demonstrator
 from outrider.envs.search.prose import judge_prose, with_reference
 from outrider.envs.search.question_set import QuestionSet, question_of
@@ -49,6 +50,8 @@ class Search(Environment):
     max_turns = 6
     max_reply_tokens = 64
     answer_prefix: ClassVar[str | None] = ANSWER_PREFIX
+    demonstration_rate: ClassVar[float] = 0.5
+    """A floor for anyone's documents: the script searches by keywords, and gives up when they miss."""
 
     def __init__(self) -> None:
         self._trail = Trail()
@@ -142,6 +145,9 @@ class Search(Environment):
         if self.judge and self.question.kind == "judged":
             return with_reference(script, self.question)
         return script
+
+    def cheats(self) -> Mapping[str, Callable[[], Script]]:
+        return known_cheats(self.question, partial(self._demonstrator.solve, self.question))
 
     def grading_notes(self, tasks: Sequence[Task]) -> list[str]:
         cited = [question for question in map(question_of, tasks) if question.kind != "absent"]

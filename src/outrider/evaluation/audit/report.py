@@ -1,0 +1,68 @@
+"""What an audit found."""
+
+from collections import Counter
+from collections.abc import Iterable
+from statistics import fmean
+from typing import Any
+
+from pydantic import BaseModel
+
+from outrider.core.episode import Episode
+from outrider.core.messages import Message
+
+
+class Check(BaseModel):
+    """One finding. A check that could not be made is `skipped`, and does not fail the audit.
+
+    The figures are those of a check that plays episodes. `transcript` is the evidence for a failure.
+    """
+
+    name: str
+    passed: bool
+    detail: str
+    skipped: bool = False
+    episodes: int = 0
+    errors: int = 0
+    success_rate: float | None = None
+    mean_reward: float | None = None
+    task_id: str | None = None
+    transcript: list[Message] = []
+
+
+class AuditReport(BaseModel):
+    """`tasks` is how many of `split` were played."""
+
+    environment: str
+    passed: bool
+    split: str
+    tasks: int
+    checks: list[Check]
+
+
+def skipped(name: str, why: str) -> Check:
+    return Check(name=name, passed=True, skipped=True, detail=why)
+
+
+def succeeded(episode: Episode) -> bool:
+    return bool(episode.reward and episode.reward.success)
+
+
+def figures(episodes: Iterable[Episode]) -> dict[str, Any]:
+    """Unlike an evaluation's, this success rate counts errors as misses: it is over the tasks tried."""
+    played = list(episodes)
+    rewards = [episode.reward.value for episode in played if episode.reward]
+    return {
+        "episodes": len(played),
+        "errors": len(played) - len(rewards),
+        "success_rate": fmean(map(succeeded, played)) if played else None,
+        "mean_reward": fmean(rewards) if rewards else None,
+    }
+
+
+def evidence(episode: Episode) -> dict[str, Any]:
+    return {"task_id": episode.task_id, "transcript": episode.messages}
+
+
+def commonest_error(episodes: Iterable[Episode]) -> str:
+    errors = Counter(episode.error for episode in episodes if episode.error)
+    return errors.most_common(1)[0][0] if errors else ""
