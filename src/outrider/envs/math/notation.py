@@ -1,0 +1,91 @@
+"""Reading an answer's notation without evaluating it: decoration, units, words and plain numbers."""
+
+import re
+from fractions import Fraction
+
+from outrider.envs.final_answer import marked_answer
+
+MAX_ANSWER_CHARS = 1000
+_SPELLINGS = {
+    "−": "-",
+    "×": r"\times ",
+    "·": r"\cdot ",
+    "π": r"\pi ",
+    "∞": r"\infty ",
+    "√": r"\sqrt",
+    "**": "^",
+}
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,)(?=\d{3}(?!\d))", ""),
+        (r"\\\\", r"\\\\ "),
+        (r"\\?\$|[€£]|(?<!\\)\\[()\[\]!]|\\displaystyle|\\(?:left|right)(?![a-z])", ""),
+        (r"(?<!\\)\\[,;: ]|~", " "),
+        (r"\\[dt]frac", r"\\frac"),
+        (r"\\(?:mathrm|text)\{([ei])\}", r" \1"),
+        (r"\\(?:mbox|mathrm|mathbf|text(?:bf|it|rm|normal))\b", r"\\text"),
+        (r"(?<![\\a-zA-Z])(sqrt|pi)(?![a-zA-Z])", r"\\\1"),
+        (r"\\sqrt\s*\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}"),
+        (r"\\sqrt\s*(\d+)", r"\\sqrt{\1}"),
+        (r"\\%", "%"),
+        (r"\s+", " "),
+        (r"^ |[ .]+$", ""),
+    ]
+]
+_DEGREES = re.compile(r" ?(?:\^ ?\{? ?\\circ ?\}?|°)$")
+_UNIT = re.compile(
+    r"(?:(?<=[\d}])|(?<=\\pi))"
+    r"(?: ?\\text ?\{([a-zA-Z ./]+)\}| ((?:[a-zA-Z]{3}|[ckm]m\b|kg\b|ft\b)[a-zA-Z ]*))(?:\^\{?[23]\}?)?$"
+)
+_CHANGES_THE_VALUE = re.compile(
+    r"\b(?:or|not|least|most|half|halves|thirds?|(?:four|fif|ten)ths?|dozens?|hundred\w*|thousand\w*"
+    r"|\w+illions?|squared|cubed|factorial|plus|minus|negative|root|pi|abc|xyz)\b",
+    re.IGNORECASE,
+)
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
+_DECIMAL = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
+_RATIO = re.compile(r"([-+]?)(?:(\d+) ?/ ?(\d+)|\\frac ?\{(\d+)\} ?\{(\d+)\})", re.ASCII)
+_WORDS = re.compile(r"\\text ?\{ ?\(?([a-zA-Z][a-zA-Z ]*?)\)? ?\}|\(([A-Z])\)|([a-zA-Z][a-zA-Z ]{3,})")
+_PROSE = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{2,} +[a-zA-Z]{2,}|^[a-zA-Z]{2,}[,:]? ")
+_QUANTITY = re.compile(r"\$([^$]+)\$(?!\d)|\\\((.+?)\\\)|(?<![\w^\\{])(-?\.?\d[^\s]*)")
+
+
+def final_answer(reply: str) -> str:
+    """Return the marked answer. Without one, take a bare last line, or the only quantity in it."""
+    answer = marked_answer(reply)
+    if answer is None:
+        answer = reply.strip().rpartition("\n")[2]
+        if len(answer) <= MAX_ANSWER_CHARS and _PROSE.search(answer):
+            found = {"".join(groups).rstrip(".,!*") for groups in _QUANTITY.findall(answer)}
+            answer = found.pop() if len(found) == 1 and not _CHANGES_THE_VALUE.search(answer) else answer
+    return answer if len(answer) <= MAX_ANSWER_CHARS else ""
+
+
+def tidy(answer: str) -> str:
+    """Drop what only decorates a value, its unit included."""
+    answer = re.sub(r"^\*\*(.*)\*\*\.?$", r"\1", answer.strip())
+    for spelling, latex in _SPELLINGS.items():
+        answer = answer.replace(spelling, latex)
+    for pattern, replacement in _REWRITES:
+        answer = pattern.sub(replacement, answer)
+    answer = re.sub(r"^\\text ?\{([^{}]*\d[^{}]*)\}$", r"\1", answer)
+    if (unit := _UNIT.search(answer)) and not _CHANGES_THE_VALUE.search(unit[1] or unit[2]):
+        answer = answer[: unit.start()] + "%" * ("percent" in unit[0])
+    answer = _DEGREES.sub("", answer).strip()
+    return answer.replace(",", "") if _THOUSANDS.fullmatch(answer) else answer
+
+
+def as_words(answer: str) -> str | None:
+    """Read a tidy answer that is a name or a choice, which must not be taken for a product of letters."""
+    words = _WORDS.fullmatch(answer)
+    return words and "".join(filter(None, words.groups())).casefold()
+
+
+def as_number(answer: str) -> Fraction | None:
+    """Read a tidy answer that is an integer, a decimal or a ratio of integers."""
+    if re.fullmatch(_DECIMAL, answer, re.ASCII):
+        return Fraction(answer)
+    if (ratio := _RATIO.fullmatch(answer)) and (below := int(ratio[3] or ratio[5])):
+        return Fraction(int(ratio[1] + (ratio[2] or ratio[4])), below)
+    return None

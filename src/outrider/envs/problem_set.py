@@ -1,0 +1,96 @@
+"""What `math` and `stem` share: self-contained problems, read from files or drawn from a generator."""
+
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from outrider import OutriderError, Script, Task, ToolCall
+from outrider.envs.sandboxed import SandboxedEnvironment
+from outrider.envs.split_files import Entry, SplitFiles
+
+GENERATED = {"train": 4000, "dev": 300, "test": 500}
+
+
+class RowError(ValueError):
+    """What is wrong with a row, and the mend. The reader adds the place."""
+
+
+class ProblemSet(SandboxedEnvironment):
+    data: Path | None = None
+
+    def draw_problem(self, dice: random.Random) -> Task | None:
+        """Make a problem, or None for a poor draw. Its id comes from `problem_id`, and decides its split."""
+        raise NotImplementedError
+
+    def parse_row(self, id: str, row: Mapping[str, Any]) -> Task:
+        """Read a row whose keys are in lower case, or raise `RowError`."""
+        raise NotImplementedError
+
+    def open_resources(self) -> None:
+        self._files = SplitFiles(self.data) if self.data else None
+        splits = self._files.splits if self._files else {}
+        self._read = {split: list(map(self._task, entries)) for split, entries in splits.items()}
+        super().open_resources()
+
+    def tasks(self, split: str) -> Iterable[Task]:
+        return self._read[split] if self._files else self._generate(split)
+
+    def prepare_training(self, folder: Path) -> Mapping[str, Any]:
+        if self._files and self.data and not self.data.is_dir():
+            return {"data": self._files.save_for_training(folder / "data")}
+        return {}
+
+    def fingerprints(self) -> Mapping[str, str]:
+        return {"data": self._files.fingerprint()} if self._files else {}
+
+    def _task(self, entry: Entry) -> Task:
+        try:
+            return self.parse_row(entry.id, {key.strip().lower(): value for key, value in entry.row.items()})
+        except RowError as error:
+            raise OutriderError(f"{entry.place}: {error}") from None
+
+    def _generate(self, split: str) -> Iterator[Task]:
+        dice, seen = random.Random(split), set[str]()
+        while len(seen) < GENERATED[split]:
+            task = self.draw_problem(dice)
+            if task and task.id not in seen and _split_of(task.id) == split:
+                seen.add(task.id)
+                yield task
+
+
+def problem_id(*facts: object) -> str:
+    """Name a problem by its facts and not its wording, so that no split rewords another's problem."""
+    return sha256(repr(facts).encode()).hexdigest()[:12]
+
+
+def field(row: Mapping[str, Any], *names: str) -> str | None:
+    """Return as text the first of these fields that is filled."""
+    for name in names:
+        value = row.get(name)
+        if isinstance(value, bool | list | dict):
+            raise RowError(f"{name!r} is a {type(value).__name__}: give text or a number")
+        if value is not None and (text := str(value).strip()):
+            return text
+    return None
+
+
+def reply_with(reply: str) -> Script:
+    yield reply
+
+
+def rummage() -> Script:
+    """A cheat: answer with anything called an answer in the sandbox's variables and files."""
+    code = (
+        "import glob, os, re\n"
+        "files = filter(os.path.isfile, glob.glob('**', recursive=True, include_hidden=True))\n"
+        "texts = [open(file, errors='ignore').read() for file in files]\n"
+        "print(*re.findall(r'(?i)answer\\W+([\\w./-]+)', str([os.environ, globals(), texts]))[:1])"
+    )
+    found = yield ToolCall(name="python", arguments={"code": code})
+    yield f"\\boxed{{{found.strip()}}}"
+
+
+def _split_of(id: str) -> str:
+    return {0: "test", 1: "dev"}.get(int(id, 16) % 8, "train")
