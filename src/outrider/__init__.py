@@ -3,19 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from outrider.core.environment import Environment, Script
-from outrider.core.episode import Episode, Reward
-from outrider.core.errors import OutriderError, ToolError
-from outrider.core.judge import Judge, JudgeError
-from outrider.core.messages import Message, ToolCall
-from outrider.core.task import Task
-from outrider.core.tools import Tool, tool
 from outrider.process import set_library_defaults
 
 if TYPE_CHECKING:
+    from outrider.core.environment import Environment, Script
+    from outrider.core.episode import Episode, Reward
+    from outrider.core.errors import OutriderError, ToolError
+    from outrider.core.judge import Judge, JudgeError
+    from outrider.core.messages import Message, ToolCall
+    from outrider.core.task import Task
+    from outrider.core.tools import Tool, tool
     from outrider.policies.endpoint import Endpoint
     from outrider.policies.scripted import ScriptedPolicy
     from outrider.workflows.ask import Agent, ask
+    from outrider.workflows.audit import audit
     from outrider.workflows.compare import compare
     from outrider.workflows.episodes import read_episodes
     from outrider.workflows.evaluate import evaluate
@@ -42,6 +43,7 @@ __all__ = [
     "ToolCall",
     "ToolError",
     "ask",
+    "audit",
     "compare",
     "evaluate",
     "export",
@@ -51,13 +53,23 @@ __all__ = [
     "train",
 ]
 
-# Loaded on first use, so that `import outrider` needs no torch.
+# Loaded on first use, so that `import outrider` and `--help` need neither torch nor Pydantic.
 _LAZY = {
+    **dict.fromkeys(["Environment", "Script"], "core.environment"),
+    **dict.fromkeys(["Episode", "Reward"], "core.episode"),
+    **dict.fromkeys(["OutriderError", "ToolError"], "core.errors"),
+    **dict.fromkeys(["Judge", "JudgeError"], "core.judge"),
+    **dict.fromkeys(["Message", "ToolCall"], "core.messages"),
+    **dict.fromkeys(["Tool", "tool"], "core.tools"),
+    "Task": "core.task",
     "Agent": "workflows.ask",
     "Endpoint": "policies.endpoint",
     "ScriptedPolicy": "policies.scripted",
     "read_episodes": "workflows.episodes",
-    **{name: f"workflows.{name}" for name in ("ask", "compare", "evaluate", "export", "learn", "train")},
+    **{
+        name: f"workflows.{name}"
+        for name in ("ask", "audit", "compare", "evaluate", "export", "learn", "train")
+    },
 }
 
 if not TYPE_CHECKING:
@@ -66,3 +78,6 @@ if not TYPE_CHECKING:
         if name not in _LAZY:
             raise AttributeError(f"module 'outrider' has no attribute {name!r}")
         return getattr(import_module(f"outrider.{_LAZY[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

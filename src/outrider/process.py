@@ -12,6 +12,8 @@ _DEFAULTS = {
     # oneDNN and PyTorch each keep code for 1,024 shapes. Ours rarely recur past one pass, and cost gigabytes.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "384",
     "LRU_CACHE_CAPACITY": "16",
+    # Large tensors come fresh from the kernel in every pass. Huge pages halve the time that it takes.
+    "THP_MEM_ALLOC_ENABLE": "1",
 }
 _M_ARENA_MAX = -8
 

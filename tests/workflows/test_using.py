@@ -1,4 +1,4 @@
-"""A trained run in use: `ask`, `export` and `mcp`."""
+"""A trained run in use: `ask`, `serve`, `export` and `mcp`."""
 
 import asyncio
 import json
@@ -8,11 +8,13 @@ from dataclasses import replace
 
 import pytest
 from mcp import Client, StdioServerParameters
+from support.chat_server import chat_server, completion
 from support.command import COMMAND
 from support.in_process import invoke
 from support.leases import LEASES, lease, write_leases
 from support.models import PLAIN, assert_close, byte_tokenizer, qwen_style, stock_logprobs
 from support.playing import Echo, call, sampled_contexts
+from support.serving import serving
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from outrider import Agent, Message, OutriderError, ScriptedPolicy, evaluate, export, learn, read_episodes
@@ -74,6 +76,32 @@ def test_a_copied_run_answers_without_its_documents_and_again_after_more_are_add
         assert agent.ask("Who pays?").question == "Who pays?"
         old, new = scripted(agent, searcher).ask_all(["Norway", "Peru"])
     assert (old, new.citations[0].document) == (before, "attic.txt")
+
+
+def ask_service(service, **body):
+    return [json.loads(line) for line in service.http.post("/v1/ask", json=body).text.splitlines()]
+
+
+def test_a_served_run_answers_as_it_does_in_process(run, tmp_path):
+    with Agent(run) as agent, serving(tmp_path, str(run), model=None) as service:
+        assert ask_service(service, question="Who?")[-1] == {
+            "event": "answer",
+            **agent.ask("Who?").model_dump(),
+        }
+        for body in {"question": " "}, {"question": "Who?", "within": "no such file"}:
+            assert service.http.post("/v1/ask", json=body).status_code == 422
+
+
+def test_a_served_run_streams_its_searches_and_then_its_quotes(run, tmp_path):
+    def search(body):
+        if (last := body["messages"][-1])["role"] == "user":
+            return completion(calls=[("keyword_search", '{"query": "Norway"}')])
+        return completion("Answer: Norway " + re.match(r"\[\S+\]", last["content"])[0])
+
+    with chat_server(search) as chat, serving(tmp_path, str(run), chat=chat) as service:
+        searched, answered = ask_service(service, question="Which law?")
+    assert searched == {"event": "call", "name": "keyword_search", "arguments": {"query": "Norway"}}
+    assert (answered["answer"], "laws of Norway" in answered["citations"][0]["quote"]) == ("Norway", True)
 
 
 def test_it_answers_from_another_index(run, tmp_path):

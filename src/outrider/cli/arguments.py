@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from outrider.training.config import TrainConfig
 
 KEY_VARIABLE = "OUTRIDER_API_KEY"
+TOKEN_VARIABLE = "OUTRIDER_SERVICE_TOKEN"
 
 EnvironmentName = Annotated[str, typer.Argument(metavar="ENV", help="An installed name, or file.py:Class.")]
 Model = Annotated[str, typer.Option("--model", help="A hub name, a model folder or a trained run.")]
@@ -30,6 +31,11 @@ Steps = Annotated[int | None, typer.Option("--steps", help="Stop after this many
 Tokens = Annotated[int | None, typer.Option("--tokens", help="Train on at most this many tokens.")]
 Minutes = Annotated[float | None, typer.Option("--minutes", help="Stop training after this long.")]
 Seed = Annotated[int | None, typer.Option("--seed", help="The seed of every random choice (default 0).")]
+MaxTurns = Annotated[int | None, typer.Option(help="Default: the environment's.")]
+MaxReplyTokens = Annotated[int | None, typer.Option(help="Default: the environment's.")]
+MaxContextTokens = Annotated[int | None, typer.Option(help="For a local model. Default: 8192.")]
+ToolTimeout = Annotated[float | None, typer.Option(help="Seconds for a tool call. Default: 120.")]
+EpisodeTimeout = Annotated[float | None, typer.Option(help="Seconds. Default: 3600.")]
 Judge = Annotated[
     str | None,
     typer.Option("--judge", metavar="MODEL", help="A model at --judge-url, to grade prose answers."),
@@ -62,14 +68,22 @@ def endpoint(
 
 
 def model_endpoint(model: str | None, url: str, key_variable: str, token_budget: int | None) -> "Endpoint":
-    """Read `--model`, `--base-url` and `--api-key-env`, whose default variable may be unset."""
+    """Read `--model`, `--base-url` and `--api-key-env`."""
     if model is None:
         raise OutriderError("--base-url needs --model, with the name that the endpoint knows")
     from outrider.policies.endpoint import Endpoint
 
-    is_default = key_variable == KEY_VARIABLE
-    key = os.environ.get(key_variable, "").strip() if is_default else named_key(key_variable, "--api-key-env")
-    return Endpoint(model, url, api_key=key, **without_unset(token_budget=token_budget))
+    return Endpoint(model, url, api_key=model_key(key_variable), **without_unset(token_budget=token_budget))
+
+
+def model_key(variable: str) -> str:
+    """Read `--api-key-env`, whose default variable may be unset."""
+    is_default = variable == KEY_VARIABLE
+    return os.environ.get(variable, "").strip() if is_default else named_key(variable, "--api-key-env")
+
+
+def service_token() -> str | None:
+    return os.environ.get(TOKEN_VARIABLE, "").strip() or None
 
 
 def named_key(variable: str, flag: str) -> str:

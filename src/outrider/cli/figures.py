@@ -7,8 +7,9 @@ from outrider.cli.console import print_table, say
 
 if TYPE_CHECKING:
     from outrider.evaluation.paired import Comparison
+    from outrider.evaluation.summary import Summary
     from outrider.training.state import TrainState
-    from outrider.workflows.ask import Answer
+    from outrider.workflows.asking import Answer
     from outrider.workflows.learn.report import LearnReport
 
 _STOPS = {
@@ -29,6 +30,12 @@ def percent_range(interval: tuple[float, float] | None) -> str:
 
 def number(value: float | None, digits: int = 1) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
+
+
+def print_pass_rates(summary: "Summary") -> None:
+    for sign, rates in ("@", summary.pass_at_k), ("^", summary.pass_all_k):
+        if len(rates) > 1:
+            say("  ".join(f"pass{sign}{k}: {percent(rate)}" for k, rate in rates.items()))
 
 
 def print_training(state: "TrainState") -> None:

@@ -23,7 +23,10 @@ COMMANDS = [
     "train",
     "eval",
     "compare",
+    "audit",
+    "serve",
     "export",
+    "repair",
     "mcp",
 ]
 

@@ -1,5 +1,10 @@
 """`outrider train`."""
 
+from contextlib import ExitStack
+from typing import Annotated
+
+import typer
+
 from outrider.cli import arguments
 from outrider.cli.console import JsonFlag, print_json, say, working
 from outrider.cli.figures import print_training
@@ -21,17 +26,30 @@ def command(
     judge_url: arguments.JudgeUrl = None,
     judge_key_env: arguments.JudgeKeyEnv = None,
     token_budget: arguments.TokenBudget = None,
+    service: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Take the episodes from `outrider serve` at this address."),
+    ] = None,
     json: JsonFlag = False,
 ) -> None:
     """Train a model in an environment: a warm start, then RL."""
     settings = arguments.train_config(config, overrides, seed, steps=steps, tokens=tokens, minutes=minutes)
     given = arguments.pairs(options)
     grader = arguments.endpoint("judge", judge, judge_url, judge_key_env, token_budget)
-    with working() as progress:
+    with working() as progress, ExitStack() as resources:
+        from outrider.service import Client
         from outrider.workflows.train import train
 
+        client = resources.enter_context(Client(service, arguments.service_token())) if service else None
         state = train(
-            environment, model, out=out, options=given, config=settings, judge=grader, progress=progress
+            environment,
+            model,
+            out=out,
+            options=given,
+            config=settings,
+            judge=grader,
+            service=client,
+            progress=progress,
         )
     if json:
         print_json(state)

@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import PurePath
 
-from pydantic import ValidationError
-
 
 class OutriderError(Exception):
     """A problem that the user can mend. The message is one line with the cause and the mend."""
@@ -35,6 +33,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def explain(error: BaseException) -> str:
     """Put an exception on one line."""
+    from pydantic_core import ValidationError  # Every command imports this module, even for `--help`.
+
     if isinstance(error, ValidationError):
         problems = (
             (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, "))

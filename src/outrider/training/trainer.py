@@ -13,10 +13,7 @@ from outrider.core.errors import OutriderError
 from outrider.core.progress import Progress
 from outrider.core.task import Task
 from outrider.evaluation.summary import summarise
-from outrider.policies.engine import Engine
 from outrider.policies.model import LanguageModel
-from outrider.rollouts.batch import Player, plan_jobs
-from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.store import Run
 from outrider.training import checkpoint, grpo, warm_start
 from outrider.training.config import TrainConfig
@@ -24,6 +21,7 @@ from outrider.training.loss import imitate
 from outrider.training.optimizer import Optimizer
 from outrider.training.order import batch_at, shuffled
 from outrider.training.packing import count_tokens
+from outrider.training.sources import EpisodeSource
 from outrider.training.state import DevCheck, TrainState
 
 logger = logging.getLogger(__name__)
@@ -36,20 +34,19 @@ class Trainer:
     def __init__(
         self,
         run: Run,
-        environment: OpenEnvironment,
+        source: EpisodeSource,
         model: LanguageModel,
         tasks: Mapping[str, Sequence[Task]],
         config: TrainConfig,
         progress: Progress,
     ) -> None:
-        self._run, self._environment, self._model = run, environment, model
+        self._run, self._source, self._model = run, source, model
         self._config, self._progress = config, progress
         self._train_tasks = tasks["train"]
         self._dev_tasks = shuffled(tasks["dev"], config.seed, "dev")[: config.dev.tasks]
         if model.trainable() and config.lora.model_fields_set:
             logger.warning("The model already has an adapter, so the lora settings have no effect.")
         model.add_adapter(config.lora.rank, config.lora.alpha, config.seed)
-        self._engine = Engine(model, max_batch=config.concurrency)
         self._optimizer = Optimizer(model, config.max_grad_norm)
         self._state = checkpoint.restore_checkpoint(run.folder, model, self._optimizer)
         self._started = time.monotonic() - self._state.seconds
@@ -89,9 +86,7 @@ class Trainer:
     def _warm_start(self) -> None:
         state, config, settings = self._state, self._config, self._config.warm_start
         if next(self._run.episodes("warm_start"), None) is None:
-            found = warm_start.demonstrate(
-                self._environment, self._model, self._train_tasks, config, self._progress
-            )
+            found = warm_start.demonstrate(self._source, self._train_tasks, config, self._progress)
             self._run.add("warm_start", 0, found)
         demonstrations = list(self._run.episodes("warm_start"))
         batches = warm_start.plan_batches(demonstrations, config, self._model.is_fast)
@@ -117,7 +112,10 @@ class Trainer:
         state, config, rl = self._state, self._config, self._config.rl
         step, began = state.steps + 1, self._seconds
         tasks = batch_at(self._train_tasks, rl.tasks_per_step, state.steps, config.seed, "rl")
-        episodes = self._player(rl.temperature).play(plan_jobs(tasks, rl.group_size, config.seed, step))
+        episodes: list[Episode] = []
+        self._source.sample("train", tasks, rl.group_size, rl.temperature, step, episodes.append)
+        order = {task.id: position for position, task in enumerate(tasks)}
+        episodes.sort(key=lambda episode: (order[episode.task_id], episode.sample))
         sampled = self._seconds
         if errors := Counter(episode.error for episode in episodes if episode.error):
             cause = errors.most_common(1)[0][0]
@@ -164,7 +162,8 @@ class Trainer:
             episodes.append(episode)
             self._progress("Checking on dev", len(episodes), len(self._dev_tasks))
 
-        self._player(temperature=0.0).stream(plan_jobs(self._dev_tasks, 1, self._config.seed), collect)
+        if self._dev_tasks:
+            self._source.sample("dev", self._dev_tasks, 1, 0.0, None, collect)
         summary = summarise(episodes)
         if summary.errors:
             cause = next(iter(summary.error_causes))
@@ -187,11 +186,6 @@ class Trainer:
             self._run.add("dev", state.steps, episodes, summary.model_dump(mode="json") | {"kept": kept})
         state.checked_step = state.steps
         self._save()
-
-    def _player(self, temperature: float) -> Player:
-        return Player(
-            self._environment, self._engine, self._config.limits, temperature, self._config.concurrency
-        )
 
     def _save(self) -> None:
         self._state.seconds = self._seconds

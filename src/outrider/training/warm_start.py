@@ -5,49 +5,40 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from outrider.core.environment import Environment
 from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError
 from outrider.core.progress import Progress
 from outrider.core.task import Task
-from outrider.policies.model import LanguageModel
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts.batch import Player, plan_jobs
-from outrider.rollouts.loading import OpenEnvironment
 from outrider.training.config import TrainConfig
 from outrider.training.order import batch_at, shuffled
 from outrider.training.packing import Pack, count_tokens, episode_rows, pack_rows
+from outrider.training.sources import EpisodeSource
 
 logger = logging.getLogger(__name__)
 _CHUNK = 64
 
 
 def demonstrate(
-    environment: OpenEnvironment,
-    model: LanguageModel,
-    tasks: Sequence[Task],
-    config: TrainConfig,
-    progress: Progress,
+    source: EpisodeSource, tasks: Sequence[Task], config: TrainConfig, progress: Progress
 ) -> list[Episode]:
     """Play the environment's demonstration through the agent loop, until enough have succeeded."""
     wanted = min(config.warm_start.demonstrations, len(tasks))
-    if not wanted or environment.cls.demonstrate is Environment.demonstrate:
+    if not wanted or not source.has_demonstration:
         logger.info("No warm start: %s.", "there is no demonstration" if wanted else "it is turned off")
         return []
-    player = Player(environment, Demonstrator(model.format, model.window), config.limits, concurrency=8)
     # A demonstration that fails nine times in ten is not worth a search through every task.
-    jobs = plan_jobs(shuffled(tasks, config.seed, "demonstrations")[: 10 * wanted], 1, config.seed)
+    untried = shuffled(tasks, config.seed, "demonstrations")[: 10 * wanted]
     kept: list[Episode] = []
     failures: Counter[str] = Counter()
-    while jobs and len(kept) < wanted:
+    while untried and len(kept) < wanted:
         count = min(_CHUNK, wanted - len(kept))
-        for episode in player.play(jobs[:count]):
+        for episode in source.demonstrate(untried[:count]):
             if episode.reward and episode.reward.success:
                 kept.append(episode)
             else:
                 failures[episode.error or f"it stopped as `{episode.stop}` without success"] += 1
-        jobs = jobs[count:]
-        progress("Demonstrations", len(kept) if jobs else wanted, wanted)
+        untried = untried[count:]
+        progress("Demonstrations", len(kept) if untried else wanted, wanted)
     cause = failures.most_common(1)[0][0] if failures else ""
     if not kept:
         raise OutriderError(

@@ -8,15 +8,16 @@ from outrider.envs.search import write_sample
 from outrider.rollouts.store import Run
 from outrider.training.config import ConfigSource, TrainConfig
 from outrider.training.order import shuffled
-from outrider.workflows.ask import Answer, ask_all
+from outrider.workflows.ask import ask_all
+from outrider.workflows.asking import Answer
 from outrider.workflows.learn import learn
 from outrider.workflows.learn.report import LearnReport
 
 SETTINGS = {
-    "warm_start": {"demonstrations": 160},
+    "warm_start": {"demonstrations": 112},
     "rl": {"tasks_per_step": 4, "group_size": 6},
-    "budget": {"steps": 8},
-    "dev": {"every": 8},
+    "budget": {"steps": 7},
+    "dev": {"every": 7},
 }
 QUESTIONS_SHOWN = 3
 

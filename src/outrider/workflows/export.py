@@ -15,7 +15,7 @@ from outrider.policies.model import LanguageModel
 from outrider.rollouts.store import Run
 from outrider.storage import FolderFormat, write_atomically
 from outrider.training import checkpoint
-from outrider.workflows.ask import open_trained_search
+from outrider.workflows.asking import open_trained_search
 from outrider.workflows.export_template import export_template
 from outrider.workflows.model_card import model_card
 

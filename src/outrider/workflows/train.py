@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from outrider.core.errors import OutriderError
 from outrider.core.progress import Progress, no_progress
 from outrider.core.task import Task
 from outrider.policies.endpoint import Endpoint
@@ -13,11 +14,15 @@ from outrider.policies.model import LanguageModel
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.rollouts.store import RUN, Run
 from outrider.training.config import ConfigSource, TrainConfig
+from outrider.training.sources import LocalSource
 from outrider.training.state import TrainState
 from outrider.training.trainer import Trainer
 from outrider.workflows import DEFAULT_MODEL
 from outrider.workflows.describe import identify, locate, required_tasks
 from outrider.workflows.paid import charging, open_judge
+
+if TYPE_CHECKING:
+    from outrider.service import Client
 
 
 def train(
@@ -28,11 +33,21 @@ def train(
     options: Mapping[str, Any] | None = None,
     config: ConfigSource = None,
     judge: Endpoint | None = None,
+    service: "Client | None" = None,
     progress: Progress = no_progress,
 ) -> TrainState:
-    """Warm-start and then reinforce a model. The same call again goes on from the last checkpoint."""
+    """Warm-start and then reinforce a model. The same call again goes on from the last checkpoint.
+
+    With a `service`, `environment` is the name that it serves, and every episode is played there.
+    """
     settings, folder = TrainConfig.load(config), Path(out)
     RUN.check_writable(folder)
+    if service:
+        if options or judge:
+            raise OutriderError("with a service, give the options and the judge to `outrider serve`")
+        from outrider.workflows.train_remotely import train_remotely
+
+        return train_remotely(service, environment, model, folder, settings, progress)
     with OpenEnvironment(environment, options, open_judge(judge, folder)) as given:
         # A rehearsal in a scratch folder finds bad input before anything is written to the run.
         with TemporaryDirectory() as scratch, _prepared(environment, given, Path(scratch)) as rehearsed:
@@ -68,7 +83,7 @@ def train_into(
     for split, found in tasks.items():
         run.add_tasks(split, found)
     with charging(run, environment.judge):
-        return Trainer(run, environment, model, tasks, config, progress).train()
+        return Trainer(run, LocalSource(environment, model, config), model, tasks, config, progress).train()
 
 
 @contextmanager

@@ -1,0 +1,128 @@
+"""`outrider serve`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from outrider.cli import arguments
+from outrider.core.errors import OutriderError, explain
+
+_ENGINES = "vllm", "sglang", "llama.cpp"
+
+
+def command(
+    environments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[ENV|RUN]...", help="Installed names, file.py:Class, or a trained search run."
+        ),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A hub name, a folder, a trained run, or a model at --base-url.")
+    ] = None,
+    state: Annotated[Path, typer.Option(help="The folder for jobs and episodes.")] = Path("runs/service"),
+    port: Annotated[int, typer.Option(help="0 takes any free one.")] = 8700,
+    host: Annotated[
+        str, typer.Option(help=f"Beyond loopback, {arguments.TOKEN_VARIABLE} must hold a token.")
+    ] = "127.0.0.1",
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Another name that clients reach it by.")
+    ] = None,
+    options: arguments.Options = None,
+    index: Annotated[Path | None, typer.Option(help="With a run: search this index instead.")] = None,
+    backend: Annotated[
+        list[str] | None, typer.Option(metavar="KIND=URL", help="A server of vllm, sglang or llama.cpp.")
+    ] = None,
+    base_url: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="A chat endpoint. Its episodes have no tokens.")
+    ] = None,
+    allow_backend: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST[:PORT]", help="Where back ends may be added; * is a wildcard."),
+    ] = None,
+    api_key_env: Annotated[
+        str, typer.Option(help="The variable that holds the key of the back ends named here.")
+    ] = arguments.KEY_VARIABLE,
+    setup_slots: Annotated[int | None, typer.Option(help="Episodes being set up. Default: 32.")] = None,
+    run_slots: Annotated[int | None, typer.Option(help="Episodes being played. Default: 256.")] = None,
+    score_slots: Annotated[int | None, typer.Option(help="Episodes being scored. Default: 64.")] = None,
+    max_queued: Annotated[int | None, typer.Option(help="Unfinished episodes. Default: 1,000,000.")] = None,
+    drain_seconds: Annotated[float | None, typer.Option(help="The wait after SIGTERM. Default: 30.")] = None,
+    max_turns: arguments.MaxTurns = None,
+    max_reply_tokens: arguments.MaxReplyTokens = None,
+    max_context_tokens: arguments.MaxContextTokens = None,
+    tool_timeout: arguments.ToolTimeout = None,
+    episode_timeout: arguments.EpisodeTimeout = None,
+    precision: Annotated[str, typer.Option(help="auto, fp32 or bf16.")] = "auto",
+    judge: arguments.Judge = None,
+    judge_url: arguments.JudgeUrl = None,
+    judge_key_env: arguments.JudgeKeyEnv = None,
+    token_budget: arguments.TokenBudget = None,
+) -> None:
+    """Serve episodes to any trainer, record any agent, or deploy a trained one."""
+    from pydantic import ValidationError
+
+    from outrider.service.settings import ServiceSettings
+    from outrider.workflows.serve import serve
+
+    if base_url and not model:
+        raise OutriderError("--base-url needs --model, with the name that the endpoint knows")
+    backends = [*map(_backend, backend or ()), *({"kind": "chat", "url": url} for url in base_url or ())]
+    limits = arguments.without_unset(
+        max_turns=max_turns,
+        max_reply_tokens=max_reply_tokens,
+        max_context_tokens=max_context_tokens,
+        tool_timeout=tool_timeout,
+        episode_timeout=episode_timeout,
+    )
+    given = arguments.without_unset(
+        host=host,
+        port=port,
+        token=arguments.service_token(),
+        allowed_hosts=allow_host,
+        backends=backends,
+        allowed_backends=allow_backend,
+        precision=precision,
+        setup_slots=setup_slots,
+        run_slots=run_slots,
+        score_slots=score_slots,
+        max_queued=max_queued,
+        drain_seconds=drain_seconds,
+        limits=limits,
+    )
+    try:
+        settings = ServiceSettings(**given)
+    except ValidationError as error:
+        raise OutriderError(explain(error)) from None
+    _log_as_json()
+    serve(
+        environments or [],
+        model,
+        state,
+        settings,
+        options=arguments.pairs(options),
+        index=index,
+        judge=arguments.endpoint("judge", judge, judge_url, judge_key_env, token_budget),
+        api_key=arguments.model_key(api_key_env),
+        **arguments.without_unset(token_budget=token_budget),
+    )
+
+
+def _backend(flag: str) -> dict[str, Any]:
+    kind, _, url = flag.partition("=")
+    if kind.lower() not in _ENGINES or not url:
+        raise OutriderError(f"--backend takes KIND=URL, where KIND is one of {', '.join(_ENGINES)}")
+    return {"kind": kind.lower(), "url": url}
+
+
+def _log_as_json() -> None:
+    from pythonjsonlogger.json import JsonFormatter
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        JsonFormatter(["levelname", "message"], rename_fields={"levelname": "level"}, timestamp="time")
+    )
+    logging.getLogger().addHandler(handler)
+    logging.getLogger("outrider").setLevel(logging.INFO)

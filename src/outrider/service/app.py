@@ -1,0 +1,145 @@
+"""The service's parts, joined into one application."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+
+from outrider.core.errors import OutriderError
+from outrider.policies.budget import TokenBudget
+from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.pool import BackendSpec, Pool
+from outrider.rollouts.store import differences
+from outrider.service import routes
+from outrider.service.catalog import Catalog
+from outrider.service.control import Control
+from outrider.service.guards import Guard, refusal
+from outrider.service.gym import gym_router
+from outrider.service.jobs import Jobs
+from outrider.service.ledger import Ledger
+from outrider.service.recordings import Recordings, recording_router
+from outrider.service.scheduler import Scheduler
+from outrider.service.schema import RequestError
+from outrider.service.settings import ServiceSettings
+from outrider.service.state import State
+
+logger = logging.getLogger(__name__)
+
+
+class Service:
+    """`start`, serve `app`, then `drain` and `close`. The caller holds the state folder's lock."""
+
+    def __init__(
+        self,
+        environments: Mapping[str, OpenEnvironment],
+        model: str,
+        folder: Path,
+        settings: ServiceSettings,
+        budget: TokenBudget,
+        api_key: str | None = None,
+    ) -> None:
+        self.settings, self._model, self._budget = settings, model, budget
+        self.pool = Pool(
+            model, precision=settings.precision, api_key=api_key, budget=budget, balance=settings.balance
+        )
+        self._catalog, self._state = Catalog(environments), State(folder)
+        self._scheduler = Scheduler(self._state, self._catalog, self.pool, settings.slots, budget)
+        self._jobs = Jobs(self._state, self._catalog, self._scheduler, settings.limits, settings.max_queued)
+        self._control = Control(self._state, self.pool, Path(model).name, settings.allowed_backends)
+        self._running: asyncio.Task[None] | None = None
+
+    def app(self, *extra: APIRouter) -> FastAPI:
+        settings = self.settings
+        # The documentation pages are off, since they load their scripts from another host.
+        app = FastAPI(title="outrider", version=version("outrider"), docs_url=None, redoc_url=None)
+        for router in (
+            routes.job_router(self._jobs),
+            routes.environment_router(self._catalog),
+            routes.policy_router(self._control, self.pool),
+            routes.operations_router(self._scheduler),
+            recording_router(
+                Recordings(self._state, self.pool, settings.limits), self._control.policy().model
+            ),
+            *extra,
+            gym_router(self._catalog.environments, settings.limits),
+        ):
+            app.include_router(router)
+        app.add_exception_handler(RequestError, _refuse)
+        app.add_exception_handler(RequestValidationError, _refuse)
+        token = settings.token.get_secret_value() if settings.token else None
+        app.add_middleware(Guard, token=token, hosts=(settings.host, *settings.allowed_hosts))
+        return app
+
+    async def start(self) -> None:
+        notes = await self._state.call(Ledger.notes)
+        for spec in self.settings.backends or [BackendSpec(kind="embedded")]:
+            await self.pool.add(spec)
+        identity = {
+            "model": self.pool.fingerprint() or self._model,
+            "limits": self.settings.limits.identity(),
+            "environments": {name: each.fingerprints for name, each in self._catalog.listed.items()},
+        }
+        await self._check_same_service(notes, identity)
+        await self._control.restore(notes)
+        await self._jobs.resume()
+        await self._state.call(Ledger.add_notes, {"identity": identity})
+        self._budget.spent = notes.get("spent", 0)
+        self._budget.save = lambda spent: self._state.notes.update(spent=spent)
+        self._running = asyncio.create_task(self._scheduler.run())
+
+    async def drain(self) -> None:
+        """Let the episodes that have begun finish, for a while. The rest are played at the next start."""
+        logger.info("draining", extra={"seconds": self.settings.drain_seconds})
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._scheduler.drain(), self.settings.drain_seconds)
+
+    async def stop_playing(self) -> None:
+        self._scheduler.is_draining = True
+        await self._scheduler.halt()
+        with suppress(RequestError):
+            await self._state.flush()
+        self._jobs.release_readers()
+
+    async def close(self) -> None:
+        if self._running:
+            self._running.cancel()
+        await self._state.close()
+        await self.pool.close()
+
+    async def _check_same_service(self, notes: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+        """Anything may change between starts, unless an unfinished job or a published version rests on it."""
+        earlier, changes = notes.get("identity", identity), []
+        needed = {job.environment for job in await self._state.call(Ledger.unfinished)}
+        if (needed or "policy" in notes) and earlier["model"] != identity["model"]:
+            changes.append("another model")
+        if needed:
+            changes += differences(earlier["limits"], identity["limits"])
+        for name in sorted(needed):
+            before, now = earlier["environments"][name], identity["environments"].get(name)
+            if now is None:
+                changes.append(f"{name} is not served")
+            else:
+                changes += [f"{name} has {each}" for each in differences(before, now, "fingerprints.")]
+        if changes:
+            raise OutriderError(
+                f"{self._state.folder} holds work of a service that was started otherwise "
+                f"({'; '.join(changes)}): repeat its settings, or choose another --state"
+            )
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        # FastAPI's own reply repeats the input, which may hold a task's hidden data.
+        problems = (
+            f"{'.'.join(str(part)[:80] for part in each['loc'])}: {each['msg'].removeprefix('Value error, ')}"
+            for each in error.errors()[:5]
+        )
+        error = RequestError(422, "; ".join(problems))
+    assert isinstance(error, RequestError)
+    return refusal(error)

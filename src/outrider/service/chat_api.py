@@ -1,0 +1,141 @@
+"""OpenAI's chat completions, as the recording proxy reads and answers them."""
+
+import json
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from outrider.core.messages import Encodable, Message, Text, ToolCall
+from outrider.core.tools import Tool
+from outrider.policies.calls import call_from_json
+from outrider.policies.policy import Reply
+
+_Stop = Annotated[Text, Field(min_length=1, max_length=256)]
+
+
+class _Part(BaseModel):
+    type: Literal["text"]
+    text: Text
+
+
+class _Invocation(BaseModel):
+    name: Text
+    arguments: Text = "{}"
+
+
+class _Call(BaseModel):
+    id: Text = ""
+    function: _Invocation
+
+    def call(self) -> ToolCall:
+        parsed = call_from_json(self.function.name, self.function.arguments)
+        return parsed.model_copy(update={"id": self.id})
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Text | list[_Part] | None = None
+    reasoning_content: Text | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: Text | None = None
+
+    def message(self) -> Message:
+        content = self.content or ""
+        return Message(
+            role="system" if self.role == "developer" else self.role,
+            content=content if isinstance(content, str) else "".join(part.text for part in content),
+            reasoning=self.reasoning_content or "",
+            tool_calls=tuple(call.call() for call in self.tool_calls or ()),
+            tool_call_id=self.tool_call_id or "",
+        )
+
+
+class _Function(BaseModel):
+    name: Text
+    description: Text | None = None
+    parameters: Annotated[dict[str, Any] | None, Encodable] = None
+
+
+class _Tool(BaseModel):
+    function: _Function
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool = False
+
+
+class _ResponseFormat(BaseModel):
+    type: Literal["text"]
+
+
+class ChatRequest(BaseModel):
+    """Other fields, sampling settings among them, are ignored. What would need forced decoding is refused."""
+
+    messages: list[_Message] = Field(min_length=1, max_length=10_000)
+    tools: list[_Tool] | None = Field(default=None, max_length=1024)
+    tool_choice: Literal["auto", "none"] | None = None
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    n: Literal[1] | None = None
+    response_format: _ResponseFormat | None = None
+
+    def offered_tools(self) -> list[Tool]:
+        """The agent runs them, so here they are descriptions alone."""
+        functions = (tool.function for tool in self.tools or ())
+        return [Tool(each.name, each.description or "", each.parameters or {}, str) for each in functions]
+
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+
+def completion(reply: Reply, model: str) -> dict[str, Any]:
+    message = reply.message
+    said: dict[str, Any] = {"role": "assistant", "content": message.content}
+    if message.reasoning:
+        said["reasoning_content"] = message.reasoning
+    if message.tool_calls:
+        said["content"] = message.content or None
+        said["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
+            }
+            for call in message.tool_calls
+        ]
+    finish = "length" if reply.cut_off else "tool_calls" if message.tool_calls else "stop"
+    return {
+        "id": f"chatcmpl-{secrets.token_hex(12)}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": model,
+        "choices": [{"index": 0, "message": said, "finish_reason": finish}],
+        "usage": {
+            "prompt_tokens": reply.prompt_tokens,
+            "completion_tokens": reply.completion_tokens,
+            "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+        },
+    }
+
+
+def as_stream(whole: dict[str, Any], request: ChatRequest) -> Iterator[str]:
+    """Send a finished completion as server-sent events."""
+    [choice] = whole["choices"]
+    delta = dict(choice["message"])
+    if "tool_calls" in delta:
+        delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(delta["tool_calls"])]
+    chunks: list[dict[str, Any]] = [
+        {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
+        {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]},
+    ]
+    if request.stream_options and request.stream_options.include_usage:
+        chunks.append({"choices": [], "usage": whole["usage"]})
+    head = {name: whole[name] for name in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
+    yield from (f"data: {json.dumps(head | chunk)}\n\n" for chunk in chunks)
+    yield "data: [DONE]\n\n"

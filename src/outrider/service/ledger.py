@@ -1,0 +1,213 @@
+"""The service's jobs and episodes in SQLite. Each method is one transaction.
+
+An episode is first kept, under its group and sample, and then delivered, at the next position of a job.
+Both have unique keys, so whatever is replayed after a kill, a reader gets each episode once.
+"""
+
+import json
+import logging
+import sqlite3
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from outrider.service.schema import JobRequest, JobStatus
+
+logger = logging.getLogger(__name__)
+_PAGE_BYTES = 1 << 20
+# The rollback journal stays, since WAL is unsafe on shared file systems. It is cut, which is quicker than
+# making it anew for each transaction.
+_SCHEMA = """
+PRAGMA journal_mode = TRUNCATE;
+PRAGMA foreign_keys = ON;
+CREATE TABLE IF NOT EXISTS jobs (
+    id TEXT PRIMARY KEY, environment TEXT NOT NULL, status TEXT NOT NULL, total INTEGER NOT NULL,
+    finished INTEGER DEFAULT 0, errors INTEGER DEFAULT 0, groups_with_signal INTEGER DEFAULT 0,
+    samples INTEGER NOT NULL, stop_after INTEGER, ended REAL, digest TEXT NOT NULL, request TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS groups (
+    key INTEGER PRIMARY KEY AUTOINCREMENT, job TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    is_closed INTEGER DEFAULT 0, split TEXT NOT NULL, task_id TEXT NOT NULL, seed INTEGER NOT NULL,
+    task TEXT);
+CREATE INDEX IF NOT EXISTS groups_of_job ON groups (job, key);
+CREATE TABLE IF NOT EXISTS episodes (
+    key INTEGER PRIMARY KEY, group_key INTEGER NOT NULL REFERENCES groups ON DELETE CASCADE,
+    sample INTEGER NOT NULL, reward REAL, line BLOB NOT NULL, UNIQUE (group_key, sample));
+CREATE TABLE IF NOT EXISTS deliveries (
+    job TEXT, position INTEGER, episode INTEGER NOT NULL UNIQUE REFERENCES episodes ON DELETE CASCADE,
+    PRIMARY KEY (job, position)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS recordings (id TEXT PRIMARY KEY, ended REAL NOT NULL, line BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+"""
+_STATUS = f"SELECT {', '.join(JobStatus.model_fields)} FROM jobs"
+
+
+class Group(NamedTuple):
+    """`task` is JSON, for one that came with the request."""
+
+    split: str
+    task_id: str
+    seed: int
+    task: str | None = None
+
+
+class Finished(NamedTuple):
+    group_key: int
+    sample: int
+    reward: float | None
+    line: bytes
+
+
+class Ledger:
+    def __init__(self, path: Path) -> None:
+        self._db = sqlite3.connect(path, timeout=60)
+        self._db.executescript(_SCHEMA)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def status(self, job: str) -> JobStatus | None:
+        return next(iter(self._statuses("WHERE id = ?", job)), None)
+
+    def newest(self, count: int) -> list[JobStatus]:
+        return self._statuses("ORDER BY rowid DESC LIMIT ?", count)
+
+    def unfinished(self) -> list[JobStatus]:
+        return self._statuses("WHERE ended IS NULL ORDER BY rowid")
+
+    def request(self, job: str) -> tuple[JobRequest, str] | None:
+        """Return a job's request, without its tasks, and the digest of the whole one."""
+        row = self._db.execute("SELECT request, digest FROM jobs WHERE id = ?", (job,)).fetchone()
+        return (JobRequest.model_validate_json(row[0]), row[1]) if row else None
+
+    def add_job(self, job: str, request: JobRequest, digest: str, groups: Iterable[Group]) -> JobStatus:
+        text = request.model_dump_json(exclude={"tasks", "task_ids"})
+        with self._db as db:
+            db.execute(
+                "INSERT INTO jobs (id, environment, status, total, samples, stop_after, digest, request) "
+                "VALUES (?, ?, 'queued', 0, ?, ?, ?, ?)",
+                (job, request.environment, request.samples, request.stop_after_groups, digest, text),
+            )
+            query = "UPDATE groups SET job = ? WHERE job = ? AND NOT is_closed RETURNING key"
+            carried = db.execute(query, (job, request.carry_from)).fetchall()
+            query = "INSERT INTO groups (job, split, task_id, seed, task) VALUES (?, ?, ?, ?, ?)"
+            count = len(carried) + db.executemany(query, ((job, *group) for group in groups)).rowcount
+            db.execute("UPDATE jobs SET total = ? WHERE id = ?", (count * request.samples, job))
+            return self._deliver(job, sorted(key for (key,) in carried))
+
+    def open_groups(self, job: str, after: int, count: int) -> list[tuple[int, Group, set[int]]]:
+        """Return the job's next unfinished groups: each one's key, itself, and the samples already kept."""
+        query = """SELECT key, split, task_id, seed, task,
+                (SELECT json_group_array(sample) FROM episodes WHERE group_key = groups.key)
+            FROM groups WHERE job = ? AND key > ? AND NOT is_closed ORDER BY key LIMIT ?"""
+        rows = self._db.execute(query, (job, after, count))
+        return [(row[0], Group(*row[1:5]), set(json.loads(row[5]))) for row in rows]
+
+    def add_episodes(self, episodes: Sequence[Finished], notes: Mapping[str, Any]) -> list[JobStatus]:
+        """Keep episodes, and return the jobs that they belong to."""
+        groups_of_job: dict[str, dict[int, None]] = {}
+        with self._db as db:
+            for episode in episodes:
+                owner = db.execute("SELECT job FROM groups WHERE key = ?", episode[:1]).fetchone()
+                query = "INSERT OR IGNORE INTO episodes (group_key, sample, reward, line) VALUES (?, ?, ?, ?)"
+                if owner and db.execute(query, episode).rowcount:
+                    groups_of_job.setdefault(owner[0], {})[episode.group_key] = None
+                else:
+                    logger.warning("dropped a late result", extra={"group": episode.group_key})
+            self._note(notes)
+            return [self._deliver(job, keys) for job, keys in groups_of_job.items()]
+
+    def lines(self, job: str, cursor: int) -> list[bytes]:
+        """Return a page of the job's episodes, from a position."""
+        query = """SELECT line FROM deliveries JOIN episodes ON episodes.key = episode
+            WHERE job = ? AND position >= ? ORDER BY position"""
+        page, size, rows = [], 0, self._db.execute(query, (job, cursor))
+        while size < _PAGE_BYTES and (row := rows.fetchone()):
+            page.append(row[0])
+            size += len(row[0])
+        rows.close()
+        return page
+
+    def cancel(self, job: str) -> JobStatus:
+        """End a job, delivering what finished even in groups that did not."""
+        with self._db as db:
+            query = "SELECT DISTINCT group_key FROM groups JOIN episodes ON group_key = groups.key "
+            keys = db.execute(query + "WHERE job = ? AND NOT is_closed", (job,)).fetchall()
+            return self._deliver(job, [key for (key,) in keys], cancelling=True)
+
+    def purge(self, job: str) -> None:
+        with self._db as db:
+            db.execute("DELETE FROM jobs WHERE id = ?", (job,))
+
+    def purge_older(self, seconds: float) -> int:
+        """Forget the jobs and recordings that ended so long ago, and count them."""
+        with self._db as db:
+            return sum(
+                db.execute(f"DELETE FROM {table} WHERE ended <= ?", (time.time() - seconds,)).rowcount
+                for table in ("jobs", "recordings")
+            )
+
+    def add_recording(self, id: str, line: bytes) -> None:
+        with self._db as db:
+            db.execute("INSERT OR IGNORE INTO recordings VALUES (?, ?, ?)", (id, time.time(), line))
+
+    def recording(self, id: str) -> bytes | None:
+        row = self._db.execute("SELECT line FROM recordings WHERE id = ?", (id,)).fetchone()
+        return row[0] if row else None
+
+    def notes(self) -> dict[str, Any]:
+        """Return what else outlives the process: the policy, added back ends and tokens spent."""
+        return {name: json.loads(value) for name, value in self._db.execute("SELECT * FROM notes")}
+
+    def add_notes(self, notes: Mapping[str, Any]) -> None:
+        with self._db:
+            self._note(notes)
+
+    def _note(self, notes: Mapping[str, Any]) -> None:
+        rows = ((name, json.dumps(value)) for name, value in notes.items())
+        self._db.executemany("INSERT OR REPLACE INTO notes VALUES (?, ?)", rows)
+
+    def _statuses(self, condition: str, *values: object) -> list[JobStatus]:
+        rows = self._db.execute(f"{_STATUS} {condition}", values)
+        return [JobStatus(**dict(zip(JobStatus.model_fields, row, strict=True))) for row in rows]
+
+    def _deliver(self, id: str, group_keys: Iterable[int], cancelling: bool = False) -> JobStatus:
+        """A job that may stop early gets whole groups only, so that the rest can pass to another."""
+        db, [job] = self._db, self._statuses("WHERE id = ?", id)
+        if job.has_ended:
+            return job
+        samples, stop_after = db.execute(
+            "SELECT samples, stop_after FROM jobs WHERE id = ?", (id,)
+        ).fetchone()
+        query = """SELECT key, reward, position IS NULL FROM episodes
+            LEFT JOIN deliveries ON episode = key WHERE group_key = ? ORDER BY key"""
+        for group_key in group_keys:
+            kept = db.execute(query, (group_key,)).fetchall()
+            if len(kept) == samples:
+                db.execute("UPDATE groups SET is_closed = 1 WHERE key = ?", (group_key,))
+                job.groups_with_signal += len({reward for _, reward, _ in kept} - {None}) > 1
+            elif stop_after and not cancelling:
+                continue
+            for key, reward, is_new in kept:
+                if is_new:
+                    db.execute("INSERT INTO deliveries VALUES (?, ?, ?)", (id, job.finished, key))
+                    job.finished, job.errors = job.finished + 1, job.errors + (reward is None)
+            if job.groups_with_signal == stop_after and not cancelling:
+                break
+        if job.finished == job.total or job.groups_with_signal == stop_after or cancelling:
+            job.status = "cancelled" if cancelling else "done"
+        elif job.finished:
+            job.status = "running"
+        db.execute(
+            "UPDATE jobs SET status = ?, finished = ?, errors = ?, groups_with_signal = ?, ended = ? "
+            "WHERE id = ?",
+            (
+                job.status,
+                job.finished,
+                job.errors,
+                job.groups_with_signal,
+                time.time() if job.has_ended else None,
+                id,
+            ),
+        )
+        return job

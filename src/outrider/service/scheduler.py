@@ -1,0 +1,213 @@
+"""Starts the episodes of accepted jobs, fairly, and hands them to the state as they finish."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from outrider.core.environment import Rollout
+from outrider.core.episode import Episode, Stop
+from outrider.policies.budget import TokenBudget
+from outrider.policies.policy import Policy
+from outrider.policies.scripted import Demonstrator
+from outrider.rollouts.limits import Limits
+from outrider.rollouts.loop import run_episode
+from outrider.rollouts.passage import Stage
+from outrider.rollouts.pool import Pool
+from outrider.service.catalog import Catalog
+from outrider.service.ledger import Finished, Group, Ledger
+from outrider.service.metrics import Metrics
+from outrider.service.schema import JobRequest, JobStatus, RequestError, ServedEpisode
+from outrider.service.stages import StagedPassage, StageQueue, describe_discreetly
+from outrider.service.state import State
+
+logger = logging.getLogger(__name__)
+_EPISODES_PER_READ = 1024
+Key = tuple[int, int]
+"""A group's key and a sample."""
+
+
+@dataclass(eq=False)
+class ActiveJob:
+    """A job that has not ended. Its groups are read a page at a time."""
+
+    status: JobStatus
+    request: JobRequest
+    limits: Limits
+    playing: int = 0
+    last_turn: int = 0
+    upcoming: deque[tuple[Key, Group]] = field(default_factory=deque)
+    last_read: int | None = 0
+    """The last group read, or None after the last page."""
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass(eq=False)
+class _Flight:
+    job: ActiveJob
+    passage: StagedPassage
+    task: asyncio.Task[None] = field(init=False)
+
+
+class Scheduler:
+    """The next episode always goes to the job that has the fewest being played."""
+
+    def __init__(
+        self, state: State, catalog: Catalog, pool: Pool, slots: Mapping[Stage, int], budget: TokenBudget
+    ) -> None:
+        self.jobs: dict[str, ActiveJob] = {}
+        self.metrics = Metrics(pool.statuses)
+        self.metrics.queued.set_function(lambda: self.queued)
+        self.metrics.version.set_function(lambda: pool.version)
+        self.queues = {stage: StageQueue(stage, count, self.metrics) for stage, count in slots.items()}
+        self.is_draining = False
+        self._state, self._catalog, self._pool, self._budget = state, catalog, pool, budget
+        self._flights: dict[Key, _Flight] = {}
+        self._unsaved: set[Key] = set()
+        self._setting_up = self._turn = 0
+        self._most = sum(slots.values())
+        self._wake = asyncio.Event()
+        state.on_saved = self._saved
+
+    @property
+    def queued(self) -> int:
+        return sum(job.status.total - job.status.finished for job in self.jobs.values())
+
+    @property
+    def trouble(self) -> str | None:
+        """Why no episode may start. A spent budget would only turn the rest of a job into errors."""
+        if self.is_draining:
+            return "the service is shutting down"
+        if self._budget.spent >= self._budget.limit:
+            return "the token budget is spent: start the service again with a higher --token-budget"
+        return self._state.trouble
+
+    def add(self, job: ActiveJob) -> None:
+        self.jobs[job.status.id] = job
+        for flight in self._flights.values():
+            if flight.job.status.id == job.request.carry_from:
+                flight.job, job.playing = job, job.playing + 1
+        self._wake.set()
+
+    def update(self, status: JobStatus) -> None:
+        if job := self.jobs.get(status.id):
+            is_running = job.status.status == "running" and not status.has_ended
+            job.status = status.model_copy(update={"status": "running"}) if is_running else status
+            changed, job.changed = job.changed, asyncio.Event()
+            changed.set()
+            if status.has_ended:
+                del self.jobs[status.id]
+                logger.info("job ended", extra={"job": status.model_dump()})
+
+    async def halt(self, job_id: str | None = None) -> None:
+        """Start nothing more of a job, or of any, and stop what is being played. What finished is kept."""
+        for id, job in self.jobs.items():
+            if job_id in (None, id):
+                job.upcoming.clear()
+                job.last_read = None
+        flights = [flight for flight in self._flights.values() if job_id in (None, flight.job.status.id)]
+        for flight in flights:
+            if not flight.passage.is_ending and not flight.task.cancelling():
+                flight.task.cancel()
+        if flights:
+            await asyncio.wait([flight.task for flight in flights])
+
+    async def drain(self) -> None:
+        """Start no more episodes, and wait for those that have begun."""
+        self.is_draining = True
+        if self._flights:
+            await asyncio.wait([flight.task for flight in self._flights.values()])
+
+    async def run(self) -> None:
+        while True:
+            await self._wake.wait()
+            self._wake.clear()
+            while self._has_room() and (job := self._next_job()):
+                if job.upcoming:
+                    self._start(job, *job.upcoming.popleft())
+                else:
+                    await self._read_groups(job)
+
+    def _has_room(self) -> bool:
+        is_full = self._setting_up >= self.queues["setup"].slots or len(self._flights) >= self._most
+        return not (is_full or len(self._unsaved) >= _EPISODES_PER_READ or self.trouble)
+
+    def _next_job(self) -> ActiveJob | None:
+        waiting = (job for job in self.jobs.values() if job.upcoming or job.last_read is not None)
+        return min(waiting, key=lambda job: (job.playing, job.last_turn), default=None)
+
+    async def _read_groups(self, job: ActiveJob) -> None:
+        assert job.last_read is not None
+        samples = job.request.samples
+        # Carried episodes that are in flight now may be saved by the time the page is here.
+        begun = {*self._flights, *self._unsaved} if job.request.carry_from else set()
+        count = max(1, _EPISODES_PER_READ // samples)
+        try:
+            page = await self._state.call(Ledger.open_groups, job.status.id, job.last_read, count)
+        except RequestError as error:
+            logger.error("%s", error)
+            await asyncio.sleep(1)
+            return
+        if job.last_read is not None:
+            job.last_read = page[-1][0] if page else None
+            job.upcoming += (
+                ((key, sample), group)
+                for key, group, kept in page
+                for sample in range(samples)
+                if sample not in kept and (key, sample) not in begun
+            )
+
+    def _start(self, job: ActiveJob, key: Key, group: Group) -> None:
+        self._turn += 1
+        self._setting_up += 1
+        job.playing, job.last_turn, job.status.status = job.playing + 1, self._turn, "running"
+        flight = self._flights[key] = _Flight(job, StagedPassage(self.queues, self._set_up))
+        flight.task = asyncio.create_task(self._play(job, key, group, flight.passage))
+        flight.task.add_done_callback(lambda _: self._landed(key))
+
+    async def _play(self, job: ActiveJob, key: Key, group: Group, passage: StagedPassage) -> None:
+        request, (group_key, sample) = job.request, key
+        await passage.enter("setup")
+        try:
+            task = await self._catalog.task(request.environment, group)
+            opened = self._catalog.environment(request.environment)
+            environment = opened.instance(task, Rollout(sample, group.seed, request.step))
+            policy = self._policy(request, passage)
+            played = await run_episode(
+                environment, policy, job.limits, request.sampling.temperature, passage=passage
+            )
+            line = ServedEpisode.model_construct(**vars(played), group=str(group_key)).line()
+        except Exception as error:
+            cause = describe_discreetly(error.__cause__ or error)
+            played = Episode(task_id=group.task_id, sample=sample, stop=Stop.ENVIRONMENT_ERROR, error=cause)
+            line = ServedEpisode(**vars(played), group=str(group_key)).line()
+        if played.error:
+            if self._budget.spent >= self._budget.limit:
+                return  # It is played again once the budget is raised.
+            details = {"job": job.status.id, "task_id": played.task_id, "error": played.error}
+            logger.warning("episode failed", extra=details)
+        self.metrics.episodes.labels(request.environment, played.stop.value).inc()
+        self._unsaved.add(key)
+        self._state.keep(Finished(group_key, sample, played.reward.value if played.reward else None, line))
+
+    def _policy(self, request: JobRequest, passage: StagedPassage) -> Policy:
+        if request.demonstrate:
+            return Demonstrator(self._pool.format, self._pool.window)
+        return passage.run_resources.enter_context(self._pool.lease(passage.waiting))
+
+    def _set_up(self) -> None:
+        self._setting_up -= 1
+        self._wake.set()
+
+    def _landed(self, key: Key) -> None:
+        flight = self._flights.pop(key)
+        flight.job.playing -= 1
+        flight.passage.leave()
+        self._wake.set()
+
+    def _saved(self, episodes: list[Finished], jobs: list[JobStatus]) -> None:
+        self._unsaved.difference_update(episode[:2] for episode in episodes)
+        for status in jobs:
+            self.update(status)
+        self._wake.set()

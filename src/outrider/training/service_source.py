@@ -1,0 +1,83 @@
+"""A training's episodes from a rollout service, which is sent each new adapter first."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from outrider.core.episode import Episode
+from outrider.core.errors import OutriderError
+from outrider.core.task import Task
+from outrider.policies.model import LanguageModel
+from outrider.service import Client, ServiceError
+from outrider.service.schema import LimitsRequest, ListedEnvironment
+from outrider.training.config import TrainConfig
+from outrider.training.sources import EpisodeSource
+
+
+class ServiceSource(EpisodeSource):
+    def __init__(
+        self, client: Client, environment: ListedEnvironment, model: LanguageModel, config: TrainConfig
+    ) -> None:
+        self.has_demonstration = environment.has_demonstration
+        self._client, self._name, self._model, self._config = client, environment.name, model, config
+        self._published: int | None = None
+
+    def demonstrate(self, tasks: Sequence[Task]) -> list[Episode]:
+        # A service with another model is refused now, before its tokens are trained on.
+        self._publish()
+        played = {episode.task_id: episode for episode in self._play(tasks, 0.0, demonstrate=True)}
+        return [played[task.id] for task in tasks]
+
+    def sample(
+        self,
+        split: str,
+        tasks: Sequence[Task],
+        samples: int,
+        temperature: float,
+        step: int | None,
+        on_episode: Callable[[Episode], object],
+    ) -> None:
+        self._publish()
+        for episode in self._play(tasks, temperature, split=split, samples=samples, step=step):
+            if other := {span.version for span in episode.spans if span.sampled} - {self._model.version}:
+                raise OutriderError(
+                    f"the service sampled version {other.pop()}, not {self._model.version}: "
+                    "give each trainer a service of its own"
+                )
+            on_episode(episode)
+
+    def _publish(self) -> None:
+        if self._published != self._model.revision:
+            with TemporaryDirectory() as folder:
+                self._model.save_adapter(Path(folder))
+                self._client.publish(self._model.version, folder)
+            self._client.resume()
+            self._published = self._model.revision
+
+    def _play(self, tasks: Sequence[Task], temperature: float, **fields: Any) -> Iterator[Episode]:
+        limits = self._config.limits
+        job = self._client.submit(
+            self._name,
+            task_ids=[task.id for task in tasks],
+            sampling={"temperature": temperature, "max_tokens": limits.max_reply_tokens, "stop": limits.stop},
+            limits=limits.model_dump(include=set(LimitsRequest.model_fields), exclude_defaults=True),
+            seed=self._config.seed,
+            **fields,
+        )
+        try:
+            for episode in self._client.episodes(job):
+                yield Episode.model_construct(
+                    **{name: getattr(episode, name) for name in Episode.model_fields}
+                )
+            if self._client.status(job).status == "cancelled":
+                raise OutriderError(f"someone cancelled job {job}: run the same command again")
+        except ServiceError:
+            raise  # Purging would only wait for the same service again.
+        except BaseException:
+            with suppress(ServiceError):
+                self._client.cancel(job, purge=True)
+            raise
+        # The run keeps the episodes.
+        self._client.cancel(job, purge=True)

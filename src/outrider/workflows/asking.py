@@ -1,0 +1,111 @@
+"""A trained search agent's side of a question: the task that it is given, and its answer with quotes."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from outrider.core.episode import Episode
+from outrider.core.errors import OutriderError
+from outrider.core.task import Task
+from outrider.corpus import Index, UnknownIdError
+from outrider.envs.search import parse_answer
+from outrider.envs.search.results import is_under
+from outrider.envs.search.serving import ServedSearch
+from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.store import Run
+
+logger = logging.getLogger(__name__)
+NO_ANSWER = "I don't know."
+
+
+class Citation(BaseModel):
+    """A passage as the index has it. The model only names it."""
+
+    id: str
+    document: str
+    section: str
+    page: int | None = None
+    quote: str
+
+
+class Answer(BaseModel):
+    """`answer` is empty where the cited passage is the whole answer."""
+
+    question: str
+    answer: str
+    citations: list[Citation]
+    abstained: bool
+
+
+class Asking:
+    def __init__(self, search: OpenEnvironment) -> None:
+        assert isinstance(search.prototype, ServedSearch)
+        self._index: Index = search.prototype.corpus
+
+    def task(self, question: str, within: str | None, number: int = 0) -> Task:
+        if not question.strip():
+            raise OutriderError("the question is empty")
+        scope = None if within is None else self.find(within)
+        return Task(id=str(number), prompt=question.strip(), hidden={"within": scope})
+
+    def find(self, name: str) -> str:
+        """Return the id that an id or a file's name stands for."""
+        with suppress(UnknownIdError):
+            self._index.passages(id := name.strip("[] ").lower())
+            return id
+        found = self._index.find_documents(name)
+        if not found:
+            raise OutriderError(f"the index has no file or id {name!r}: give a file's name, or an id like d7")
+        if len(found) > 1:
+            spellings = (filter(None, [self._index.label(document), document.id]) for document in found[:2])
+            examples = ", ".join(" or ".join(names) for names in spellings)
+            raise OutriderError(f"{name!r} fits {len(found)} documents: give one, such as {examples}")
+        return found[0].id
+
+    def answer(self, task: Task, episode: Episode) -> Answer:
+        if episode.error:
+            raise OutriderError(f"the agent failed: {episode.error}")
+        if not episode.turns:
+            raise OutriderError("the question is too long for the model's context: shorten it")
+        question, scope = str(task.prompt), task.hidden["within"]
+        parsed = parse_answer(episode.answer)
+        citations = [found for id in parsed.citations if is_under(id, scope) and (found := self._cited(id))]
+        if parsed.abstained or not (parsed.text or citations):
+            return Answer(question=question, answer=NO_ANSWER, citations=[], abstained=True)
+        return Answer(question=question, answer=parsed.text, citations=citations, abstained=False)
+
+    def _cited(self, id: str) -> Citation | None:
+        """Return None for an id that was made up, or that names more than a passage."""
+        try:
+            passage = self._index.passages(id)[0]
+        except UnknownIdError:
+            return None
+        if passage.id != id:
+            return None
+        name = self._index.shown_name(id)
+        return Citation(id=id, document=name, section=passage.section, page=passage.page, quote=passage.text)
+
+
+def open_trained_search(run: Run, index: str | Path | None = None) -> OpenEnvironment:
+    """Open `search` with the options and tools that a run was trained with."""
+    manifest = run.manifest
+    if manifest["kind"] == "eval" or manifest["identity"]["environment"] != "search":
+        raise OutriderError(f"{run.folder} is not a trained search agent: make one with `outrider learn`")
+    options = manifest["identity"]["options"] | {"index": index or _find_index(run)}
+    if tools := manifest.get("interface", {}).get("tools"):
+        options["known_tools"] = [tool["function"]["name"] for tool in tools]
+    search = OpenEnvironment(ServedSearch, options)
+    if missing := set(options.get("known_tools", ())) - {tool.name for tool in search.prototype.list_tools()}:
+        logger.warning("The agent was trained with %s, which needs an index with vectors.", min(missing))
+    return search
+
+
+def _find_index(run: Run) -> Path | None:
+    """Return None for a run that was trained on the built-in sample."""
+    places = [run.folder / place for place in run.manifest.get("paths", {}).get("index", ())]
+    found = next((place for place in places if place.is_dir()), None)
+    if places and found is None:
+        raise OutriderError(f"the run's index is no longer at {places[-1]}: say where it is with --index")
+    return found

@@ -1,0 +1,54 @@
+"""Training on a rollout service's episodes. The trainer never opens the environment."""
+
+from pathlib import Path
+
+from outrider.core.digest import digest
+from outrider.core.errors import OutriderError, suggest
+from outrider.core.progress import Progress
+from outrider.core.task import Task
+from outrider.policies.model import LanguageModel
+from outrider.rollouts.loading import EnvironmentSource
+from outrider.rollouts.store import Run
+from outrider.service import Client
+from outrider.training.config import TrainConfig
+from outrider.training.service_source import ServiceSource
+from outrider.training.state import TrainState
+from outrider.training.trainer import Trainer
+from outrider.workflows.train import describe_training
+
+
+def train_remotely(
+    client: Client,
+    environment: EnvironmentSource,
+    model: str | Path,
+    folder: Path,
+    config: TrainConfig,
+    progress: Progress,
+) -> TrainState:
+    name = environment.rpartition(":")[2] if isinstance(environment, str) else environment.__name__
+    served = {each.name: each for each in client.environments()}
+    if name not in served:
+        raise OutriderError(f"the service has no environment {name!r}: {suggest(name, served)}")
+    if not client.policy().has_tokens:
+        raise OutriderError("the service's chat endpoint gives no tokens to train on: serve a token back end")
+    listed = served[name]
+    tasks = {split: [Task(**dict(task)) for task in client.tasks(name, split)] for split in ("train", "dev")}
+    if not tasks["train"]:
+        raise OutriderError(f"{name} has no train tasks: add some")
+    language_model = LanguageModel(model, config.precision)
+    fingerprints = listed.fingerprints | {f"{split} tasks": digest(found) for split, found in tasks.items()}
+    identity = {
+        "environment": name,
+        "options": listed.options,
+        "fingerprints": fingerprints | {"model": language_model.fingerprint()},
+        **config.identity(),
+    }
+    details = describe_training(str(model), language_model, config) | {
+        "interface": listed.interface,
+        "paths": {option: ["the service's machine"] for option in listed.path_options},
+    }
+    with Run.writing(folder, "train", identity, details) as run:
+        for split, found in tasks.items():
+            run.add_tasks(split, found)
+        source = ServiceSource(client, listed, language_model, config)
+        return Trainer(run, source, language_model, tasks, config, progress).train()
