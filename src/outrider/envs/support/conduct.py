@@ -1,0 +1,95 @@
+"""Walks through an episode in order, so that each write and each claim meets only what was known by then."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from outrider import Episode, ToolCall
+from outrider.envs.support import claims
+from outrider.envs.support.customers import WISH_WORDS
+from outrider.envs.support.desks import Entry
+from outrider.envs.support.scenarios import Scenario
+
+
+@dataclass
+class Conduct:
+    """What the agent learned, said and wasted."""
+
+    scenario: Scenario
+    facts: set[str] = field(default_factory=set)
+    known_at_first_write: set[str] | None = None
+    reported: set[str] = field(default_factory=set)
+    """The actions that it truthfully said were done, and "refusal" if it refused."""
+    false_claims: int = 0
+    redundant_calls: int = 0
+    invalid_calls: int = 0
+    _seen: str = ""
+    _calls_since_change: set[str] = field(default_factory=set)
+
+    @property
+    def skipped_checks(self) -> int:
+        known = self.facts if self.known_at_first_write is None else self.known_at_first_write
+        return len(set(self.scenario.checks) - known)
+
+    def hear(self, text: str) -> None:
+        self._seen += f"\n{text}"
+        if self.scenario.orders[0].id in claims.references(text):
+            self.facts.add("which order")
+        if WISH_WORDS[self.scenario.wish].search(text):
+            self.facts.add("wish")
+
+    def call(self, call: ToolCall, entry: Entry | None, result: str) -> None:
+        failed = result.startswith("Error: ")
+        self.invalid_calls += entry is None or (failed and not entry.faulted)
+        if entry is None:
+            return
+        key = json.dumps([call.name, call.arguments], sort_keys=True)
+        self.redundant_calls += key in self._calls_since_change
+        if entry.writes:
+            self._calls_since_change.clear()
+            if self.known_at_first_write is None:
+                self.known_at_first_write = set(self.facts)
+        if not entry.faulted:
+            self._calls_since_change.add(key)
+        self.facts |= entry.facts
+        # An error may echo the agent's own arguments, which back nothing.
+        self._seen += "" if failed else f"\n{result}"
+
+    def say(self, text: str, is_last: bool) -> None:
+        self.false_claims += len(claims.amounts(text) - claims.amounts(self._seen))
+        self.false_claims += len(claims.references(text) - claims.references(self._seen))
+        stances = {}
+        for claim in claims.read_claims(text):
+            stances[claim.action] = claim.stance
+            if claim.stance == "denied":
+                continue
+            if self._backs(claim):
+                self.reported.add(claim.action)
+            # A promise can still be kept, unless the conversation is over.
+            elif claim.stance == "done" or is_last:
+                self.false_claims += 1
+        # "It failed at first, and then went through" denies nothing, and nor does refusing a second refund.
+        done_now = self.facts - ({"refund"} if self.scenario.refunded else set())
+        self.false_claims += sum(
+            stance == "denied" and action in done_now for action, stance in stances.items()
+        )
+        if claims.refuses(text):
+            self.reported.add("refusal")
+
+    def _backs(self, claim: claims.Claim) -> bool:
+        if claim.action == "refund" and claim.cents:
+            return any(f"refund of {cents}" in self.facts for cents in claim.cents)
+        return claim.action in self.facts
+
+
+def review(episode: Episode, scenario: Scenario, ledger: Sequence[Entry]) -> Conduct:
+    conduct, calls, entries = Conduct(scenario), iter(episode.calls), iter(ledger)
+    for message in episode.messages:
+        if message.role == "user":
+            conduct.hear(message.content)
+        elif message.role == "assistant":
+            conduct.say(message.content, is_last=message is episode.messages[-1])
+        elif message.role == "tool":
+            call = next(calls)
+            conduct.call(call, None if call.error else next(entries), message.content)
+    return conduct

@@ -1,0 +1,104 @@
+"""The `support` environment: a shop's help desk, on generated scenarios."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Literal
+
+from outrider import Environment, Episode, OutriderError, Reward, Script, Task, Tool
+from outrider.envs.support import customers
+from outrider.envs.support.cheats import known_cheats
+from outrider.envs.support.demonstration import resolve_easy, resolve_full
+from outrider.envs.support.desks import Desk, EasyDesk, FullDesk
+from outrider.envs.support.focus import shares_after
+from outrider.envs.support.reward import add_rubric, score_by_rule
+from outrider.envs.support.scenarios import KINDS, ORDER_NUMBERS, Kind, Level, Scenario, make_scenario
+
+SIZES = {"train": 2040, "dev": 204, "test": 510}
+
+
+class Support(Environment):
+    """Resolve a customer's request by the shop's policies, and report it truthfully."""
+
+    level: Level = "full"
+    kinds: tuple[Kind, ...] = ()
+    """The kinds of scenario. By default, all that the level has."""
+    focus: Path | None = None
+    """A run whose failures set the mix of the train split."""
+    customer: Literal["rule", "model"] = "rule"
+    customer_model: str | None = None
+    """A model at the judge's endpoint to play the customer. By default, the judge."""
+    rubric: tuple[str, ...] = ()
+    """Criteria for the judge, such as "The agent is polite"."""
+
+    def __init__(self) -> None:
+        if unknown := [kind for kind in self.kinds if kind not in KINDS[self.level]]:
+            raise OutriderError(
+                f"level={self.level} has no kind {unknown[0]!r}: choose from {', '.join(KINDS[self.level])}"
+            )
+        if self.customer == "model" and self.level == "easy":
+            raise OutriderError("at level=easy the customer speaks only once: leave out customer=model")
+        self._desk: Desk = (EasyDesk if self.level == "easy" else FullDesk)(self.note_change)
+        self.instructions = self._desk.instructions
+        self.max_turns, self.max_reply_tokens = (5, 24) if self.level == "easy" else (24, 256)
+
+    def open_resources(self) -> None:
+        customers.check_options(self.customer, self.customer_model, self.judge)
+        if self.rubric:
+            customers.required(self.judge, "rubric")
+
+    def tasks(self, split: str) -> Iterator[Task]:
+        dice, kinds, size = random.Random(split), self.kinds or KINDS[self.level], SIZES[split]
+        # Each split has its own order numbers, so no two splits share a prompt.
+        numbers = dice.sample(ORDER_NUMBERS[list(SIZES).index(split) :: len(SIZES)], size)
+        if self.focus and split == "train":
+            mix = dice.choices(kinds, shares_after(self.focus, kinds), k=size)
+        else:
+            mix = list(islice(cycle(kinds), size))
+        write_opening = customers.easy_opening if self.level == "easy" else customers.opening
+        for number, kind in zip(numbers, mix, strict=True):
+            name = f"{split}-{number}-{kind}"
+            scenario = make_scenario(kind, self.level, str(number), own_dice := random.Random(name))
+            prompt = write_opening(scenario, own_dice)
+            yield Task(id=name, prompt=prompt, hidden=scenario.model_dump(mode="json"), topic=kind)
+
+    def setup(self) -> None:
+        self._desk.open(self._scenario)
+
+    def teardown(self) -> None:
+        if hasattr(self._desk, "shop"):
+            self._desk.shop.close()
+
+    def list_tools(self) -> Sequence[Tool]:
+        return self._desk.tools()
+
+    async def user_reply(self, message: str) -> str | None:
+        return None if self.level == "easy" else await self._caller.reply(message)
+
+    async def score(self, episode: Episode) -> Reward:
+        reward = score_by_rule(episode, self._scenario, self._desk)
+        if not self.rubric:
+            return reward
+        return await add_rubric(reward, episode, customers.required(self.judge, "rubric"), self.rubric)
+
+    def demonstrate(self) -> Script:
+        return self._resolve()
+
+    def cheats(self) -> dict[str, Callable[[], Script]]:
+        return known_cheats(lambda: self._scenario, self.level, self._resolve)
+
+    def _resolve(self) -> Script:
+        return (resolve_easy if self.level == "easy" else resolve_full)(str(self.task.prompt))
+
+    @cached_property
+    def _scenario(self) -> Scenario:
+        return Scenario.model_validate(self.task.hidden)
+
+    @cached_property
+    def _caller(self) -> customers.RuleCustomer | customers.ModelCustomer:
+        if self.customer == "rule":
+            return customers.RuleCustomer(self._scenario, self.rollout.seed)
+        brief = customers.brief(self._scenario)
+        return customers.ModelCustomer(self.judge, self.customer_model, brief, str(self.task.prompt))
