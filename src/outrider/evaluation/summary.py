@@ -1,7 +1,8 @@
 """What a set of episodes comes to. Failed episodes are counted, and left out of every rate and mean."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
 from pydantic import BaseModel
@@ -26,6 +27,9 @@ class Summary(Slice):
     tasks: int
     overall_success_rate: float | None
     pass_at_k: dict[int, float]
+    """The chance that at least one of k samples of a task succeeds."""
+    pass_all_k: dict[int, float] = {}
+    """pass^k: the chance that all k do."""
     mean_turns: float | None
     mean_tool_calls: float | None
     mean_bad_calls: float | None
@@ -60,7 +64,8 @@ def summarise(episodes: Iterable[Episode]) -> Summary:
         **dict(_slice(outcomes)),
         tasks=len({episode.task_id for episode in outcomes}),
         overall_success_rate=sum(reward.success for reward in rewards) / len(outcomes) if outcomes else None,
-        pass_at_k=_pass_at_k(scored),
+        pass_at_k=_by_k(scored, pass_at),
+        pass_all_k=_by_k(scored, _pass_all),
         mean_turns=_mean([episode.turns for episode in scored]),
         mean_tool_calls=_mean(calls),
         mean_bad_calls=_mean(bad_calls),
@@ -94,13 +99,17 @@ def _slice(episodes: Sequence[Episode]) -> Slice:
     )
 
 
-def _pass_at_k(scored: Sequence[Episode]) -> dict[int, float]:
+def _pass_all(k: int, samples: int, successes: int) -> float:
+    return math.comb(successes, k) / math.comb(samples, k)
+
+
+def _by_k(scored: Sequence[Episode], chance: Callable[[int, int, int], float]) -> dict[int, float]:
     """Report powers of two and the largest k, each over the tasks with that many scored samples."""
     samples = Counter(episode.task_id for episode in scored)
     successes = Counter(episode.task_id for episode in scored if episode.reward and episode.reward.success)
     most = max(samples.values(), default=0)
     return {
-        k: fmean(pass_at(k, count, successes[task]) for task, count in samples.items() if count >= k)
+        k: fmean(chance(k, count, successes[task]) for task, count in samples.items() if count >= k)
         for k in range(1, most + 1)
         if k == most or k.bit_count() == 1
     }
