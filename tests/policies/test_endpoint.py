@@ -1,12 +1,17 @@
 import asyncio
+import json
+import os
+import threading
 import time
 from email.utils import formatdate
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from support.chat_server import chat_server, completion
 from support.playing import Echo, play
 
 from outrider import Endpoint, OutriderError, evaluate
+from outrider.policies import connection
 
 
 def in_turn(*responses):
@@ -112,3 +117,62 @@ def test_the_token_budget_survives_resuming(tmp_path):
                 run(300)
             assert len(server.bodies) == 3
         assert (run(1000).success_rate, len(server.bodies)) == (1, 5)
+
+
+def test_proxy_variables_are_honoured(monkeypatch):
+    seen = []
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            seen.append((self.path, self.headers["Proxy-Authorization"]))
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(completion("proxied")[2]).encode())
+
+    def answer(**variables):
+        with monkeypatch.context() as patch:
+            for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+                patch.delenv(name)
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            return play(Echo, Endpoint("big", server.url))[0].answer
+
+    with (
+        chat_server(lambda body: completion("direct")) as server,
+        HTTPServer(("127.0.0.1", 0), Proxy) as proxy,
+    ):
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"127.0.0.1:{proxy.server_port}"
+        assert answer(HTTP_PROXY=f"http://me:pw@{address}") == answer(all_proxy=address) == "proxied"
+        assert answer(HTTP_PROXY=address, NO_PROXY="127.0.0.1") == answer(HTTPS_PROXY=address) == "direct"
+        proxy.shutdown()
+    assert seen == [(f"{server.url}/chat/completions", login) for login in ("Basic bWU6cHc=", None)]
+
+
+def test_a_password_in_the_url_is_sent_and_never_shown(tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login other password unasked")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    with chat_server(lambda body: (401, {}, {"error": "hunter2 is wrong"})) as server:
+        endpoint = Endpoint("big", server.url.replace("//", "//me:hunter2@"))
+        [episode] = play(Echo, endpoint)
+        play(Echo, Endpoint("big", server.url))
+    assert server.keys == ["Basic bWU6aHVudGVyMg==", None]
+    assert "hunter2" not in episode.error + endpoint.name
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["", "localhost:8000", "ftp://me:hunter2@host", "http://", "http://[::1", "http://a:b/", "http://a..b"],
+)
+def test_a_bad_url_is_refused_in_one_line(url):
+    with pytest.raises(OutriderError, match="should look like") as caught:
+        Endpoint("big", url)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_reply_without_end_is_an_error(monkeypatch):
+    monkeypatch.setattr(connection, "MAX_REPLY_BYTES", 1000)
+    with chat_server(lambda body: completion("7" * 2000)) as server:
+        [episode] = play(Echo, Endpoint("big", server.url))
+    assert "over 1,000 bytes" in episode.error

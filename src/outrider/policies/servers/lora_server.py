@@ -97,8 +97,9 @@ class LoraServer(TokenServer):
             return self._tempers and temperature >= _LOWEST_TEMPERATURE
 
     async def _spread(self, prompt: list[int], temperature: float, weights: Weights) -> float:
-        top = sorted(await self._top_logprobs(prompt, temperature, weights))[-TOP_TOKENS:]
-        return top[-1] - top[0]
+        top = sorted(await self._top_logprobs(prompt, temperature, weights), reverse=True)
+        # The last place may be the sampled token's, whatever its rank.
+        return top[0] - top[TOP_TOKENS - 2]
 
     def _failure(self, response: Response) -> Exception:
         if response.status == 404 or (response.status == 400 and "lora" in response.text.lower()):
