@@ -1,0 +1,108 @@
+"""A repository and where it runs: the agent's sandbox, and a fresh one for each run of the tests."""
+
+import hmac
+import io
+import json
+import secrets
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from outrider import ToolError
+from outrider.envs.repair import runner
+from outrider.envs.repair.protected import IMPORT_ROOTS, is_test
+from outrider.envs.repair.trees import Tree, from_archive, prepare, put
+from outrider.sandbox import Sandbox, SandboxLimits
+
+TESTBED = "/testbed"
+"""Where the images of SWE-bench and SWE-Gym keep the repository."""
+_PATH = 'PATH="/opt/miniconda3/envs/testbed/bin:$PATH"'
+_RUNNER = Path(runner.__file__).read_bytes()
+_COMMIT = (
+    "git init -q . && git config user.name agent && git config user.email agent@localhost"
+    " && git add -Af && git commit -qm Start --allow-empty"
+)
+
+
+class Report(BaseModel):
+    """A test that never ran has no outcome. `log` is for people, and decides nothing."""
+
+    outcomes: dict[str, str] = {}
+    explanations: dict[str, tuple[str, str]] = {}
+    alarms: set[str] = set()
+    log: str = ""
+
+    def passed(self) -> set[str]:
+        return {name for name, outcome in self.outcomes.items() if outcome == "passed"}
+
+    def last_words(self) -> str:
+        errors = [f"{name}: {error}" for name, (_, error) in self.explanations.items()]
+        return " ".join((errors[0][:400] if errors else self.log[-400:]).split())
+
+
+@dataclass(frozen=True)
+class Project:
+    tree: Tree
+    limits: SandboxLimits
+    packages: Sequence[str] = ()
+    image: Path | None = None
+    mounts: dict[str, Path] = field(default_factory=dict)
+
+    def workspace(self, hidden: Collection[str]) -> Sandbox:
+        """Open the agent's sandbox: the files that are not hidden, in a history of one commit."""
+        with self._opening({path: file for path, file in self.tree.items() if path not in hidden}) as box:
+            prepare(box, _COMMIT)
+            box.shell(f"export {_PATH} PYTHONPATH={':'.join(self._roots())}${{PYTHONPATH:+:$PYTHONPATH}}")
+        return box
+
+    def test(self, patches: Sequence[str], files: Sequence[str], seconds: float) -> Report:
+        """Apply the patches in a fresh sandbox and run pytest on the files, or on all that it finds."""
+        with self._opening(self.tree) as box, box:
+            for patch in filter(None, patches):
+                applied = box.run(["git", "apply", "--whitespace=nowarn"], patch, timeout=60)
+                if applied.exit_code != 0:
+                    return Report(log=f"a patch doesn't apply: {applied.stderr}")
+            key, out = secrets.token_hex(), f"/tmp/{secrets.token_hex(8)}"
+            watched = sorted({*files, *filter(is_test, self.tree)})
+            job = {"key": key, "out": out, "files": files, "watched": watched, "roots": self._roots()}
+            box.write(f"{out}.py", _RUNNER)
+            result = box.run(["sh", "-c", f"{_PATH} exec python3 {out}.py"], json.dumps(job), timeout=seconds)
+            log = f"not done in {seconds:g} s" if result.timed_out else result.output + result.stderr
+            try:
+                signed = box.read(out)
+            except ToolError:
+                return Report(log=log)
+        signature, body = signed[:64], signed[64:]
+        if not hmac.compare_digest(signature, hmac.new(key.encode(), body, "sha256").hexdigest().encode()):
+            return Report(log="the report was forged")
+        return Report.model_validate(json.loads(body) | {"log": log})
+
+    @contextmanager
+    def _opening(self, tree: Tree) -> Iterator[Sandbox]:
+        """Close the sandbox only if the block fails."""
+        # An image brings its own pytest, for its own Python.
+        packages = [*self.packages, *([] if self.image else ["pytest"])]
+        box = Sandbox(self.image, self.limits, self.mounts, packages)
+        try:
+            put(tree, box)
+            yield box
+        except BaseException:
+            box.close()
+            raise
+
+    def _roots(self) -> list[str]:
+        """The repository is never installed, so its code is imported from where it lies."""
+        found = (root for root in IMPORT_ROOTS if any(path.startswith(root) for path in self.tree))
+        return [
+            f"/work/{root}".rstrip("/") for root in found if not root or f"{root}__init__.py" not in self.tree
+        ]
+
+
+def testbed(image: Path, limits: SandboxLimits) -> Tree:
+    """Take an image's repository as it lies, with whatever was built in it."""
+    with Sandbox(image, limits) as box:
+        prepare(box, f"tar -cf /tmp/tree.tar --exclude=.git -C / {TESTBED[1:]}")
+        return from_archive(io.BytesIO(box.read("/tmp/tree.tar")), f"{TESTBED} in {image}")
