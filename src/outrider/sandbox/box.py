@@ -1,10 +1,6 @@
 """The sandbox's one interface, whichever runtime is underneath."""
 
 import os
-import platform
-import posixpath
-import re
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -12,26 +8,25 @@ from types import MappingProxyType
 from typing import Self
 
 from outrider.core.errors import OutriderError, ToolError
-from outrider.sandbox import bubblewrap
+from outrider.sandbox import apptainer, bubblewrap
+from outrider.sandbox.checks import check_mount, check_system, check_writable
 from outrider.sandbox.connection import Connection, guest_source
 from outrider.sandbox.guest.wire import unpack
 from outrider.sandbox.packages import find_packages
 from outrider.sandbox.text import clip, encode, number_lines, replace_once
 from outrider.sandbox.trees import pack_tree, unpack_tree
-from outrider.sandbox.types import WORK, Result, SandboxError, SandboxLimits, check_seconds
+from outrider.sandbox.types import WORK, WRITABLE, Result, SandboxError, SandboxLimits, check_seconds
 
 _DEFAULT_LIMITS = SandboxLimits()
-_WRITABLE = (WORK, "/tmp", "/dev/shm")
-_FILE_SECONDS = 60.0
-# From this version each user namespace counts its own processes.
-_OLDEST_LINUX = (5, 14)
+_FILE_SECONDS, _SLOWEST_MB_PER_SECOND = 20.0, 25
+_LARGEST_TEXT = 16 << 20
 _VARIABLES = {
     "HOME": "/tmp",
     "PWD": WORK,
     "LANG": "C.UTF-8",
     "TERM": "dumb",
     "PAGER": "cat",
-    # Python trusts a cached module by its size and its time in whole seconds, so a quick edit could be missed.
+    # Python trusts a cached module by its size and its time in whole seconds, and would miss a quick edit.
     "PYTHONDONTWRITEBYTECODE": "1",
     "PYTHONHASHSEED": "0",
     # Threads count as processes, and these libraries would start one for each core.
@@ -45,6 +40,7 @@ class Sandbox:
 
     With no `image` it runs on bubblewrap and sees the host's programs; with one, on Apptainer. `mounts` maps
     paths inside to host paths, and `packages` names installed Python packages to import; both are read-only.
+    Each folder in `writable`, of the image or a mount, is replaced by a private copy that counts as disk.
     """
 
     def __init__(
@@ -53,22 +49,23 @@ class Sandbox:
         limits: SandboxLimits = _DEFAULT_LIMITS,
         mounts: Mapping[str, Path] = MappingProxyType({}),
         packages: Sequence[str] = (),
+        writable: Sequence[str] = (),
     ) -> None:
-        _check_system()
+        check_system()
         self.limits = limits
         found = find_packages((packages,) if isinstance(packages, str) else tuple(packages))
-        shown = dict(sorted(_check_mount(inside, host) for inside, host in mounts.items()))
-        if image is not None:
-            raise SandboxError("images are not supported yet")
-        launch = bubblewrap.launch(shown, found)
+        shown = dict(sorted(check_mount(inside, host) for inside, host in mounts.items()))
+        launch = bubblewrap.launch(shown, found) if image is None else apptainer.launch(image, shown, found)
         settings = asdict(limits) | {
             "work": WORK,
-            "writable": list(_WRITABLE),
+            "writable": list(WRITABLE),
+            "copied": [check_writable(folder) for folder in writable],
+            "python_path": launch.python_path,
             "mount_points": list(launch.mount_points),
             "files": dict(launch.files),
             "variables": {**_VARIABLES, **launch.variables},
             "kernel": guest_source("kernel"),
-            "keep_bytes": 2 * limits.output_chars,  # At each end: a character takes up to four bytes.
+            "keep_bytes": 2 * limits.output_chars + 4,  # At each end: a character takes up to four bytes.
         }
         self._connection = Connection(launch, settings)
 
@@ -107,7 +104,7 @@ class Sandbox:
     def view(self, path: str, start: int = 1, end: int | None = None) -> str:
         """Show a file's lines from `start` to `end` with their numbers, or the names in a folder."""
         try:
-            data = self.read(path)
+            data = self._read_text(path)
         except ToolError as error:
             if not str(error).endswith("Is a directory"):
                 raise
@@ -117,7 +114,7 @@ class Sandbox:
 
     def edit(self, path: str, old: str, new: str) -> None:
         """Replace `old`, which must occur exactly once."""
-        self.write(path, replace_once(path, self.read(path), old, new))
+        self.write(path, replace_once(path, self._read_text(path), old, new))
 
     def copy_in(self, host_path: str | Path, path: str) -> None:
         """Copy a file, or a folder's contents, to `path`. Links in a folder are copied and not followed."""
@@ -127,7 +124,10 @@ class Sandbox:
         """Copy a file, or a folder's contents, to `host_path`. Links and special files are left out."""
         unpack_tree(self._operate("export_tree", path), Path(host_path))
 
-    def _act(self, kind: str, target: object, data: bytes, timeout: float | None) -> Result:
+    def _read_text(self, path: str) -> bytes:
+        return self._operate("read", path, b"%d" % _LARGEST_TEXT)
+
+    def _act(self, kind: str, target: list[str] | None, data: bytes, timeout: float | None) -> Result:
         seconds = check_seconds(self.limits.seconds if timeout is None else timeout)
         summary, *texts = self._connection.request(kind, target, data, seconds)
         code, timed_out, is_cut = map(int, summary.split())
@@ -146,8 +146,10 @@ class Sandbox:
         if not name or b"\0" in name:
             raise ToolError(f"{path!r} is not a path")
         # A trailing slash would make the kernel follow a link.
-        name = name.rstrip(b"/") or b"/" if kind.endswith("_tree") else name
-        summary, output, complaint, _ = self._connection.request(kind, name, data, _FILE_SECONDS)
+        if kind.endswith("_tree"):
+            name = name.rstrip(b"/") or b"/"
+        seconds = _FILE_SECONDS + self.limits.disk_mb / _SLOWEST_MB_PER_SECOND
+        summary, output, complaint, _ = self._connection.request(kind, name, data, seconds)
         if int(summary.split()[0]):
             cause = complaint.decode(errors="replace").strip() or "the operation was killed"
             raise ToolError(f"{clip(name.decode(), 200)}: {cause}")
@@ -166,25 +168,3 @@ def require_sandbox(image: str | Path | None = None) -> None:
 def _add_notes(text: str, notes: str) -> str:
     ending = "\n" if notes and text and not text.endswith("\n") else ""
     return text + ending + "".join(f"[{note}]\n" for note in notes.splitlines())
-
-
-def _check_system() -> None:
-    version = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
-    if not sys.platform.startswith("linux") or version < _OLDEST_LINUX:
-        raise SandboxError(
-            f"sandboxes need Linux {'.'.join(map(str, _OLDEST_LINUX))} or later, and this is "
-            f"{platform.system()} {platform.release()}: use a newer machine, a virtual one, or WSL 2"
-        )
-
-
-def _check_mount(inside: str, host: Path) -> tuple[str, Path]:
-    path = "/" + posixpath.normpath(inside).lstrip("/")
-    if (
-        not str(inside).startswith("/")
-        or path in ("/", "/etc", *_WRITABLE)
-        or path.split("/")[1] in ("proc", "dev")
-    ):
-        raise OutriderError(f"can't mount anything at {inside!r}: give an absolute path such as /data")
-    if not Path(host).exists():
-        raise SandboxError(f"can't mount {host}, which does not exist: check the path")
-    return path, Path(host).resolve()

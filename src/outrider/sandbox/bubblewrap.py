@@ -43,6 +43,7 @@ def launch(mounts: Mapping[str, Path], packages: Packages) -> Launch:
         variables={"PATH": f"{_PROGRAMS}:/usr/local/bin:/usr/bin:/bin"},
         files={**_ETC, **scripts},
         is_own_python=True,
+        mend="use bubblewrap 0.5 or later, on a machine that lets user namespaces mount /proc",
     )
 
 
@@ -78,6 +79,9 @@ def _system() -> tuple[list[str], list[str]]:
         elif path.exists() and not any(map(path.is_relative_to, shown)):
             arguments += ["--ro-bind", str(path), str(path)]
             shown.append(path)
+    prefix = Path(sys.base_prefix)
+    if prefix != prefix.resolve() and not any(map(prefix.is_relative_to, shown)):
+        arguments += ["--symlink", str(prefix.resolve()), str(prefix)]
     # Any of these may lie under /usr, as in a container, and may hold graders, answers or keys.
     private = [Path("/usr/src"), *_package_folders(), Path(__file__).resolve().parents[1]]
     private += [Path(sys.prefix).resolve()] * (sys.prefix != sys.base_prefix)

@@ -1,7 +1,7 @@
 """Starts a runtime and talks to the server inside.
 
-The socket is the sandbox's lifeline. The kernel closes it when the owner dies, even by SIGKILL. A parent-death
-signal would not do, since it follows the thread that started the process.
+The socket is the sandbox's lifeline. The kernel closes it when the owner dies, even by SIGKILL. A
+parent-death signal would not do, since it follows the thread that started the process.
 """
 
 import marshal
@@ -19,9 +19,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from outrider.sandbox.guest.wire import LENGTH_BYTES, pack, unpack
+from outrider.sandbox.guest.wire import LENGTH_BYTES, USER, pack, unpack
 from outrider.sandbox.seccomp import system_call_filter
-from outrider.sandbox.types import Launch, SandboxError
+from outrider.sandbox.types import Launch, SandboxError, last_line
 
 _GUEST = "outrider.sandbox.guest"
 _MODULES = ("wire", "confine", "processes", "action", "sessions", "files", "server")
@@ -31,11 +31,13 @@ for name, code in marshal.loads(read(int.from_bytes(read({LENGTH_BYTES}), "big")
     module = sys.modules[name] = type(sys)(name)
     exec(code, vars(module))
 module.main()"""
-_AWAIT_USERS = 'echo && read -r _ && exec "$@"'
-_INSIDE_USER, _NOBODY = 1000, 65534
+# The runtime is root in a user namespace. A root owner maps a second user into it, while this shell waits.
+_AS_USER = ("--user", "--map-root-user", "--")
+_AS_ROOT = ("--user", "--keep-caps", "--", "/bin/sh", "-c", 'echo && read -r _ && exec "$@"', "sh")
+_NOBODY = 65534
 _PATIENCE = 60.0
 _NO_NAMESPACES = (
-    "allow user namespaces: set the sysctl user.max_user_namespaces above 0 and, on Ubuntu, "
+    "allow user namespaces, by setting the sysctl user.max_user_namespaces above 0 and, on Ubuntu, "
     "kernel.apparmor_restrict_unprivileged_userns to 0; a container must allow them too"
 )
 _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -71,7 +73,8 @@ def find_program(name: str, mend: str) -> str:
 
 class Connection:
     def __init__(self, launch: Launch, settings: Mapping[str, Any]) -> None:
-        settings = {**settings, "filter": system_call_filter(), "has_second_user": os.geteuid() == 0}
+        is_root = os.geteuid() == 0
+        settings = {**settings, "filter": system_call_filter(), "has_second_user": is_root}
         self._lock = threading.Lock()
         self._runtime = Path(launch.command[0]).name
         unshare = find_program("unshare", "install util-linux")
@@ -79,46 +82,48 @@ class Connection:
             self._socket, far_end = socket.socketpair()
             _open_sockets.add(self._socket)
             with far_end:
-                command = [unshare, "--user", "--", "/bin/sh", "-c", _AWAIT_USERS, "sh", *launch.command]
+                command = [unshare, *(_AS_ROOT if is_root else _AS_USER), *launch.command]
                 self._process = subprocess.Popen(
                     [*command, "-I", "-S", "-c", _BOOTSTRAP],
-                    stdin=far_end,
-                    stdout=far_end,
+                    stdin=far_end.fileno(),
+                    stdout=far_end.fileno(),
                     stderr=subprocess.PIPE,
                     cwd="/",
                     env={"PATH": os.environ.get("PATH", os.defpath)},
                     start_new_session=True,
                 )
         except OSError as error:
-            raise SandboxError(f"can't start a sandbox: {error}; open fewer at once") from None
+            raise SandboxError(f"can't start a sandbox ({error}): open fewer at once") from None
         self._end = weakref.finalize(self, _end, self._socket, self._process, os.getpid())
         try:
-            self._map_users()
-            self._exchange(b"\n" + pack([_server(launch.is_own_python), marshal.dumps(settings, 4)]), 0)
+            if is_root:
+                self._map_second_user()
+            greeting = pack([_server(launch.is_own_python), marshal.dumps(settings, 4)])
+            self._exchange(greeting, 0, launch.mend)
         except BaseException:
             self.close()
             raise
 
-    def _map_users(self) -> None:
-        """The runtime is root in a user namespace. A root owner also lends it `nobody`, to run the code."""
+    def _map_second_user(self) -> None:
         try:
             self._socket.settimeout(_PATIENCE)
             self._receive(1)
-            process = Path(f"/proc/{self._process.pid}")
-            if os.geteuid():
-                (process / "setgroups").write_bytes(b"deny")
-            second = "" if os.geteuid() else f"{_INSIDE_USER} {_NOBODY} 1"
-            (process / "uid_map").write_bytes(f"0 {os.geteuid()} 1\n{second}".encode())
-            (process / "gid_map").write_bytes(f"0 {os.getegid()} 1\n{second}".encode())
+            for name, own in (("uid_map", 0), ("gid_map", os.getegid())):
+                Path(f"/proc/{self._process.pid}/{name}").write_text(f"0 {own} 1\n{USER} {_NOBODY} 1")
+            self._socket.sendall(b"\n", socket.MSG_NOSIGNAL)
         except OSError as error:
-            mend = f"{_NO_NAMESPACES}; or run as an ordinary user" if not os.geteuid() else _NO_NAMESPACES
-            raise SandboxError(f"no sandbox can run ({self._end() or error}): {mend}") from None
+            cause = self._end()
+            mend = _NO_NAMESPACES if cause else f"run as an ordinary user, or let root become user {_NOBODY}"
+            raise SandboxError(f"the sandbox failed ({cause or error}): {mend}") from None
 
-    def request(self, kind: str, target: object, data: bytes, seconds: float) -> list[bytes]:
+    def request(
+        self, kind: str, target: list[str] | bytes | None, data: bytes, seconds: float
+    ) -> list[bytes]:
         with self._lock:
-            return self._exchange(pack([marshal.dumps((kind, target, data, seconds), 4)]), seconds)
+            message = pack([marshal.dumps((kind, target, data, seconds), 4)])
+            return self._exchange(message, seconds, "check the machine's memory and load, then try again")
 
-    def _exchange(self, message: bytes, seconds: float) -> list[bytes]:
+    def _exchange(self, message: bytes, seconds: float, mend: str) -> list[bytes]:
         if not self._end.alive:
             raise SandboxError("the sandbox is closed: open a new one")
         try:
@@ -126,10 +131,11 @@ class Connection:
             self._socket.sendall(message, socket.MSG_NOSIGNAL)
             return unpack(self._receive(int.from_bytes(self._receive(LENGTH_BYTES), "big")))
         except (OSError, ValueError) as error:
-            cause = self._end() or error
-            raise SandboxError(
-                f"the sandbox failed ({cause}): `outrider doctor` checks the runtime"
-            ) from None
+            cause = self._end() or str(error)
+            if cause.startswith("can't copy"):  # The server has named the mend itself.
+                raise SandboxError(cause) from None
+            mend = _NO_NAMESPACES if cause.startswith("unshare") else mend
+            raise SandboxError(f"the sandbox failed ({cause}): {mend}") from None
         except BaseException:
             self.close()  # The reply would be taken for the next request's.
             raise
@@ -160,4 +166,4 @@ def _end(channel: socket.socket, process: subprocess.Popen[bytes], owner: int) -
         process.stderr.close()
         process.wait()
         return ""
-    return " ".join(complaints.decode(errors="replace").strip().rpartition("\n")[2].split())[:400]
+    return last_line(complaints)

@@ -33,10 +33,8 @@ def find_packages(names: tuple[str, ...]) -> Packages:
         paths = {top: Path(str(package.locate_file(top))) for top in sorted(tops)}
         found.entries.update({top: path for top, path in paths.items() if path.exists()})
         for script in package.entry_points.select(group="console_scripts"):
-            found.scripts[script.name] = (
-                f"#!/usr/bin/env python3\nimport sys\nfrom {script.module} import {script.attr.split('.')[0]}\n"
-                f"sys.exit({script.attr}())\n"
-            )
+            imports = f"import sys\nfrom {script.module} import {script.attr.split('.')[0]}"
+            found.scripts[script.name] = f"#!/usr/bin/env python3\n{imports}\nsys.exit({script.attr}())\n"
     return found
 
 

@@ -26,12 +26,11 @@ def number_lines(path: str, data: bytes, start: int, end: int | None, most: int)
     last = count if end is None or end == -1 else min(end, count)
     if not 1 <= start <= max(last, not count):
         raise ToolError(f"no such lines: {path} has {count}")
-    shown, room = [], most - len(f"\n[... lines {count} to {count} not shown]")
-    position = 0
-    for number in range(1, last + 1):
+    shown: list[str] = []
+    room = most - len(f"\n[... lines {count} to {count} not shown]")
+    position = len(data) - len(data.split(b"\n", start - 1)[-1])
+    for number in range(start, last + 1):
         begin, position = position, data.find(b"\n", position) + 1 or len(data)
-        if number < start:
-            continue
         line = f"{number} " + data[begin:position].decode("utf-8-sig", errors="replace").rstrip("\r\n")
         if len(line) > room and shown:
             shown.append(f"[... lines {number} to {last} not shown]")

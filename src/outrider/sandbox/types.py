@@ -1,12 +1,14 @@
 """What a sandbox is given, and what it gives back."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 
 from outrider.core.errors import OutriderError
 
 WORK = "/work"
+WRITABLE = (WORK, "/tmp", "/dev/shm")
 _LEAST = {"memory_mb": 32, "processes": 4, "disk_mb": 1, "output_chars": 100}
 _MOST = 10**9
 
@@ -60,4 +62,15 @@ class Launch:
     variables: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
     """Small files to create inside, before the root becomes read-only."""
+    python_path: str = ""
     is_own_python: bool = False
+    mend: str = "`outrider doctor` checks the runtime"
+    """What to tell the user if it doesn't start."""
+
+
+def last_line(complaints: bytes) -> str:
+    """Find the cause in what a runtime printed: its last error, or else its last line."""
+    uncoloured = re.sub(r"\x1b\[[\d;]*m", "", complaints.decode(errors="replace"))
+    lines = uncoloured.strip().split("\n")
+    errors = [line for line in lines if line.startswith(("ERROR", "FATAL"))]
+    return " ".join((errors or lines)[-1].split())[:400]

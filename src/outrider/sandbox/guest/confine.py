@@ -1,15 +1,14 @@
 """Turns the namespaces that a runtime made into a sandbox, in the same way under every runtime."""
 
-# ruff: noqa: PTH
 from __future__ import annotations
 
-import ctypes
+import _ctypes
 import os
 import resource
 
-USER = 1000
+from outrider.sandbox.guest.wire import USER
+
 MEGABYTE = 1 << 20
-_libc = ctypes.CDLL(None, use_errno=True)
 _MS_NOSUID_NODEV, _MS_BIND_RECURSIVE = 0x6, 0x5000
 _SYS_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _READ_ONLY = 442, -100, 0x8000, 1
 _CLONE_NEWUSER = 0x10000000
@@ -25,10 +24,23 @@ _LOCKED_NOROOT_AND_NO_SETUID_FIXUP = 0xF
 _CAPABILITY_VERSION, _CAP_DAC_READ_SEARCH = 0x20080522, 2
 
 
+# These three are all that is needed of ctypes, whose import would be a tenth of the time to start.
+class _Long(_ctypes._SimpleCData):  # type: ignore[type-arg]
+    _type_ = "l"
+
+
+class _Pointer(_ctypes._SimpleCData):  # type: ignore[type-arg]
+    _type_ = "z"
+
+
+class _Function(_ctypes.CFuncPtr):
+    _flags_ = _ctypes.FUNCFLAG_CDECL | _ctypes.FUNCFLAG_USE_ERRNO
+
+
 def _call(name: str, *arguments: int | bytes | None) -> None:
-    words = (ctypes.c_long(value) if isinstance(value, int) else value for value in arguments)
-    if getattr(_libc, name)(*words) < 0:
-        number = ctypes.get_errno()
+    function = _Function(_ctypes.dlsym(_ctypes.dlopen(""), name))
+    if function(*(_Long(value) if isinstance(value, int) else value for value in arguments)) < 0:
+        number = _ctypes.get_errno()
         raise OSError(number, f"{name}: {os.strerror(number)}")
 
 
@@ -101,12 +113,11 @@ def seal(system_call_filter: bytes) -> None:
     _call("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)
     _call("prctl", _PR_SET_SECUREBITS, _LOCKED_NOROOT_AND_NO_SETUID_FIXUP, 0, 0, 0)
     _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    program = ctypes.create_string_buffer(system_call_filter)
-    header = _words(8, len(system_call_filter) // 8, ctypes.addressof(program))
+    header = _words(8, len(system_call_filter) // 8) + bytes(_Pointer(system_call_filter))
     _call("prctl", _PR_SET_SECCOMP, _SECCOMP_FILTER, header, 0, 0)
 
 
-def drop_privileges(memory_mb: int, processes: int) -> None:
+def drop_privileges(memory_mb: int | None, processes: int) -> None:
     """Call this in a new child. Root's code runs as another user, since RLIMIT_NPROC doesn't bind root."""
     _write("/proc/self/oom_score_adj", "1000")
     is_root = os.getuid() == 0
@@ -121,7 +132,7 @@ def drop_privileges(memory_mb: int, processes: int) -> None:
         _call("prctl", _PR_CAP_AMBIENT, _AMBIENT_RAISE, _CAP_DAC_READ_SEARCH, 0, 0)
     for kind, value in (
         (resource.RLIMIT_NPROC, processes + (not is_root)),  # The server is then the same user, and counts.
-        (resource.RLIMIT_DATA, memory_mb * MEGABYTE),
+        (resource.RLIMIT_DATA, memory_mb * MEGABYTE if memory_mb else 1 << 62),
         (resource.RLIMIT_NOFILE, 1024),
         (resource.RLIMIT_CORE, 0),
     ):

@@ -1,6 +1,5 @@
 """File operations. Each runs in a child with the rights of the sandbox's own code, and prints its result."""
 
-# ruff: noqa: PTH
 from __future__ import annotations
 
 import errno
@@ -27,7 +26,7 @@ def _read(path: bytes, most: int, flags: int = 0) -> bytes:
     with open(_open(path, os.O_RDONLY | flags), "rb") as file:
         size = os.fstat(file.fileno()).st_size
         if size > most:
-            raise OSError(errno.EFBIG, "Larger than the sandbox's disk")
+            raise OSError(errno.EFBIG, f"Too large: the limit here is {most:,} bytes")
         return file.read(size)
 
 
@@ -42,7 +41,7 @@ def _write(path: bytes, data: bytes, flags: int = 0) -> None:
 
 
 def read(path: bytes, data: bytes, most: int) -> bytes:
-    return _read(path, most)
+    return _read(path, int(data or most))
 
 
 def write(path: bytes, data: bytes, most: int) -> bytes:
@@ -77,7 +76,7 @@ def export_tree(path: bytes, data: bytes, most: int) -> bytes:
 
 def import_tree(path: bytes, data: bytes, most: int) -> bytes:
     fields = unpack(data)
-    for name, mode, content in zip(fields[::3], map(int, fields[1::3]), fields[2::3]):  # noqa: B905
+    for name, mode, content in zip(fields[::3], map(int, fields[1::3]), fields[2::3]):
         target = path + name
         if os.path.islink(target) or (not stat.S_ISDIR(mode) and os.path.isfile(target)):
             os.unlink(target)
@@ -89,6 +88,17 @@ def import_tree(path: bytes, data: bytes, most: int) -> bytes:
             _write(target, content, os.O_NOFOLLOW)
             os.chmod(target, 0o755 if mode & stat.S_IXUSR else 0o644)
     return b""
+
+
+def copy_original(folder: str) -> int:
+    """Fill a writable folder from the read-only one that it covers, which is open as descriptor 0."""
+    import shutil
+
+    try:
+        shutil.copytree("/proc/self/fd/0/", folder, symlinks=True, dirs_exist_ok=True)
+    except shutil.Error as error:
+        raise OSError(errno.EIO, error.args[0][0][2]) from None
+    return 0
 
 
 OPERATIONS = {operation.__name__: operation for operation in (read, write, names, export_tree, import_tree)}

@@ -1,4 +1,4 @@
-"""The Python session: runs cells in one namespace, and shows a last expression's value, as a notebook does."""
+"""The Python session: runs cells in one namespace, and shows a last expression's value."""
 
 from __future__ import annotations
 
@@ -31,11 +31,15 @@ def _report(error: BaseException, name: str) -> None:
     for cell, source in _sources.items():
         linecache.cache[cell] = (len(source), None, source.splitlines(True), cell)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != "<string>"]
+    lines = traceback.format_exception_only(type(error), error)
+    if isinstance(error, SyntaxError):
+        frames.append(traceback.FrameSummary(error.filename or name, error.lineno or 1, ""))
+        lines = lines[-1:]
     if len(frames) > 1 or "\n" in _sources[name].strip():
         for frame in frames[-_FRAMES_SHOWN:]:
             place = "" if frame.filename == name else f"{frame.filename}, "
             print(f"{place}line {frame.lineno}: {frame.line}", file=sys.__stderr__)
-    print(traceback.format_exception_only(type(error), error)[-1], end="", file=sys.__stderr__)
+    print("".join(lines), end="", file=sys.__stderr__)
 
 
 def _perform(source: str, name: str, namespace: dict[str, object]) -> int:

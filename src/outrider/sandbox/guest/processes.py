@@ -1,6 +1,5 @@
 """The sandbox's processes: starting, reaping and stopping them, and the limits that they share."""
 
-# ruff: noqa: PTH, SIM105
 from __future__ import annotations
 
 import _signal as signal  # type: ignore[import-not-found]
@@ -31,12 +30,14 @@ def send(pid: int, number: int) -> None:
         pass
 
 
-def kill_all_but(spared: set[int]) -> None:
+def kill_all_but(spared: set[int]) -> set[int]:
     """Freeze everything first, in one atomic call, so that nothing can fork its way past the list."""
     send(_EVERYONE, signal.SIGSTOP)
-    for pid in living() - spared:
+    doomed = living() - spared
+    for pid in doomed:
         send(pid, KILL)
     send(_EVERYONE, signal.SIGCONT)
+    return doomed
 
 
 def _read(pid: int | str, name: str) -> bytes:
@@ -67,9 +68,12 @@ class Processes:
         self.memory_mb, self._most, self._variables = memory_mb, most, variables
         self.exit_codes: dict[int, int | None] = {}
         self.ran_out_of_memory = False
+        self._own = 0
         self.child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         # Process 1 gets only the signals that it handles, so nothing inside can stop it.
-        signal.signal(INTERRUPT, signal.SIG_DFL)
+        for number in (INTERRUPT, signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
 
@@ -79,10 +83,13 @@ class Processes:
             for descriptor in set(descriptors.values()):
                 os.close(descriptor)
             self.exit_codes[pid] = None
+            self._own = 0 if isinstance(job, list) else pid
             return pid
         code = CANT_RUN
         try:
             self._become_child(descriptors)
+            # A function is the server's own, and holds at most what fits on the disk.
+            drop_privileges(self.memory_mb if isinstance(job, list) else None, self._most)
             if not isinstance(job, list):
                 code = job()
             else:
@@ -104,13 +111,13 @@ class Processes:
         for new, old in moved.items():
             os.dup2(old, new)
         os.closerange(above, max(moved.values()) + 64)
-        drop_privileges(self.memory_mb, self._most)
 
     def reap(self) -> None:
         try:
             os.read(self.child_ended, 65536)
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = ended
+                self._own = 0 if pid == self._own else self._own
                 if pid in self.exit_codes:
                     is_signal = os.WIFSIGNALED(status)
                     self.exit_codes[pid] = 128 + os.WTERMSIG(status) if is_signal else os.WEXITSTATUS(status)
@@ -119,7 +126,8 @@ class Processes:
 
     def police(self) -> None:
         """Hold the limits that no rlimit can: memory across processes, and a fair share of the processor."""
-        stats = {pid: stat for pid in living() if (stat := _read(pid, "stat").rpartition(b")")[2].split())}
+        pids = living() - {self._own}
+        stats = {pid: stat for pid in pids if (stat := _read(pid, "stat").rpartition(b")")[2].split())}
         allowed = self.memory_mb * MEGABYTE
         is_headless = any(stat[0] == b"Z" and int(stat[17]) > 1 for stat in stats.values())
         if is_headless or _PAGE * sum(int(stat[21]) for stat in stats.values()) > allowed:

@@ -1,6 +1,5 @@
 """Process 1. When the owner's socket closes, for whatever reason, it exits and the kernel ends the rest."""
 
-# ruff: noqa: PTH
 from __future__ import annotations
 
 import marshal
@@ -11,23 +10,23 @@ import sys
 from outrider.sandbox.guest.action import OWNER, Action, Capture, pipe
 from outrider.sandbox.guest.confine import (
     MEGABYTE,
-    USER,
     count_processes_apart,
     create_files,
     mount_storage,
     seal,
 )
-from outrider.sandbox.guest.files import OPERATIONS
-from outrider.sandbox.guest.processes import KILL, Processes, kill_all_but, send
+from outrider.sandbox.guest.files import OPERATIONS, copy_original
+from outrider.sandbox.guest.processes import KILL, Processes, kill_all_but, living, send
 from outrider.sandbox.guest.sessions import Python, Session, Shell
-from outrider.sandbox.guest.wire import LENGTH_BYTES, pack
+from outrider.sandbox.guest.wire import LENGTH_BYTES, USER, pack
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-_IDLE_TICK = 0.25
+_IDLE_TICK, _TIME_TO_DIE = 0.25, 3.0
+_RUNTIMES_OWN = ("APPTAINER", "SINGULARITY", "PROMPT_COMMAND", "PS1")
 _NOTHING = Capture(-1, 0)
 
 
@@ -35,6 +34,8 @@ class Server:
     def __init__(self, settings: dict[str, Any]) -> None:
         variables = {name: value for name, value in os.environ.items() if not name.startswith(_RUNTIMES_OWN)}
         variables.update(settings["variables"])
+        if paths := ":".join(filter(None, (settings["python_path"], variables.get("PYTHONPATH")))):
+            variables["PYTHONPATH"] = paths
         self._processes = Processes(settings["memory_mb"], settings["processes"], variables)
         self._keep: int = settings["keep_bytes"]
         self._disk: int = settings["disk_mb"] * MEGABYTE
@@ -42,6 +43,12 @@ class Server:
             "shell": Shell(self._processes, ["bash", "--norc", "--noprofile", "--noediting", "-i"]),
             "python": Python(self._processes, ["python3", "-u", "-c", settings["kernel"]]),
         }
+
+    def copy(self, original: int, folder: str) -> None:
+        pid = self._processes.start(lambda: copy_original(folder), {0: original, 2: os.dup(2)})
+        if os.waitpid(pid, 0)[1]:
+            sys.exit(f"can't copy {folder}: it must fit in disk_mb")
+        del self._processes.exit_codes[pid]
 
     def serve(self) -> None:
         while True:
@@ -80,16 +87,14 @@ class Server:
         action.capture(output, keep)
         complaints = action.capture(errors, self._keep)
         if not action.run(lambda: self._processes.exit_codes[pid] is not None, seconds):
-            kill_all_but(action.earlier)
+            killed = kill_all_but(action.earlier)
+            action.wait(lambda: not killed & living(), _TIME_TO_DIE)
         send(-pid, KILL)
         action.finish()
         os.close(output)
         os.close(errors)
         code = self._processes.exit_codes.pop(pid)
         return 128 + KILL if code is None else code, complaints
-
-
-_RUNTIMES_OWN = ("APPTAINER", "SINGULARITY", "PROMPT_COMMAND", "PS1")
 
 
 def _receive() -> Any:
@@ -108,14 +113,21 @@ def main() -> None:
     # Signalling "everyone" is safe only as the first process of a namespace of our own.
     if os.getpid() != 1:
         sys.exit("the runtime made no process namespace")
+    os.closerange(3, 1 + max(map(int, os.listdir("/proc/self/fd"))))
     os.umask(0o022)
     create_files(settings["files"])
     owner = USER if settings["has_second_user"] else 0
-    mount_storage(settings["writable"], settings["mount_points"], settings["disk_mb"], owner)
+    for folder in settings["copied"]:
+        if not os.path.isdir(folder):
+            sys.exit(f"can't copy {folder}: `writable` must name folders that exist inside")
+    originals = {folder: os.open(folder, os.O_PATH | os.O_DIRECTORY) for folder in settings["copied"]}
+    mount_storage([*settings["writable"], *originals], settings["mount_points"], settings["disk_mb"], owner)
     os.chdir(settings["work"])
     if not settings["has_second_user"]:
         count_processes_apart()
     seal(settings["filter"])
     server = Server(settings)
+    for folder, original in originals.items():
+        server.copy(original, folder)
     _send([])
     server.serve()

@@ -7,13 +7,9 @@ import os
 from outrider.sandbox.guest.action import Action, pipe
 from outrider.sandbox.guest.processes import INTERRUPT, KILL, Processes, kill_all_but, living, send
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
 COMMANDS, OUTPUT, STATUS = 60, 61, 62
 _GRACE = 0.5
-_PATIENCE = 3.0
+_ATTEMPTS = 6
 
 
 class Session:
@@ -35,38 +31,46 @@ class Session:
             self._discard(action)
         if is_first := not self._pid:
             self._start()
-        self._count += 1
         action.capture(self._output, keep)
-        reports = action.capture(self._status, 256)
+        self._reports = action.capture(self._status, 256)
+        self._submit(action, text, is_first)
+        is_finished = action.run(self._is_done, seconds)
+        if not is_finished:
+            self._interrupt(action)
+        action.finish()
+        if (code := self._reported()) is None:
+            return self._discard(action)
+        return code if is_finished else 128 + INTERRUPT
+
+    def _submit(self, action: Action, text: bytes, is_first: bool = False) -> None:
+        self._count += 1
         action.feed(self._commands, self.request(self._count, text, is_first), then_close=False)
 
-        def status() -> int | None:
-            lines = (line.split() for line in reports.data.split(b"\n")[:-1])
-            ours = (line[1] for line in lines if len(line) == 2 and line[0] == b"%d" % self._count)
-            return next((int(code) % 256 for code in ours if code.isdigit()), None)
+    def _reported(self) -> int | None:
+        lines = (line.split() for line in self._reports.data.split(b"\n")[:-1])
+        ours = (line[1] for line in lines if len(line) == 2 and line[0] == b"%d" % self._count)
+        return next((int(code) % 256 for code in ours if code.isdigit()), None)
 
-        def is_done() -> bool:
-            return status() is not None or self._has_ended()
+    def _is_done(self) -> bool:
+        return self._reported() is not None or self._has_ended()
 
-        if not action.run(is_done, seconds):
-            self._interrupt(action, is_done)
-        action.finish()
-        code = status()
-        return self._discard(action) if code is None else code
-
-    def _interrupt(self, action: Action, is_done: Callable[[], bool]) -> None:
+    def _interrupt(self, action: Action) -> None:
         """Ask as Ctrl-C does, then kill what the command started. Earlier background jobs are spared."""
         for pid in (self._pid, *living() - action.earlier - {self._pid}):
             send(pid, INTERRUPT)
-        action.wait(is_done, _GRACE)
-        for _ in range(int(_PATIENCE / _GRACE)):
+        for _ in range(_ATTEMPTS):
+            is_done = action.wait(self._is_done, _GRACE)
+            if not is_done:
+                send(self._pid, INTERRUPT)
             kill_all_but(action.earlier | {self._pid})
-            if is_done():
+            if is_done:
+                break
+        # An interrupt that came late would hit the next command, so spend it on an empty one.
+        for _ in range(_ATTEMPTS * self._is_done()):
+            self._submit(action, b"")
+            if action.wait(self._is_done, 2 * _GRACE):
                 return
-            send(self._pid, INTERRUPT)
-            action.wait(is_done, _GRACE)
-        send(self._pid, KILL)
-        kill_all_but(action.earlier)
+        kill_all_but(action.earlier - {self._pid})
 
     def _has_ended(self) -> bool:
         return self._processes.exit_codes[self._pid] is not None
@@ -87,11 +91,11 @@ class Session:
 
 
 class Shell(Session):
-    """An interactive Bash, since only that survives a syntax error and drops a whole line when interrupted."""
+    """An interactive Bash, since only that lives on and drops the rest of its line when interrupted."""
 
     name = "the shell"
     _PREAMBLE = (
-        b"set +H +o history; PS1= PS2=; __begin() { __number=$1; return $2; }; readonly -f __begin; "
+        b"set +H +o history; unset HISTFILE; __begin() { __number=$1; return $2; }; readonly -f __begin; "
         b"readonly PROMPT_COMMAND='builtin echo \"${__number-} $?\" >&%d'\n" % STATUS
     )
 

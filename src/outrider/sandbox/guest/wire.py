@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 LENGTH_BYTES = 8
+USER = 1000
+"""The user and the group that code runs as, seen from inside."""
 
 
 def pack(fields: list[bytes]) -> bytes:
