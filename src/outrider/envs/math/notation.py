@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from functools import lru_cache
 
 from outrider.envs.final_answer import marked_answer
 
@@ -62,6 +63,7 @@ def final_answer(reply: str) -> str:
     return answer if len(answer) <= MAX_ANSWER_CHARS else ""
 
 
+@lru_cache(maxsize=4096)
 def tidy(answer: str) -> str:
     """Drop what only decorates a value, its unit included."""
     answer = re.sub(r"^\*\*(.*)\*\*\.?$", r"\1", answer.strip())
