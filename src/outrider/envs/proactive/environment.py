@@ -36,6 +36,8 @@ class Proactive(Environment):
     files: Path | None = None
     index: Path | None = None
     mcp: str | None = None
+    mcp_variables: tuple[str, ...] = ()
+    mcp_token_variable: str | None = None
     hits: Count | None = None
     user: Player | None = None
     user_model: str | None = None
@@ -70,7 +72,7 @@ class Proactive(Environment):
             if self.index:
                 await self._toolbox.add_index(self.index)
             if self.mcp:
-                await self._toolbox.add_server(self.mcp)
+                await self._toolbox.add_server(self.mcp, self.mcp_variables, self.mcp_token_variable)
         except BaseException:
             await self._toolbox.close()
             raise

@@ -1,7 +1,8 @@
 """Where the agent searches: an index, an MCP server, or both."""
 
 import asyncio
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -36,8 +37,15 @@ class Toolbox:
             # Load the embedder now, where no tool's clock is running.
             await asyncio.to_thread(self.index.semantic_search, "load", k=1)
 
-    async def add_server(self, server: str) -> None:
-        remote = await McpTools.connect(server)
+    async def add_server(self, server: str, variables: Sequence[str], token_variable: str | None) -> None:
+        """Options are stored, so a secret is given by the name of the variable that holds it."""
+        if not os.environ.keys() >= {*variables, *filter(None, [token_variable])}:
+            raise OutriderError("mcp_variables or mcp_token_variable names an unset variable: export it")
+        remote = await McpTools.connect(
+            server,
+            variables={name: os.environ[name] for name in variables},
+            token=os.environ[token_variable] if token_variable else None,
+        )
         self._resources.push_async_callback(remote.close)
         if not (tools := remote.tools()):
             raise OutriderError("the MCP server lists no tools: give -o mcp= one that can search")
