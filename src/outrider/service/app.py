@@ -49,7 +49,7 @@ class Service:
             model, precision=settings.precision, api_key=api_key, budget=budget, balance=settings.balance
         )
         self._catalog, self._state = Catalog(environments), State(folder)
-        self._scheduler = Scheduler(self._state, self._catalog, self.pool, settings.slots, budget)
+        self._scheduler = Scheduler(self._state, self._catalog, self.pool, settings, budget)
         self._jobs = Jobs(self._state, self._catalog, self._scheduler, settings.limits, settings.max_queued)
         self._control = Control(self._state, self.pool, Path(model).name, settings.allowed_backends)
         self._running: asyncio.Task[None] | None = None

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from outrider.core.environment import Rollout
@@ -13,12 +12,12 @@ from outrider.policies.policy import Policy
 from outrider.policies.scripted import Demonstrator
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loop import run_episode
-from outrider.rollouts.passage import Stage
 from outrider.rollouts.pool import Pool
 from outrider.service.catalog import Catalog
 from outrider.service.ledger import Finished, Group, Ledger
 from outrider.service.metrics import Metrics
 from outrider.service.schema import JobRequest, JobStatus, RequestError, ServedEpisode
+from outrider.service.settings import ServiceSettings
 from outrider.service.stages import StagedPassage, StageQueue, describe_discreetly
 from outrider.service.state import State
 
@@ -54,19 +53,21 @@ class Scheduler:
     """The next episode always goes to the job that has the fewest being played."""
 
     def __init__(
-        self, state: State, catalog: Catalog, pool: Pool, slots: Mapping[Stage, int], budget: TokenBudget
+        self, state: State, catalog: Catalog, pool: Pool, settings: ServiceSettings, budget: TokenBudget
     ) -> None:
         self.jobs: dict[str, ActiveJob] = {}
         self.metrics = Metrics(pool.statuses)
         self.metrics.queued.set_function(lambda: self.queued)
         self.metrics.version.set_function(lambda: pool.version)
-        self.queues = {stage: StageQueue(stage, count, self.metrics) for stage, count in slots.items()}
+        self.queues = {
+            stage: StageQueue(stage, count, self.metrics) for stage, count in settings.slots.items()
+        }
         self.is_draining = False
         self._state, self._catalog, self._pool, self._budget = state, catalog, pool, budget
         self._flights: dict[Key, _Flight] = {}
         self._unsaved: set[Key] = set()
         self._setting_up = self._turn = 0
-        self._most = sum(slots.values())
+        self._most = settings.max_in_flight or sum(settings.slots.values())
         self._wake = asyncio.Event()
         state.on_saved = self._saved
 

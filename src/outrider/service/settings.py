@@ -25,6 +25,8 @@ class ServiceSettings(Settings):
     setup_slots: int = Field(default=32, ge=1, le=65536)
     run_slots: int = Field(default=256, ge=1, le=65536)
     score_slots: int = Field(default=64, ge=1, le=65536)
+    max_in_flight: int | None = Field(default=None, ge=1)
+    """Episodes between set-up and clean-up. By default, as many as there are slots."""
     max_queued: int = Field(default=1_000_000, ge=1)
     drain_seconds: float = Field(default=30, ge=0)
     limits: Limits = Limits()
