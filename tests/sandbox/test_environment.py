@@ -109,3 +109,10 @@ def test_with_no_runtime_the_environment_refuses_to_run(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(OutriderError, match="install bubblewrap"):
         play(Workshop, ScriptedPolicy(run_the_prompt))
+
+
+def test_endless_loops_are_scored_even_under_short_timeouts():
+    looping = ScriptedPolicy(lambda messages: call("shell", command="sleep 1000"))
+    [episode] = play(Workshop, looping, tool_timeout=4, episode_timeout=6)
+    assert (episode.stop, episode.reward.value) == ("finished", 0)
+    assert episode.messages[-1].content == "[timed out after 1 s]"

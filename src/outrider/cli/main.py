@@ -28,6 +28,7 @@ COMMANDS = [
     "export",
     "repair",
     "mcp",
+    "doctor",
 ]
 
 app = typer.Typer(

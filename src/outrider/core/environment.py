@@ -1,6 +1,7 @@
 """The environment: tasks, tools and a score. Each rollout gets its own instance."""
 
 import inspect
+import math
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,14 @@ class Rollout:
     sample: int = 0
     seed: int = 0
     step: int | None = None
+
+
+@dataclass(frozen=True)
+class TimeLimits:
+    """Seconds for one call and for the episode. Past them it is an error, so stop a model's code sooner."""
+
+    call: float = math.inf
+    episode: float = math.inf
 
 
 @dataclass_transform(kw_only_default=True)
@@ -67,6 +76,7 @@ class Environment(metaclass=_WithOptions):
 
     task: Task
     rollout: Rollout
+    time_limits = TimeLimits()
     _ended = False
     _changes: tuple[dict[str, Any], ...] = ()
 

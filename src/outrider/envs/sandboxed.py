@@ -1,11 +1,14 @@
 """The base of environments whose agent runs code: a sandbox for each episode, and tools to choose from."""
 
 import threading
+import time
+from collections.abc import Callable
 
 from outrider import Environment
 from outrider.sandbox import Result, Sandbox, SandboxError, SandboxLimits, require_sandbox
 
 _DEFAULTS = SandboxLimits()
+_SECONDS_TO_RECOVER = 10
 _opening = threading.Lock()
 
 
@@ -20,12 +23,14 @@ class SandboxedEnvironment(Environment):
 
     _sandbox = None
     _is_over = False
+    _busy_seconds = 0.0
 
     @property
     def limits(self) -> SandboxLimits:
-        """The limits that the options set."""
+        """The limits that the options set. An action ends in time to be scored as the model's own doing."""
+        call = self.time_limits.call
         return SandboxLimits(
-            self.sandbox_seconds,
+            min(self.sandbox_seconds, max(call - _SECONDS_TO_RECOVER, call / 4)),
             self.sandbox_memory_mb,
             self.sandbox_processes,
             self.sandbox_disk_mb,
@@ -62,11 +67,11 @@ class SandboxedEnvironment(Environment):
 
     def python(self, code: str) -> str:
         """Run Python code. Variables persist."""
-        return self._describe(self.sandbox.python(code), shows_status=False)
+        return self._act(self.sandbox.python, code, shows_status=False)
 
     def shell(self, command: str) -> str:
         """Run a Bash command."""
-        return self._describe(self.sandbox.shell(command), shows_status=True)
+        return self._act(self.sandbox.shell, command, shows_status=True)
 
     def view(self, path: str, start: int = 1, end: int | None = None) -> str:
         """Show a file's numbered lines, or list a folder."""
@@ -82,7 +87,13 @@ class SandboxedEnvironment(Environment):
         self.sandbox.edit(path, old, new)
         return "ok"
 
-    def _describe(self, result: Result, shows_status: bool) -> str:
+    def _act(self, action: Callable[[str], Result], text: str, shows_status: bool) -> str:
+        began = time.monotonic()
+        result = action(text)
+        self._busy_seconds += time.monotonic() - began
+        if self._busy_seconds > self.time_limits.episode / 2:
+            # Otherwise a model could dodge a low score by running the episode into its timeout.
+            self.end_episode()
         lines = [result.output.rstrip()]
         if result.timed_out:
             lines.append(f"[timed out after {self.sandbox.limits.seconds:g} s]")

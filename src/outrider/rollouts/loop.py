@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from outrider.core.environment import Environment
+from outrider.core.environment import Environment, TimeLimits
 from outrider.core.episode import Episode, Event, EventKind, Reward, Stop
 from outrider.core.errors import ContextFullError, PolicyError
 from outrider.core.messages import Message, ToolCall
@@ -72,6 +72,7 @@ class _Play:
         if limits.max_turns:
             # Its prompt and its reward may depend on the limit.
             vars(environment)["max_turns"] = limits.max_turns
+        vars(environment)["time_limits"] = TimeLimits(limits.tool_timeout, limits.episode_timeout)
         self._worker = EpisodeWorker(limits.tool_timeout)
 
     async def hook(self, method: Callable[..., Any], *arguments: Any) -> Any:

@@ -12,12 +12,13 @@ from outrider.core.task import Task
 from outrider.policies.endpoint import Endpoint
 from outrider.policies.model import LanguageModel
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
-from outrider.rollouts.store import RUN, Run
+from outrider.rollouts.store import RUN, Run, has_work
 from outrider.training.config import ConfigSource, TrainConfig
 from outrider.training.sources import LocalSource
 from outrider.training.state import TrainState
 from outrider.training.trainer import Trainer
 from outrider.workflows import DEFAULT_MODEL
+from outrider.workflows.audit import quick_audit
 from outrider.workflows.describe import identify, locate, required_tasks
 from outrider.workflows.paid import charging, open_judge
 
@@ -52,6 +53,8 @@ def train(
         # A rehearsal in a scratch folder finds bad input before anything is written to the run.
         with TemporaryDirectory() as scratch, _prepared(environment, given, Path(scratch)) as rehearsed:
             tasks = training_tasks(rehearsed)
+            if not has_work(folder):
+                quick_audit(rehearsed, settings.limits)
             language_model = LanguageModel(model, settings.precision)
             identity = identify(rehearsed, tasks, language_model.fingerprint()) | settings.identity()
         details = describe_training(str(model), language_model, settings)
