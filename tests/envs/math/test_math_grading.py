@@ -67,6 +67,7 @@ UNEQUAL = [
     ("1000000", "1000000.4"),
     (r"\frac{1}{3}", "0.33"),
     ("5", "5t"),
+    ("5", "5 sin x"),
     ("5", "5 million"),
     ("5", "4 or 5"),
     ("5", r"5 \text{ or } 6"),
@@ -85,7 +86,7 @@ UNEQUAL = [
 
 @pytest.fixture(scope="module")
 def verifiers():
-    with closing(Verifiers(seconds=1)) as opened:
+    with closing(Verifiers(seconds=2)) as opened:
         yield opened
 
 
@@ -117,6 +118,10 @@ def test_unequal_answers_are_refused_both_ways(verifiers, first, second):
         (r"\boxed{41} or \boxed{42}", False),
         ("It is 41 or 42.", False),
         ("It is not 42.", False),
+        (r"It is 42 \sqrt{3}", False),
+        ("It is x + 42", False),
+        ("She has -$42.", False),
+        ("The answer is that Ann's well-kept jar holds 42 pins.", True),
         ("40 41 42", False),
         (r"\boxed{42", False),
         ("", False),

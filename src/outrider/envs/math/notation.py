@@ -41,7 +41,7 @@ _UNIT = re.compile(
 )
 _CHANGES_THE_VALUE = re.compile(
     r"\b(?:or|not|least|most|half|halves|thirds?|(?:four|fif|ten)ths?|dozens?|hundred\w*|thousand\w*"
-    r"|\w+illions?|squared|cubed|factorial|plus|minus|negative|root|pi|abc|xyz)\b",
+    r"|\w+illions?|squared|cubed|factorial|plus|minus|negative|root|sin|cos|tan|log|exp|pi|abc|[xyz]+)\b",
     re.IGNORECASE,
 )
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
@@ -49,18 +49,20 @@ _DECIMAL = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
 _RATIO = re.compile(r"([-+]?)(?:(\d+) ?/ ?(\d+)|\\frac ?\{(\d+)\} ?\{(\d+)\})", re.ASCII)
 _WORDS = re.compile(r"\\text ?\{ ?\(?([a-zA-Z][a-zA-Z ]*?)\)? ?\}|\(([A-Z])\)|([a-zA-Z][a-zA-Z ]{3,})")
 _PROSE = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{2,} +[a-zA-Z]{2,}|^[a-zA-Z]{2,}[,:]? ")
+_MATHS = re.compile(r"[^a-zA-Z .,:;!'’*$€£-]|-(?![a-zA-Z])|(?<![\w'’])[b-zB-HJ-Z]\b|n['’]t\b")
 _QUANTITY = re.compile(r"\$([^$]+)\$(?!\d)|\\\((.+?)\\\)|(?<![\w^\\{])(-?\.?\d[^\s]*)")
 
 
 def final_answer(reply: str) -> str:
-    """Return the marked answer. Without one, take a bare last line, or the only quantity in it."""
+    """Return the marked answer, or else the last line. Of a sentence, return its only quantity."""
     answer = marked_answer(reply)
-    if answer is None:
-        answer = reply.strip().rpartition("\n")[2]
-        if len(answer) <= MAX_ANSWER_CHARS and _PROSE.search(answer):
-            found = {"".join(groups).rstrip(".,!*") for groups in _QUANTITY.findall(answer)}
-            answer = found.pop() if len(found) == 1 and not _CHANGES_THE_VALUE.search(answer) else answer
-    return answer if len(answer) <= MAX_ANSWER_CHARS else ""
+    answer = reply.strip().rpartition("\n")[2] if answer is None else answer
+    if len(answer) > MAX_ANSWER_CHARS:
+        return ""
+    found = {"".join(groups).rstrip(".,!*") for groups in _QUANTITY.findall(answer)}
+    words = _QUANTITY.sub(" ", answer)
+    is_sentence = _PROSE.search(answer) and not _MATHS.search(words) and not _CHANGES_THE_VALUE.search(words)
+    return found.pop() if is_sentence and len(found) == 1 else answer
 
 
 @lru_cache(maxsize=4096)

@@ -1,5 +1,7 @@
 """math-verify's verdict on two whole expressions, less the matches that its tolerances let through."""
 
+# mypy: disable-error-code="import-untyped"
+
 import random
 import re
 from functools import lru_cache
