@@ -1,5 +1,6 @@
 """What `math` and `stem` share: self-contained problems, read from files or drawn from a generator."""
 
+import math
 import random
 from collections.abc import Iterable, Iterator, Mapping
 from hashlib import sha256
@@ -71,7 +72,9 @@ def field(row: Mapping[str, Any], *names: str) -> str | None:
         value = row.get(name)
         if isinstance(value, bool | list | dict):
             raise RowError(f"{name!r} is a {type(value).__name__}: give text or a number")
-        if value is not None and (text := str(value).strip()):
+        # Data frames write NaN for an empty cell.
+        is_empty = value is None or (isinstance(value, float) and math.isnan(value))
+        if not is_empty and (text := str(value).strip()):
             return text
     return None
 

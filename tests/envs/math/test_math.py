@@ -67,6 +67,7 @@ def test_rows_in_each_layout_are_read_and_training_splits_one_file(tmp_path):
     ("row", "cause"),
     [
         ({"answer": "1"}, "no problem"),
+        ({"question": "?", "answer": float("nan")}, "no answer"),
         ({"question": "?", "solution": "Think."}, "no answer"),
         ({"question": "?", "answer": "so\n####"}, "no answer"),
         ({"question": "?", "answer": ["1"]}, "'answer' is a list"),
