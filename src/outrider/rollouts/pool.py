@@ -126,7 +126,7 @@ class Pool:
         policy: Policy
         if self._blueprint:
             policy = TokenLease(self._model, self._router, self._health, seat)
-            policy.format, policy.window = self.format, self.window
+            policy.format, policy.window = self._blueprint.format, self.window
         elif self._is_chat:
             policy = ChatLease(self._model, self._router, self._health, seat)
         else:
