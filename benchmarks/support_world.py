@@ -1,4 +1,4 @@
-"""Checks of the `support` world. Run `python benchmarks/support.py COMMAND`.
+"""Checks of the `support` world. Run `python benchmarks/support_world.py COMMAND`.
 
 tau2     Replays tau2-bench's reference actions, whole and with each write left out. The data is under
          OUTRIDER_DATA, by default ../shared/data.
