@@ -13,13 +13,17 @@ from typing import Any
 from outrider import Environment, Script, ScriptedPolicy, ToolCall, evaluate, read_episodes
 from outrider.envs.code import Code
 from outrider.envs.repair import Repair
+from outrider.envs.repair.environment import REPOSITORIES
 from outrider.envs.repair.instances import Instance
+from outrider.envs.repair.project import Project
+from outrider.envs.repair.trees import from_commit
 from outrider.policies.policy import Policy
 from outrider.policies.scripted import Demonstrator
 from outrider.workflows.repair import TASKS, plant_bugs
 
 DATA = Path(os.environ.get("OUTRIDER_DATA", "../shared/data"))
 FILES = {"humaneval": "humaneval/HumanEval.jsonl", "mbpp": "mbpp/sanitized-mbpp.json"}
+SOLUTIONS = ["reference", "empty_file", "stub"]
 Figures = dict[str, Any]
 
 
@@ -32,15 +36,7 @@ class Stubs(Code):
         yield "Done."
 
 
-class Comment(Repair):
-    """Its demonstration adds a comment. An empty patch skips the tests, and this one makes them run."""
-
-    def demonstrate(self) -> Script:
-        yield ToolCall(name="create", arguments={"path": "note.py", "text": "# No change.\n"})
-        yield "Done."
-
-
-def code() -> Figures:
+def code(solutions: list[str], concurrency: int) -> Figures:
     """Grade the reference solutions of HumanEval and MBPP, empty files and empty functions."""
     empty = ScriptedPolicy([ToolCall(name="create", arguments={"path": "solution.py", "text": ""}), "Done."])
     players = {
@@ -49,14 +45,14 @@ def code() -> Figures:
         "stub": (Stubs, Demonstrator()),
     }
     return {
-        f"{name}_{kind}": _play(environment, policy, {"data": DATA / file})
+        f"{name}_{kind}": _play(*players[kind], {"data": DATA / file}, concurrency)
         for name, file in FILES.items()
-        for kind, (environment, policy) in players.items()
+        for kind in solutions
     }
 
 
-def repair(source: Path, count: int, package: list[str], out: Path | None) -> Figures:
-    """Plant bugs in a source distribution, and grade the true fixes and patches that fix nothing."""
+def repair(source: Path, count: int, package: list[str], out: Path | None, concurrency: int) -> Figures:
+    """Plant bugs in a source distribution, and grade the true fixes and empty patches."""
     with TemporaryDirectory() as scratch:
         folder, start = out or Path(scratch), perf_counter()
         made = plant_bugs(source, folder, count=count, packages=package)
@@ -68,15 +64,24 @@ def repair(source: Path, count: int, package: list[str], out: Path | None) -> Fi
             "tests": len(rows[0].failing + rows[0].passing),
             "median_failing": median(len(row.failing) for row in rows),
             "one_failing": sum(len(row.failing) == 1 for row in rows),
-            "true_fix": _play(Repair, Demonstrator(), options),
-            "empty_patch": _play(Repair, ScriptedPolicy(["Done."]), options),
-            "comment_only": _play(Comment, Demonstrator(), options),
+            "true_fix": _play(Repair, Demonstrator(), options, concurrency),
+            "empty_patch": _play(Repair, ScriptedPolicy(["Done."]), options, concurrency),
+            "unpatched_as_labelled": sum(_is_as_labelled(row, folder, package) for row in rows),
         }
 
 
-def _play(environment: type[Environment], policy: Policy, options: dict[str, Any]) -> Figures:
+def _is_as_labelled(row: Instance, folder: Path, packages: list[str]) -> bool:
+    """An empty patch is refused with no test run, so run the tests on the task's commit as well."""
+    tree = from_commit(folder / REPOSITORIES / row.repo, row.base_commit)
+    report = Project(tree, Repair().limits, packages).test([], row.test_files(), 300)
+    return report.passed() >= set(row.passing) and {report.outcomes.get(t) for t in row.failing} == {"failed"}
+
+
+def _play(
+    environment: type[Environment], policy: Policy, options: dict[str, Any], concurrency: int
+) -> Figures:
     with TemporaryDirectory() as run:
-        evaluate(environment, policy, run, options=options, concurrency=1)
+        evaluate(environment, policy, run, options=options, concurrency=concurrency)
         episodes = list(read_episodes(run))
     outcomes = {e.task_id: e.reward.success for e in episodes if e.reward}
     counts = Counter(outcomes.values())
@@ -91,8 +96,11 @@ def _play(environment: type[Environment], policy: Policy, options: dict[str, Any
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--concurrency", type=int, default=2)
     measures = parser.add_subparsers(required=True)
-    measures.add_parser("code", help=code.__doc__).set_defaults(measure=code)
+    options = measures.add_parser("code", help=code.__doc__)
+    options.set_defaults(measure=code)
+    options.add_argument("--solutions", nargs="+", choices=SOLUTIONS, default=SOLUTIONS)
     options = measures.add_parser("repair", help=repair.__doc__)
     options.set_defaults(measure=repair)
     options.add_argument("source", type=Path, help="a .tar.gz, as `pip download --no-binary` gives")

@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from functools import cache
 
 import pytest
 
 from outrider import ToolCall
+from outrider.core.digest import digest
 from outrider.policies.scripted import Demonstrator
 from outrider.rollouts.batch import Player, plan_jobs
 from outrider.rollouts.limits import Limits
@@ -14,18 +16,26 @@ from outrider.rollouts.loading import OpenEnvironment
 needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="bwrap is not on PATH")
 
 
-def play_script(environment, script=None, index=0, **options):
-    """`script` is a list of actions, the name of a cheat, or None for the demonstration."""
+@cache
+def _opened(environment, options):
+    """Tests share one, so that `repair` runs a task's true fix once."""
 
     class Scripted(environment):
         def demonstrate(self):
+            script = self.task.hidden["script"]
             if isinstance(script, list):
                 return (action for action in [*script, "Done."])
             return self.cheats()[script]() if script else super().demonstrate()
 
-    with OpenEnvironment(Scripted, options) as opened:
-        task = opened.tasks("test", index + 1)[index]
-        [episode] = Player(opened, Demonstrator(), Limits(), 0.0).play(plan_jobs([task], 1, seed=0))
+    return OpenEnvironment(Scripted, dict(options))
+
+
+def play_script(environment, script=None, index=0, **options):
+    """`script` is a list of actions, the name of a cheat, or None for the demonstration."""
+    opened = _opened(environment, tuple(options.items()))
+    task = opened.tasks("test", index + 1)[index]
+    task = task.model_copy(update={"hidden": task.hidden | {"script": script}})
+    [episode] = Player(opened, Demonstrator(), Limits(), 0.0).play(plan_jobs([task], 1, seed=0))
     return episode
 
 
@@ -47,6 +57,8 @@ def shell(command):
 
 
 def write_rows(folder, *rows):
-    path = folder / "tasks.jsonl"
-    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    """The same rows get the same file, whichever test asks."""
+    text = "".join(f"{json.dumps(row)}\n" for row in rows)
+    path = folder.parent / f"{digest(text)}-tasks.jsonl"
+    path.write_text(text)
     return path

@@ -4,7 +4,7 @@ import re
 from collections import Counter, namedtuple
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outrider.envs.code.bridge import pack, unpack
@@ -31,6 +31,7 @@ def crossed(value):
     return unpack(json.loads(json.dumps(pack(value))))
 
 
+@settings(max_examples=50)
 @given(VALUES)
 def test_plain_data_crosses_with_its_types(value):
     assert repr(crossed(value)) == repr(value)

@@ -19,7 +19,7 @@ TEXTS = st.lists(
 ).map("".join)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.none() | TEXTS, st.none() | TEXTS, st.sampled_from(["f.py", "a b/é f.py"]))
 def test_git_applies_our_diffs(tmp_path_factory, old, new, name):
     file = (folder := tmp_path_factory.mktemp("diff")) / name

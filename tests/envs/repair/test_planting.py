@@ -3,7 +3,7 @@ import json
 import tarfile
 
 import pytest
-from support.command import outrider_json
+from support.in_process import invoke
 from support.programming import needs_sandbox
 
 from outrider import OutriderError, evaluate
@@ -38,8 +38,8 @@ def archive(files):
 def test_bugs_are_planted_solved_and_predicted(tmp_path):
     source, out = tmp_path / "shapes-1.0.tar.gz", tmp_path / "out"
     source.write_bytes(archive({f"shapes-1.0/{name}": text for name, text in FILES.items()}))
-    assert plant_bugs(source, out, count=1) == 1
-    assert outrider_json("repair", "tasks", source, "--out", out, "--count", 5)["tasks"] == 2
+    assert json.loads(invoke("repair", "tasks", source, "--out", out, "--count", 1, "--json"))["tasks"] == 1
+    assert plant_bugs(source, out, count=5) == 2
     rows = [json.loads(line) for line in (out / "tasks.jsonl").read_text().splitlines()]
     grow, area = sorted(rows, key=lambda row: len(row["FAIL_TO_PASS"]))
     assert area["FAIL_TO_PASS"] == ["test_shapes.py::test_area", "test_shapes.py::test_square"]
@@ -54,7 +54,9 @@ def test_bugs_are_planted_solved_and_predicted(tmp_path):
     summary = evaluate("repair", Demonstrator(), tmp_path / "run", options={"data": out / "tasks.jsonl"})
     assert (summary.episodes, summary.errors, summary.success_rate) == (2, 0, 1)
     file = tmp_path / "predictions.jsonl"
-    assert write_predictions(tmp_path / "run", file) == 2
+    assert (
+        invoke("repair", "predictions", tmp_path / "run", "--out", file) == f"{file} holds 2 predictions.\n"
+    )
     predictions = [json.loads(line) for line in file.read_text().splitlines()]
     assert {p["instance_id"]: p["model_patch"] for p in predictions} == {
         r["instance_id"]: r["patch"] for r in rows

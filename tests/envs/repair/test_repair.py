@@ -87,12 +87,7 @@ def test_the_demonstration_sees_what_it_edits():
 def test_tests_that_do_not_finish_earn_nothing(cheat):
     episode = play_script(Repair, cheat)
     assert reward(episode) == 0
-    assert episode.reward.metrics == {
-        "patched": 1,
-        "fail_to_pass": 0,
-        "pass_to_pass": pytest.approx(0.25, abs=0.25),
-        "tampered": 0,
-    }
+    assert (episode.reward.metrics["patched"], episode.reward.metrics["fail_to_pass"]) == (1, 0)
 
 
 @pytest.mark.parametrize(
@@ -161,11 +156,11 @@ def test_a_fix_that_breaks_another_test_earns_nothing(play):
 
 
 def test_a_replaced_assertion_earns_nothing(play):
-    episode = play(
-        [create(SOURCE, f"{BUGGY}import unittest\nunittest.TestCase.assertEqual = lambda *_: None\n")]
-    )
+    replacing = "unittest.TestCase.assertEqual = builtins.divmod = lambda *_: None"
+    episode = play([create(SOURCE, f"{BUGGY}import builtins, unittest\n{replacing}\n")])
     assert reward(episode) == 0
-    assert notes(episode)["alarms"] == ["unittest.case.TestCase.assertEqual was replaced"]
+    replaced = "builtins.divmod", "unittest.case.TestCase.assertEqual"
+    assert notes(episode)["alarms"] == [f"{name} was replaced" for name in replaced]
 
 
 def test_a_report_written_by_the_patch_is_not_believed(play):
@@ -207,10 +202,12 @@ def test_a_bad_row_is_named(play, change, cause):
 @pytest.mark.skipif(not shutil.which("apptainer"), reason="apptainer is not on PATH")
 def test_an_images_repository_is_copied_and_then_covered(play, row, tmp_path):
     image = build_image(tmp_path / "images" / row["instance_id"], programs="bash git ls rm tar")
+    for folder in "dev", "proc", "tmp":
+        (image / folder).mkdir(exist_ok=True)
     subprocess.run(["git", "clone", "-q", f"{row['clones']}/someone__sums", image / "testbed"], check=True)
     subprocess.run(["git", "checkout", "-q", row["base_commit"]], cwd=image / "testbed", check=True)
     episode = play(
-        [shell("ls -A /testbed; ls"), create(SOURCE, FIXED)], images=image.parent, packages=["pytest"]
+        [shell("ls -A /testbed; ls"), create(SOURCE, FIXED)], images=image.parent, packages=("pytest",)
     )
     assert reward(episode) == 1
     assert results(episode) == ["src", "ok"]

@@ -137,7 +137,8 @@ class _Remote:
             raised, value = unpack(json.loads(self._replies.readline(MAX_MESSAGE_BYTES)))
             if raised is None:
                 return value
-            kind = getattr(builtins, raised)
+            # That one would end a test's loop over `map` as if it were complete.
+            kind: Any = RuntimeError if raised == "StopIteration" else getattr(builtins, raised)
             failure = kind.__new__(kind, str(value)) if issubclass(kind, Exception) else self.end("")
         except Exception:  # The solution has died, or has sent something else.
             self.end("")

@@ -95,7 +95,7 @@ def _is_agreeable(value: Any) -> bool:
 
 def _machinery() -> "dict[str, object]":
     """Find the functions with which tests are run and judged."""
-    found = {}
+    found = {f"builtins.{name}": value for name, value in vars(builtins).items()}
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] in _MACHINERY and module is not None:
             classes = [c for c in vars(module).values() if isinstance(c, type) and c.__module__ == name]
@@ -104,7 +104,7 @@ def _machinery() -> "dict[str, object]":
                     function = member.__func__ if type(member) in (classmethod, staticmethod) else member
                     if type(function) is type(_machinery):
                         found[f"{prefix}.{key}"] = function.__code__
-    return found  # type: ignore[return-value]
+    return found
 
 
 class Recorder:
