@@ -82,13 +82,15 @@ class Changes:
         return float(_log_ratio(top, bottom).std(ddof=1))
 
     def notable(self, least: float) -> list[tuple[str, str, Slice]]:
-        """List each metric that moved, which way, and in which slice (an empty one if everywhere)."""
+        """List each metric that moved, which way, and in which one-attribute slice (empty if everywhere)."""
         found: list[tuple[str, str, Slice]] = []
         local = self.within(self.suspect)
         for metric in ("budget", "stock", "impressions", *RATES):
             if abs(change := self.whole[metric]) >= least and self.is_everywhere(metric):
                 found.append((metric, "up" if change > 0 else "down", frozenset()))
-            elif metric in ("ctr", "cpc") and abs(change := local[metric]) >= least:
+            elif (
+                metric in ("ctr", "cpc") and len(self.suspect) == 1 and abs(change := local[metric]) >= least
+            ):
                 found.append((metric, "up" if change > 0 else "down", self.suspect))
         return found
 
