@@ -135,7 +135,6 @@ def kills() -> dict[str, Any]:
                     reader = threads.submit(list, client.episodes(job))
                 if life == 10:
                     bench.mocks[0].kill()
-                    bench.backends.pop(0)
                 time.sleep(dice.uniform(0, 0.6))
                 progress.append(client.status(job).finished)
         with bench.service():

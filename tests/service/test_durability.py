@@ -127,7 +127,8 @@ def test_a_dead_back_ends_episodes_move_to_one_added_while_running(tmp_path):
             added = service.client.add_backend("chat", second.url)
             each_once(list(service.client.episodes(job)), 1, 12)
             assert set(second.keys) == {None}
-        with serving(tmp_path, playing.Echo, chat=first, settings=settings) as service:
-            assert added.id in [backend.id for backend in service.client.backends()]
-            service.client.remove_backend(added.id)
-            assert len(service.client.backends()) == 1
+    # Both have gone by now, which must not keep the service from starting again.
+    with serving(tmp_path, playing.Echo, chat=first, settings=settings) as service:
+        assert added.id in [backend.id for backend in service.client.backends()]
+        service.client.remove_backend(added.id)
+        assert len(service.client.backends()) == 1

@@ -185,7 +185,7 @@ def test_a_recording_branches_where_the_agent_rewrites_its_history(tiny, tmp_pat
         say(*main, user("Try otherwise"))
         say(user("A summary of it all"))
         for wrong, cause in (
-            ({"messages": [user("x" * 5000)]}, "context_length_exceeded"),
+            ({"messages": [user("x" * 5000)]}, "maximum context length"),
             ({"n": 2}, "body.n"),
         ):
             with pytest.raises(openai.APIStatusError, match=cause):

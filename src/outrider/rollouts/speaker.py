@@ -74,6 +74,8 @@ class Speaker:
         longest = min(sampling.max_tokens or default, self._window - len(prompt))
         try:
             completion = await policy.generate(prompt, replace(sampling, max_tokens=longest))
+        except ContextFullError:
+            raise
         except Exception as error:
             raise PolicyError(explain(error)) from error
         message = self._recorder.read(completion, sampling.stop)

@@ -11,6 +11,7 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 
+from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
 from outrider.policies.budget import TokenBudget
 from outrider.rollouts.loading import OpenEnvironment
@@ -79,7 +80,14 @@ class Service:
     async def start(self) -> None:
         notes = await self._state.call(Ledger.notes)
         for spec in self.settings.backends or [BackendSpec(kind="embedded")]:
-            await self.pool.add(spec)
+            try:
+                await self.pool.add(spec)
+            except OutriderError as error:
+                # At a first start it is likely a typing mistake. Later it must not hold up unfinished work.
+                if spec.kind == "embedded" or digest(spec) not in notes.get("reached", ()):
+                    raise
+                logger.warning("%s", error)
+                await self.pool.add(spec, check=False)
         identity = {
             "model": self.pool.fingerprint() or self._model,
             "limits": self.settings.limits.identity(),
@@ -88,7 +96,8 @@ class Service:
         await self._check_same_service(notes, identity)
         await self._control.restore(notes)
         await self._jobs.resume()
-        await self._state.call(Ledger.add_notes, {"identity": identity})
+        reached = [digest(spec) for spec in self.settings.backends]
+        await self._state.call(Ledger.add_notes, {"identity": identity, "reached": reached})
         self._budget.spent = notes.get("spent", 0)
         self._budget.save = lambda spent: self._state.notes.update(spent=spent)
         self._running = asyncio.create_task(self._scheduler.run())

@@ -15,6 +15,7 @@ from outrider.core.errors import OutriderError
 from outrider.service.app import Service
 
 logger = logging.getLogger(__name__)
+_OPEN_FILES = 65536
 _SIGNALS = signal.SIGTERM, signal.SIGINT
 
 
@@ -42,6 +43,16 @@ class StopRequests:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+
+def allow_many_sockets() -> None:
+    """Each episode in flight holds one, and the usual soft limit is 1,024."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -125,6 +125,11 @@ class Trainer:
             logger.warning("%d episodes failed and are left out, mostly with: %s", errors.total(), cause)
         groups = [episodes[start : start + rl.group_size] for start in range(0, len(episodes), rl.group_size)]
         batch = grpo.make_batch(groups, config, self._model.is_fast)
+        if batch.signal and not batch.packs and any(episode.spans for episode in episodes):
+            raise OutriderError(
+                "the back end gave no log-probabilities at this temperature: set rl.temperature = 1, "
+                "or start vLLM with --logprobs-mode processed_logprobs"
+            )
         if state.trained_tokens + batch.tokens > (config.budget.tokens or math.inf):
             state.next_step_tokens = batch.tokens
             return

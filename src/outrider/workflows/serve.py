@@ -15,7 +15,7 @@ from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment, find_environment
 from outrider.rollouts.store import RUN, Run
 from outrider.service.app import Service
-from outrider.service.server import StopRequests, listen, run_service
+from outrider.service.server import StopRequests, allow_many_sockets, listen, run_service
 from outrider.service.settings import ServiceSettings
 from outrider.service.state import SERVICE
 from outrider.workflows import DEFAULT_MODEL
@@ -45,6 +45,7 @@ def serve(
     if judge:
         judge.check("--judge-url")
         judge.budget = budget
+    allow_many_sockets()
     with ExitStack() as resources:
         listener = resources.enter_context(closing(listen(settings.host, settings.port)))
         environments: dict[str, OpenEnvironment] = {}
