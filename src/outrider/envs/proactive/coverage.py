@@ -78,8 +78,10 @@ async def _ask(judge: Judge, shown: Mapping[int, Triple], waiting: dict[int, Tri
         for verdict in _verdicts(reply):
             cited = set(verdict.supporting_pred_indices)
             sound = not verdict.covered or (cited and cited <= shown.keys())
-            if sound and waiting.pop(verdict.index, None) and verdict.covered:
-                support[verdict.index] = cited
+            if sound and verdict.index in waiting:
+                del waiting[verdict.index]
+                if verdict.covered:
+                    support[verdict.index] = cited
         if not waiting:
             return support
     raise JudgeError(f"in {TRIES} tries the judge gave no valid verdict on gold triple {min(waiting)}")

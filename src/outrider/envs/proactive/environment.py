@@ -53,7 +53,7 @@ class Proactive(Environment):
         self._user_turns, self._graph_requested = 0, False
         self._check_options()
         self.instructions = wording.instructions(self._simulated, generated=not self.files)
-        self.max_turns, self.max_reply_tokens = (200, 16_384) if self.files else (40, 2048)
+        self.max_turns, self.max_reply_tokens = (200, 16_384) if self.files else (60, 2048)
         if self._easy:
             self.instructions, self.max_turns = wording.EASY_INSTRUCTIONS, 4
             self.max_reply_tokens = 48 if self.language == "en" else 128

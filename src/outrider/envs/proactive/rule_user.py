@@ -2,7 +2,7 @@
 
 import re
 
-from outrider.envs.proactive.brief import Plot, Stage
+from outrider.envs.proactive.brief import Needs, Plot, Stage
 from outrider.envs.proactive.catalogue import Catalogue
 from outrider.envs.proactive.generator import say
 from outrider.envs.proactive.spelling import fold, mentions
@@ -44,7 +44,7 @@ class RuleUser:
             return None
         if too_many:
             return self._wording.too_many
-        repeated = {key: value for key, value in self.known.items() if value and key in asked}
+        repeated: Needs = {key: value for key, value in self.known.items() if value and key in asked}
         return say(self._domain, repeated, self._language) or self._press()
 
     def _triggered(self, text: str, asked: list[str]) -> Stage | None:

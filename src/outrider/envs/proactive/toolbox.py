@@ -63,8 +63,8 @@ class Toolbox:
             return list(self._remote)
         if self._terse:
             return [Tool.from_function(self.search)]
-        search = Search(hits=self._hits)
-        search.corpus = self.index
+        search = Search()
+        search.corpus, search.hits = self.index, self._hits
         return [*search.list_tools(), *self._remote]
 
     def search(self, query: str) -> str:
