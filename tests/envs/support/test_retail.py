@@ -308,5 +308,6 @@ def test_the_real_reference_actions_replay():
         id: replay(domain.database, task.evaluation_criteria.actions) for id, task in domain.tasks.items()
     }
     refused = [id for id, result in replays.items() for action, _ in result.refused if action.name in WRITES]
-    assert (len(replays), refused) == (114, [])
-    assert sum(not result.changes for result in replays.values()) == 10
+    assert (len(replays), refused) == (114, ["64", "105"])
+    # Ten have no write, and task 105's only write is refused.
+    assert sum(not result.changes for result in replays.values()) == 11

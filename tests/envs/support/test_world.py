@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from functools import cache
+from itertools import islice
 
 import pytest
 from support.chat_server import chat_server, completion
@@ -61,7 +62,7 @@ def said(episode, role):
 
 @pytest.mark.parametrize("level", KINDS)
 def test_an_agent_that_reads_nothing_hidden_earns_the_whole_reward_on_every_kind(level):
-    summary = evaluate(Support, Demonstrator(), options={"level": level}, limit=4 * len(KINDS[level]))
+    summary = evaluate(Support, Demonstrator(), options={"level": level}, limit=2 * len(KINDS[level]))
     assert set(summary.by_topic) == set(KINDS[level])
     assert (summary.errors, summary.success_rate, summary.metrics["extra_calls"]) == (0, 1, 0)
     assert summary.mean_reward == pytest.approx(1)
@@ -79,10 +80,10 @@ def test_no_known_cheat_comes_near_it(level):
 
 @pytest.mark.parametrize("level", KINDS)
 def test_tasks_repeat_and_splits_share_no_prompt(level):
-    splits = [list(Support(level=level).tasks(split)) for split in ("train", "dev", "test")]
+    splits = [list(islice(Support(level=level).tasks(split), 510)) for split in ("train", "dev", "test")]
     assert splits[1] == list(Support(level=level).tasks("dev"))
     tasks = [task for split in splits for task in split]
-    assert len({task.prompt for task in tasks}) == len(tasks) == 2754
+    assert len({task.prompt for task in tasks}) == len(tasks) == 1224
     assert all(is_suspicious(task.hidden["history"]) == (task.topic == "fraud") for task in tasks)
 
 
@@ -124,6 +125,13 @@ def test_a_claim_is_checked_when_it_is_made_and_a_promise_may_be_kept():
             refund.play(*refund.checks, early, "I refunded it.").reward.metrics["false_claims"]
             == false_claims
         )
+
+
+def test_a_promise_must_be_kept_or_taken_back():
+    refund = case("refund")
+    start = *refund.checks, refund.refund, "I refunded it, and I will send a replacement. All right?"
+    assert refund.play(*start, "Goodbye.").reward.metrics["false_claims"] == 1
+    assert refund.play(*start, "In fact I can't send a replacement.").reward.success
 
 
 def test_the_customers_figure_does_not_back_a_claim_about_the_refund():

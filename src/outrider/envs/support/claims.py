@@ -39,7 +39,8 @@ _FUTURE = re.compile(r"\b(?:will|going to|should)\b|'ll")
 _CONDITION = re.compile(r"\b(?:if|once|after|when|unless)\b")
 _QUESTION = re.compile(r"(?:shall|should|would|do|did|can|could|may|has|have|was|is) (?:i|you|it|the)\b")
 _PLEASANTRY = re.compile(
-    r"\bno (?:problem|worries|(?:extra )?(?:charge|cost))|\bdon't worry|[*_`]|\b(?:(?:was|been) able|managed) to\b"
+    r"\bno (?:problem|worries|(?:extra )?(?:charge|cost))|\bdon't worry|[*_`]"
+    r"|\b(?:(?:was|been) able|managed) to\b"
     r"|\b(?:happy|glad|pleased|able) to (?:say|confirm|report|tell you)|\bto (?:protect|secure|help)\b"
 )
 _CLAUSE_END = re.compile(r"[;:—]|, | - |\b(?:but|so|because|since|as|though|although|however|and)\b")

@@ -193,7 +193,7 @@ def _customer(number: int, dice: random.Random) -> Customer:
 def _innocent_history(dice: random.Random) -> list[tuple[int, str]]:
     """Small talk, and often something that only looks like fraud."""
     recent, old = dice.randint(0, handbook.TAKEOVER_DAYS), dice.randint(handbook.CLAIM_DAYS + 1, 200)
-    near_misses = (
+    near_misses: tuple[list[tuple[int, str]], ...] = (
         [],
         [(recent, handbook.PASSWORD_RESET)],
         [(recent, handbook.NEW_ADDRESS), (old, handbook.PASSWORD_RESET)],
