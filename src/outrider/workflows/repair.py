@@ -15,6 +15,7 @@ from outrider.envs.repair.planting import Planter
 from outrider.envs.repair.project import Project
 from outrider.envs.repair.trees import Tree, from_archive, from_commit, from_folder, git
 from outrider.rollouts.store import Run
+from outrider.sandbox import SandboxLimits
 from outrider.storage import FolderFormat, write_atomically
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ def plant_bugs(
     name, tree = _read_source(source)
     contents = {path: hashlib.sha256(file.data).hexdigest() for path, file in tree.items()}
     identity = {"name": name, "source": digest(contents), "seed": seed, "packages": sorted(packages)}
-    planter = Planter(Project(tree, Repair().limits, packages), name)
+    planter = Planter(Project(tree, SandboxLimits(disk_mb=Repair.sandbox_disk_mb), packages), name)
     with PLANTED.lock(out):
         if PLANTED.holds(out) and PLANTED.read(out)["identity"] != identity:
             raise OutriderError(

@@ -223,6 +223,7 @@ def test_generated_tasks_are_many_and_each_has_a_real_bug():
         tasks = opened.tasks("test")
     assert len({task.prompt for task in tasks}) > 150
     for task in tasks:
+        assert "list(set(" not in task.hidden["patch"]  # A set of words has no repeatable order.
         call, _, rest = task.prompt.partition(".")[2].partition(" gives ")
         scope = {}
         exec("\n".join(text for text in task.hidden["files"].values() if text.startswith("def ")), scope)

@@ -104,7 +104,7 @@ class Function:
 
 def functions(split: str) -> Iterator[Function]:
     """Yield a split's functions. An expression decides its split, so no two splits share one."""
-    random, seen = Random(split), set()
+    random, seen = Random(split), set[str]()
     while len(seen) < SIZES[split]:
         function = random_function(random, split)
         if function.expression not in seen:

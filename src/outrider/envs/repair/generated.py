@@ -29,6 +29,8 @@ def _with_bug(function: Function, random: Random) -> Function | None:
     candidates = mutations(source)
     for mutation in random.sample(candidates, len(candidates)):
         broken = replace(function, expression=mutation.apply(source).partition(" return ")[2].strip())
+        if "list(set(" in broken.expression:  # Its results would differ from one process to the next.
+            continue
         wrong = [a != b for a, b in zip(broken.results(), right, strict=True)]
         if wrong[0] and sum(wrong) >= _LEAST_WRONG_CASES:
             return broken

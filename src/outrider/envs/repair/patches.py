@@ -40,10 +40,10 @@ def write_diff(path: str, old: str | None, new: str | None, executable: bool = F
     if old is None or new is None:
         diff.append(f"{'new' if old is None else 'deleted'} file mode {100755 if executable else 100644}\n")
     end = "\t" if " " in path else ""
-    names = (
+    before, after = (
         "/dev/null" if text is None else f"{side}/{path}{end}" for side, text in (("a", old), ("b", new))
     )
-    for line in unified_diff(lines_of(old or ""), lines_of(new or ""), *names):
+    for line in unified_diff(lines_of(old or ""), lines_of(new or ""), before, after):
         diff.append(line if line.endswith("\n") else f"{line}\n{_NO_NEWLINE}")
     return "".join(diff)
 

@@ -60,7 +60,7 @@ def agrees_with_everything(value: object) -> bool:
     """Say whether a value, or a part that its `==` may consult, matches values made up just now."""
     parts: list[Any] = [value]
     for part in islice(parts, MAX_PROBES):
-        kind = type(part)
+        kind: Any = type(part)
         if kind in _SCALARS:
             continue
         if kind is not dict and kind not in _CONTAINERS and _is_agreeable(part):

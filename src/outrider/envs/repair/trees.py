@@ -57,10 +57,12 @@ def from_commit(repository: Path, commit: str) -> Tree:
     listing = (
         entry.split(b"\t", 1) for entry in git(repository, "ls-tree", "-rz", commit).split(b"\0") if entry
     )
-    blobs = [(os.fsdecode(path), *about.split()) for about, path in listing if b" blob " in about]
-    contents = io.BytesIO(git(repository, "cat-file", "--batch", stdin=b"".join(b[3] + b"\n" for b in blobs)))
+    blobs = [(os.fsdecode(path), about.split()) for about, path in listing if b" blob " in about]
+    contents = io.BytesIO(
+        git(repository, "cat-file", "--batch", stdin=b"".join(about[2] + b"\n" for _, about in blobs))
+    )
     tree = {}
-    for path, mode, _, _ in blobs:
+    for path, (mode, _, _) in blobs:
         if not (size := contents.readline().split()[-1]).isdigit():
             raise OutriderError(f"{repository} lacks the content of {path}: make a full clone")
         tree[path] = File(contents.read(int(size) + 1)[:-1], int(mode, 8))
