@@ -139,7 +139,7 @@ async def _jobs(port: int, seconds: float) -> int:
     """Count the episodes that a client has read, each saved and parsed."""
     count, end = 0, perf_counter() + seconds
     async with AsyncClient(url(port)) as client:
-        while perf_counter() < end:
+        while not count or perf_counter() < end:
             async for episode in client.episodes(await client.submit("Counter", samples=2)):
                 assert episode.reward and episode.reward.success and episode.turns == 3, episode
                 count += 1
@@ -151,7 +151,7 @@ async def _runs(port: int, row: Figures, concurrency: int, seconds: float) -> in
 
     async def work(http: aiohttp.ClientSession) -> int:
         count = 0
-        while perf_counter() < end:
+        while not count or perf_counter() < end:
             async with http.post("/run", data=body, headers={"Content-Type": "application/json"}) as reply:
                 result = await reply.json()
             assert result["reward"] == 1 and len(result["response"]["output"]) == 5, result
@@ -170,7 +170,7 @@ async def _bare_calls(port: int, row: Figures, seconds: float) -> int:
 
     async def work() -> int:
         count, (reader, writer) = 0, await asyncio.open_connection("127.0.0.1", port)
-        while perf_counter() < end:
+        while not count or perf_counter() < end:
             writer.write(request)
             await reader.readuntil(b'"total_tokens": 2}}')
             count += 1

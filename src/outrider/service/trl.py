@@ -34,7 +34,7 @@ class TrlRollouts:
         return outrider_reward
 
     def __call__(self, prompts: list[str], trainer: Any) -> dict[str, list[Any]]:
-        from accelerate.utils import broadcast_object_list, gather_object
+        from accelerate.utils import broadcast_object_list, gather_object  # type: ignore[import-untyped]
 
         # A group may be spread over processes, so one of them plays the whole batch.
         everyones = gather_object(prompts)

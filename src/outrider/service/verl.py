@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from contextlib import aclosing, suppress
+from importlib import import_module
 from typing import Any
 
 from outrider.core.digest import derive_seed, digest
@@ -46,8 +47,7 @@ class AgentLoop:
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> list[Any]:
         """Return an output for each branch. A failure is raised, so verl leaves it out of its group."""
-        from verl.experimental.agent_loop.agent_loop import AgentLoopMetrics, AgentLoopOutput
-
+        verl = import_module("verl.experimental.agent_loop.agent_loop")
         step, is_training = int(row["global_steps"]), row["extra_info"]["split"] == "train"
         # Step N samples before its update, and validates after it.
         version = max(0, step - is_training)
@@ -62,14 +62,16 @@ class AgentLoop:
             kind: sum(e.seconds for e in episode.trace if e.kind == kind) for kind in ("model", "tool")
         }
         return [
-            AgentLoopOutput(
+            verl.AgentLoopOutput(
                 prompt_ids=branch.prompt_ids,
                 response_ids=branch.response_ids[:longest],
                 response_mask=branch.mask[:longest],
                 response_logprobs=branch.logprobs[:longest] if sampling_params.get("logprobs") else None,
                 reward_score=branch.reward,
                 num_turns=len(episode.messages),
-                metrics=AgentLoopMetrics(generate_sequences=seconds["model"], tool_calls=seconds["tool"]),
+                metrics=verl.AgentLoopMetrics(
+                    generate_sequences=seconds["model"], tool_calls=seconds["tool"]
+                ),
                 extra_fields={
                     "min_global_steps": version,
                     "max_global_steps": version,

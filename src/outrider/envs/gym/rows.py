@@ -102,9 +102,8 @@ def _prompt(request: _Request) -> list[Message]:
             case {"type": "function_call_output", "call_id": str(id), "output": output}:
                 messages.append(Message(role="tool", content=_text(output), tool_call_id=id))
             case {"role": role, "content": content}:
-                messages.append(
-                    Message(role="system" if role == "developer" else role, content=_text(content))
-                )
+                speaker: Any = "system" if role == "developer" else role
+                messages.append(Message(role=speaker, content=_text(content)))
             case {"type": "reasoning"}:
                 pass
             case _:
