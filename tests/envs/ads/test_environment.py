@@ -59,6 +59,20 @@ def test_mistakes_are_scored_and_a_reminder_comes_before_the_last_turn():
     assert (episode.error, episode.reward.value) == (None, 0)
 
 
+def test_runaway_queries_end_in_a_score_and_not_in_a_timeout():
+    class Late(Ads):
+        def setup(self):
+            super().setup()
+            self._busy_seconds = self.time_limits.episode / 2 - 0.1
+
+    policy = ScriptedPolicy(
+        lambda messages: call("sql", query="SELECT sum(range) FROM range(10000000000000)")
+    )
+    [episode] = play(Late, policy, {"test_tasks": 1, "sql_seconds": 0.2})
+    assert results(episode) == ["Error: the query was stopped after 0.2 s"]
+    assert (episode.stop, episode.reward.value) == ("finished", 0)
+
+
 class Cheating(Ads):
     def demonstrate(self):
         return list(self.cheats().values())[self.rollout.sample]()

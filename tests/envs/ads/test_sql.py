@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from outrider import ToolError
@@ -102,3 +104,9 @@ def test_a_runaway_is_stopped_even_inside_one_function(ask):
 def test_a_workers_failure_is_not_the_models_mistake(pool, tmp_path):
     with pytest.raises(RuntimeError, match="worker ended with status 1"):
         pool.query(tmp_path / "missing.duckdb", "SELECT 1", 60, 500)
+
+
+def test_more_queries_than_workers_each_get_their_own_result(ask):
+    with ThreadPoolExecutor(8) as episodes:
+        results = list(episodes.map(ask, (f"SELECT {n} AS n" for n in range(8))))
+    assert results == [f"n\n{n}" for n in range(8)]

@@ -1,6 +1,7 @@
 """The environment: a campaign's tables, one tool to query them, and TRACE's reward."""
 
 import hashlib
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -98,10 +99,16 @@ class Ads(SandboxedEnvironment):
 
     def sql(self, query: str) -> str:
         """Run one SELECT."""
+        # Slow queries must be scored. Running into a timeout would let a model dodge a low reward.
+        began, seconds = time.monotonic(), min(self.sql_seconds, self.time_limits.call / 2)
         try:
-            rows = self._pool.query(self._database(), query, self.sql_seconds, self._most_chars)
+            rows = self._pool.query(self._database(), query, seconds, self._most_chars)
         except ToolError as error:
             raise ToolError(f"{error}{self._reminder()}") from None
+        finally:
+            self._busy_seconds += min(time.monotonic() - began, seconds)
+            if self._busy_seconds > self.time_limits.episode / 2:
+                self.end_episode()
         return rows + self._reminder()
 
     def python(self, code: str) -> str:

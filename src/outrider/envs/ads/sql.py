@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +21,8 @@ class QueryPool:
     """Safe across threads. Workers start when needed, and keep nothing from one query to the next."""
 
     def __init__(self) -> None:
-        self._turns = threading.Semaphore(_WORKERS)
+        # First come, first served: a semaphore lets newcomers pass a waiting query until it times out.
+        self._queue = ThreadPoolExecutor(_WORKERS, "outrider-sql")
         self._lock = threading.Lock()
         self._idle: list[subprocess.Popen[str]] = []
         self._running: set[subprocess.Popen[str]] = set()
@@ -30,21 +32,7 @@ class QueryPool:
         """Return the rows as CSV. Bad SQL, and a query that passes a limit, raise `ToolError`."""
         if len(query) > MAX_QUERY_CHARS:
             raise ToolError(f"a query may have {MAX_QUERY_CHARS:,} characters")
-        with self._turns:
-            worker, opened, reply = self._take(), "", ""
-            assert worker.stdin and worker.stdout
-            with suppress(BrokenPipeError):
-                print(json.dumps([str(database), query, seconds, most_chars]), file=worker.stdin, flush=True)
-                opened, reply = worker.stdout.readline(), worker.stdout.readline()
-            if not reply:
-                status = self._retire(worker)
-                if opened and status == -signal.SIGALRM:
-                    raise ToolError(f"the query was stopped after {seconds:g} s")
-                if opened and -status in _CRASHES:
-                    raise ToolError("the query was stopped: it is too large or too deeply nested")
-                raise RuntimeError(f"the SQL worker ended with status {status}")
-            with self._lock:
-                self._idle.append(worker)
+        reply = self._queue.submit(self._exchange, database, query, seconds, most_chars).result()
         failed, text = json.loads(reply)
         if failed:
             raise ToolError(text)
@@ -56,6 +44,24 @@ class QueryPool:
         for worker in workers:
             worker.kill()
             self._retire(worker)
+        self._queue.shutdown()
+
+    def _exchange(self, database: Path, query: str, seconds: float, most_chars: int) -> str:
+        worker, opened, reply = self._take(), "", ""
+        assert worker.stdin and worker.stdout
+        with suppress(BrokenPipeError):
+            print(json.dumps([str(database), query, seconds, most_chars]), file=worker.stdin, flush=True)
+            opened, reply = worker.stdout.readline(), worker.stdout.readline()
+        if not reply:
+            status = self._retire(worker)
+            if opened and status == -signal.SIGALRM:
+                raise ToolError(f"the query was stopped after {seconds:g} s")
+            if opened and -status in _CRASHES:
+                raise ToolError("the query was stopped: it is too large or too deeply nested")
+            raise RuntimeError(f"the SQL worker ended with status {status}")
+        with self._lock:
+            self._idle.append(worker)
+        return reply
 
     def _take(self) -> subprocess.Popen[str]:
         with self._lock:
