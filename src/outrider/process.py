@@ -1,6 +1,7 @@
 """Process-wide settings of the libraries underneath. A value that the user has set is left alone."""
 
 import ctypes
+import gc
 import os
 import platform
 from functools import cache
@@ -28,6 +29,11 @@ def share_heap_between_threads() -> None:
     """Let the sampler's thread reuse what the trainer's has freed. glibc would give each its own heap."""
     if (libc := _glibc()) and "MALLOC_ARENA_MAX" not in os.environ:
         libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def collect_garbage_less_often() -> None:
+    """Episodes in flight outlive several collections at Python's default, and are walked by each."""
+    gc.set_threshold(50_000, 20, 20)
 
 
 def release_free_memory() -> None:

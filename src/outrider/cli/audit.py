@@ -8,9 +8,9 @@ import typer
 
 from outrider.cli import arguments
 from outrider.cli.console import JsonFlag, print_json, say, working
-from outrider.core.messages import Message
 
 if TYPE_CHECKING:
+    from outrider.core.messages import Message
     from outrider.evaluation.audit.report import AuditReport
 
 _MESSAGE_CHARS = 400
@@ -67,7 +67,7 @@ def _print_report(report: "AuditReport") -> None:
         say("Some episodes failed. Training leaves those out, so a model is never penalised for them.")
 
 
-def _print_transcript(messages: list[Message]) -> None:
+def _print_transcript(messages: "list[Message]") -> None:
     turns: list[list[str]] = [[]]
     for message in messages:
         if message.role == "assistant":

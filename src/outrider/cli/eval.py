@@ -8,7 +8,7 @@ import typer
 
 from outrider.cli import arguments
 from outrider.cli.console import JsonFlag, print_json, print_table, say, working
-from outrider.cli.figures import number, percent, percent_range
+from outrider.cli.figures import number, percent, percent_range, print_pass_rates
 from outrider.core.errors import OutriderError
 from outrider.workflows import DEFAULT_MODEL
 
@@ -122,8 +122,7 @@ def _print_summary(summary: "Summary") -> None:
         say(f"Errors: {summary.errors}. With those as misses, success is {overall}")
     for note in summary.notes:
         say(note)
-    if len(summary.pass_at_k) > 1:
-        say("  ".join(f"pass@{k}: {percent(rate)}" for k, rate in summary.pass_at_k.items()))
+    print_pass_rates(summary)
     say(
         f"Each episode: {number(summary.mean_turns)} turns, {number(summary.mean_tool_calls)} tool calls "
         f"({number(summary.mean_bad_calls)} bad), {number(summary.mean_prompt_tokens, 0)} prompt and "

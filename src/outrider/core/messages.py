@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict
 def _encodable(value: Any) -> Any:
     """Replace lone surrogates, which neither a tokenizer nor a JSON store accepts."""
     if isinstance(value, str):
-        return value.encode(errors="replace").decode()
+        return value if value.isascii() else value.encode(errors="replace").decode()
     if isinstance(value, dict):
         return {_encodable(key): _encodable(item) for key, item in value.items()}
     return [_encodable(item) for item in value] if isinstance(value, list) else value
@@ -39,3 +39,14 @@ class Message(BaseModel):
     reasoning: Text = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: Text = ""
+
+
+def with_call_ids(message: Message, turn: int) -> Message:
+    """Name each call that has no id, so that its result can point at it."""
+    if all(call.id for call in message.tool_calls):
+        return message
+    calls = (
+        call.model_copy(update={"id": call.id or f"call_{turn}_{position}"})
+        for position, call in enumerate(message.tool_calls)
+    )
+    return message.model_copy(update={"tool_calls": tuple(calls)})

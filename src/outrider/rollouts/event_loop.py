@@ -18,6 +18,11 @@ from typing import Any, TypeVar
 from outrider.core.errors import OutriderError
 from outrider.rollouts.worker import EpisodeWorker, fulfil
 
+if sys.platform == "win32":
+    from asyncio import new_event_loop
+else:
+    from uvloop import new_event_loop
+
 Result = TypeVar("Result")
 _TICK = 0.2
 
@@ -34,7 +39,7 @@ class _DaemonThreads(ThreadPoolExecutor):
 @cache
 def _started_loop(process: int) -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
     """Keyed by process, since a fork has none of its parent's threads."""
-    loop = asyncio.new_event_loop()
+    loop = new_event_loop()
     loop.set_default_executor(_DaemonThreads())
     thread = threading.Thread(target=loop.run_forever, name="outrider-loop", daemon=True)
     thread.start()

@@ -7,7 +7,7 @@ from outrider.core.digest import derive_seed
 from outrider.core.environment import Environment, Script
 from outrider.core.episode import Episode, Stop
 from outrider.core.errors import ContextFullError, PolicyError, explain
-from outrider.core.messages import Message
+from outrider.core.messages import Message, with_call_ids
 from outrider.core.tools import Tool
 from outrider.policies.policy import ChatPolicy, Completion, Policy, Reply, Sampling, TokenPolicy
 from outrider.policies.scripted import Demonstrator
@@ -41,20 +41,14 @@ class Speaker:
     async def speak(self, view: Sequence[Message], forced_start: str | None) -> tuple[Message, Stop | None]:
         """Return the next message, and the limit that cut it off, if one did."""
         episode = self._episode
-        seed = derive_seed(self._environment.rollout.seed, episode.sample, episode.turns)
-        sampling = replace(self._sampling, seed=seed)
         prompt = self._recorder.prompt(view, forced_start or "") if self._recorder else []
         completion: Completion | None
         if isinstance(self._policy, TokenPolicy):
-            reply, completion = await self._generate(self._policy, prompt, sampling)
+            reply, completion = await self._generate(self._policy, prompt)
         else:
-            reply = await self._chat(view, sampling, must_answer=forced_start is not None)
+            reply = await self._chat(view, self._sampling, must_answer=forced_start is not None)
             completion = self._transcribe(view, reply.message, len(prompt), forced_start)
-        calls = (
-            call.model_copy(update={"id": call.id or f"call_{episode.turns}_{position}"})
-            for position, call in enumerate(reply.message.tool_calls)
-        )
-        message = reply.message.model_copy(update={"tool_calls": tuple(calls)})
+        message = with_call_ids(reply.message, episode.turns)
         if self._recorder and completion:
             self._recorder.record(completion, message)
         episode.messages.append(message)
@@ -66,14 +60,14 @@ class Speaker:
         window_full = completion is not None and len(prompt) + len(completion.ids) >= self._window
         return message, Stop.CONTEXT_LIMIT if window_full else Stop.REPLY_LIMIT
 
-    async def _generate(
-        self, policy: TokenPolicy, prompt: list[int], sampling: Sampling
-    ) -> tuple[Reply, Completion]:
+    async def _generate(self, policy: TokenPolicy, prompt: list[int]) -> tuple[Reply, Completion]:
         assert self._recorder is not None
+        sampling, episode = self._sampling, self._episode
+        seed = derive_seed(self._environment.rollout.seed, episode.sample, episode.turns)
         default = self._environment.max_reply_tokens + policy.format.reply_allowance
         longest = min(sampling.max_tokens or default, self._window - len(prompt))
         try:
-            completion = await policy.generate(prompt, replace(sampling, max_tokens=longest))
+            completion = await policy.generate(prompt, replace(sampling, max_tokens=longest, seed=seed))
         except ContextFullError:
             raise
         except Exception as error:

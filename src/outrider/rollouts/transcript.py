@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from outrider.core.digest import derive_seed
 from outrider.core.episode import Episode
-from outrider.core.messages import Message
+from outrider.core.messages import Message, with_call_ids
 from outrider.core.tools import Tool
 from outrider.policies.policy import ChatPolicy, Policy, Reply, Sampling, TokenPolicy
 from outrider.rollouts.recorder import Recorder
@@ -68,11 +68,7 @@ class Transcript:
         if message.tool_calls and (not may_call or any(call.error for call in message.tool_calls)):
             # The API has no place for a broken call, so it reaches the agent as the text that it is.
             message = recorder.fork(()).read(completion, sampling.stop)
-        calls = (
-            call.model_copy(update={"id": f"call_{number}_{position}"})
-            for position, call in enumerate(message.tool_calls)
-        )
-        message = message.model_copy(update={"tool_calls": tuple(calls)})
+        message = with_call_ids(message, number)
         recorder.record(completion, message)
         self._recorders.append(recorder)
         return Reply(message, completion.finish == "length", len(prompt), len(completion.ids))

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 from outrider.core.errors import raised_at
 from outrider.rollouts.passage import Passage, Stage
@@ -20,6 +20,10 @@ class StageQueue:
         self._work_seconds = metrics.work_seconds.labels(stage)
         metrics.active.labels(stage).set_function(lambda: self.active)
         metrics.waiting.labels(stage).set_function(lambda: self.waiting)
+
+    @property
+    def is_full(self) -> bool:
+        return self._free.locked()
 
     async def take(self) -> float:
         """Wait for a slot, and return when it was given."""
@@ -54,7 +58,7 @@ class StagedPassage(Passage):
         # A set-up slot is kept until there is room to run, so that sandboxes can't pile up unused.
         if stage == "score":
             self.leave()
-        with self.waiting():
+        with self.waiting() if self._queues[stage].is_full else nullcontext():
             taken = await self._queues[stage].take()
         if stage == "run":
             self._give_back()

@@ -9,6 +9,7 @@ from outrider.core.errors import OutriderError, suggest
 from outrider.core.options import option_types
 from outrider.policies.budget import DEFAULT_TOKEN_BUDGET, TokenBudget
 from outrider.policies.endpoint import Endpoint
+from outrider.process import collect_garbage_less_often
 from outrider.rollouts.event_loop import run_to_end
 from outrider.rollouts.judge import EndpointJudge
 from outrider.rollouts.limits import Limits
@@ -46,6 +47,7 @@ def serve(
         judge.check("--judge-url")
         judge.budget = budget
     allow_many_sockets()
+    collect_garbage_less_often()
     with ExitStack() as resources:
         listener = resources.enter_context(closing(listen(settings.host, settings.port)))
         environments: dict[str, OpenEnvironment] = {}
