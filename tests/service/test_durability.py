@@ -120,15 +120,19 @@ def test_a_dead_back_ends_episodes_move_to_one_added_while_running(tmp_path):
         return completion("7")
 
     settings = {"allowed_backends": ["127.0.0.1"]}
-    with chat_server(mortal) as first, chat_server(lambda body: completion("7")) as second:
-        with serving(tmp_path, playing.Echo, chat=first, settings=settings, api_key="sk-key") as service:
-            job = service.client.submit("Echo", samples=12)
-            is_dead.wait(120)
-            added = service.client.add_backend("chat", second.url)
-            each_once(list(service.client.episodes(job)), 1, 12)
-            assert set(second.keys) == {None}
+    with (
+        chat_server(mortal) as first,
+        chat_server(lambda body: completion("7")) as second,
+        serving(tmp_path, playing.Echo, chat=first, settings=settings, api_key="sk-key") as service,
+    ):
+        job = service.client.submit("Echo", samples=12)
+        is_dead.wait(120)
+        added = service.client.add_backend("chat", second.url)
+        each_once(list(service.client.episodes(job)), 1, 12)
+        assert set(second.keys) == {None}
     # Both have gone by now, which must not keep the service from starting again.
     with serving(tmp_path, playing.Echo, chat=first, settings=settings) as service:
         assert added.id in [backend.id for backend in service.client.backends()]
         service.client.remove_backend(added.id)
         assert len(service.client.backends()) == 1
+        assert "no back end is alive" in service.http.get("/healthz").text

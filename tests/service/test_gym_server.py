@@ -17,6 +17,7 @@ from outrider.envs.gym.rows import response
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.service import gym_sessions
+from outrider.service.catalog import Catalog
 from outrider.service.gym import gym_router
 from outrider.service.schema import RequestError
 
@@ -54,7 +55,7 @@ def serving():
     app.add_exception_handler(RequestError, lambda _, e: JSONResponse(str(e), e.status, e.headers))
     with ExitStack() as stack:
         opened = {cls.__name__: stack.enter_context(OpenEnvironment(cls)) for cls in (Safe, Chatty)}
-        app.include_router(gym_router(opened, Limits()))
+        app.include_router(gym_router(Catalog(opened), Limits()))
         yield stack.enter_context(httpx.Client(base_url=stack.enter_context(served(app)), timeout=60))
 
 
@@ -111,7 +112,7 @@ def test_both_sides_speak_the_gymnasium_form(tmp_path, http):
     (tmp_path / "rows.jsonl").write_text(json.dumps(first_row(http, "Chatty")))
     app = FastAPI()
     with OpenEnvironment(Chatty) as opened:
-        for route in gym_router({"Chatty": opened}, Limits()).routes:
+        for route in gym_router(Catalog({"Chatty": opened}), Limits()).routes:
             if route.path in ("/reset", "/step"):
                 app.post(route.path)(route.endpoint)
         with served(app) as url:

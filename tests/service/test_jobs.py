@@ -204,6 +204,23 @@ def test_a_job_stops_at_enough_signal_and_the_next_takes_over_its_unfinished_gro
         assert len(list(client.episodes(first))) == 4
 
 
+def test_purging_a_job_spares_the_episodes_that_later_ones_carry(tmp_path):
+    Gated = gated()
+    Gated.closed |= {("run", "mixed1"), ("run", "mixed2")}
+    with served(tmp_path, Gated) as service:
+        client, early = service.client, {"samples": 2, "stop_after_groups": 1}
+        first = client.submit("Gated", task_ids=["mixed1", "mixed2", "mixed0"], **early)
+        assert len(list(client.episodes(first))) == 2
+        Gated.closed.remove(("run", "mixed1"))
+        until(lambda: Gated.torn_down.count("mixed1") == 2)
+        second = client.submit("Gated", limit=0, carry_from=first, **early)
+        assert len(list(client.episodes(second))) == 2
+        third = client.submit("Gated", limit=0, carry_from=second, **early)
+        client.cancel(first, purge=True)
+        Gated.closed.clear()
+        until(lambda: client.status(third).finished == 2)
+
+
 def test_a_failure_is_an_error_that_shows_nothing_hidden(tmp_path, caplog):
     class Leaky(Echo):
         def tasks(self, split):
@@ -243,10 +260,15 @@ def test_unfinished_work_is_not_resumed_by_a_different_service(tmp_path):
     Gated = gated()
     Gated.closed.add(("run",))
     with served(tmp_path, Gated) as service:
-        service.client.submit("Gated", limit=1)
+        service.client.submit("Gated", limit=1, limits={"tool_timeout": 100})
         with pytest.raises(OutriderError, match="another process is writing"), served(tmp_path, Gated):
             pass
     with pytest.raises(OutriderError, match="Gated is not served"), served(tmp_path, Echo):
+        pass
+    with (
+        pytest.raises(OutriderError, match="at most 50"),
+        served(tmp_path, Gated, limits={"tool_timeout": 50}),
+    ):
         pass
 
 

@@ -7,6 +7,7 @@ import openai
 import pytest
 from support import colours
 from support.colours import COLOURS, SETTINGS, Colours
+from support.engine_servers import VllmServer
 from support.models import assert_close, randomise_adapter, stock_copy, stock_logprobs, with_random_adapter
 from support.playing import Echo, call
 from support.serving import free_port, service_process, serving, until
@@ -96,6 +97,29 @@ def test_training_through_a_service_in_another_process_learns_the_task(colour_mo
         train("Colours", colour_model, out=run, config=SETTINGS | {"budget": {"steps": 80}}, service=client)
         assert client.purge(older_than=0) == 0
     assert evaluate(Colours, run, samples=8, limits=SETTINGS["limits"], precision="fp32").success_rate > 0.9
+
+
+def test_a_trainer_refuses_a_service_whose_dev_tasks_are_its_train_tasks(tiny, tmp_path):
+    with (
+        serving(tmp_path / "state", Echo, model=tiny()) as service,
+        pytest.raises(OutriderError, match="same tasks in train and dev"),
+    ):
+        train(Echo, tiny(), out=tmp_path / "run", service=service.client)
+
+
+def test_weights_replaced_in_a_trainers_own_engine_survive_a_restart(tiny, tmp_path):
+    settings = {"allowed_backends": ["127.0.0.1"]}
+    with VllmServer(tiny()) as engine:
+        with serving(tmp_path, Echo, model=tiny(), settings=settings) as service:
+            service.client.add_backend("vllm", engine.url)
+            service.client.remove_backend("embedded")
+            service.client.publish(4)
+        with serving(tmp_path, Echo, model=tiny(), settings=settings) as service:
+            assert [backend.kind for backend in service.client.backends()] == ["vllm"]
+            [row] = to_rows(
+                service.client.episodes(service.client.submit("Echo", sampling={"max_tokens": 3}))
+            )
+            assert set(row.versions) == {4}
 
 
 def test_a_service_gives_the_trainer_the_episodes_of_a_local_run(colour_model, tmp_path):

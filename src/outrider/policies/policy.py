@@ -65,6 +65,9 @@ class Policy:
     def reserve(self, episodes: int) -> None:
         """Hear that this many more episodes are in flight; a negative number releases them."""
 
+    def rest(self) -> None:
+        """Hear that this episode may make no call for a long while."""
+
     async def disconnect(self) -> None:
         """Drop what is tied to the running event loop. The policy stays usable."""
 

@@ -29,6 +29,11 @@ class _Lease(Policy):
     def name(self) -> str:
         return self._model
 
+    def rest(self) -> None:
+        """Free the seat. The next call returns to the same back end, for its cache, if there is room."""
+        self._seat.preferred = self._seat.member or self._seat.preferred
+        self._router.leave(self._seat)
+
     async def _call(self, send: Callable[[Any], Awaitable[Result]]) -> Result:
         router, seat, attempt = self._router, self._seat, 0
         seat.shunned = ()

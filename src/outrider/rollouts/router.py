@@ -10,6 +10,7 @@ from itertools import count
 
 from outrider.core.errors import PolicyError
 from outrider.policies.backend import Weights
+from outrider.policies.connection import PassingError
 from outrider.rollouts.backends import Member
 
 
@@ -19,6 +20,7 @@ class Seat:
 
     waiting: Callable[[], AbstractContextManager[object]]
     member: Member | None = None
+    preferred: Member | None = None
     shunned: tuple[Member, ...] = ()
     has_started: bool = False
     has_ended: bool = False
@@ -81,7 +83,7 @@ class Router:
     def give_up(self, queued_before: float, problem: str) -> None:
         for _, turn, queued in self._queue:
             if queued < queued_before and not turn.done():
-                turn.set_exception(PolicyError(problem))
+                turn.set_exception(PassingError(problem))
         self.dispatch()
 
     async def hold(self, reason: str, seconds: float) -> None:
@@ -133,6 +135,7 @@ class Router:
         if not free:
             return False
         self._vacate(seat)
+        free = [seat.preferred] if seat.preferred and seat.preferred in free else free
         chosen = min(free, key=lambda it: (self._balance * it.episodes / it.capacity, it.last_placed))
         seat.member, seat.has_started = chosen, True
         chosen.last_placed = next(self._placements)

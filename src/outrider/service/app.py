@@ -63,12 +63,12 @@ class Service:
             routes.job_router(self._jobs),
             routes.environment_router(self._catalog),
             routes.policy_router(self._control, self.pool),
-            routes.operations_router(self._scheduler),
+            routes.operations_router(self._scheduler, self.pool),
             recording_router(
                 Recordings(self._state, self.pool, settings.limits), self._control.policy().model
             ),
             *extra,
-            gym_router(self._catalog.environments, settings.limits),
+            gym_router(self._catalog, settings.limits),
         ):
             app.include_router(router)
         app.add_exception_handler(RequestError, _refuse)
@@ -99,7 +99,7 @@ class Service:
         reached = [digest(spec) for spec in self.settings.backends]
         await self._state.call(Ledger.add_notes, {"identity": identity, "reached": reached})
         self._budget.spent = notes.get("spent", 0)
-        self._budget.save = lambda spent: self._state.notes.update(spent=spent)
+        self._budget.save = lambda spent: self._state.note(spent=spent)
         self._running = asyncio.create_task(self._scheduler.run())
 
     async def drain(self) -> None:
@@ -140,6 +140,8 @@ class Service:
                 f"{self._state.folder} holds work of a service that was started otherwise "
                 f"({'; '.join(changes)}): repeat its settings, or choose another --state"
             )
+        if earlier != identity:
+            await self._state.call(Ledger.end_carrying)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -149,6 +151,9 @@ async def _refuse(request: Request, error: Exception) -> Response:
             f"{'.'.join(str(part)[:80] for part in each['loc'])}: {each['msg'].removeprefix('Value error, ')}"
             for each in error.errors()[:5]
         )
-        error = RequestError(422, "; ".join(problems))
+        is_unread = isinstance(error.body, bytes)
+        error = RequestError(
+            422, "send `Content-Type: application/json`" if is_unread else "; ".join(problems)
+        )
     assert isinstance(error, RequestError)
     return refusal(error)

@@ -27,9 +27,12 @@ class Control:
         self._state, self._pool, self._model, self._allowed = state, pool, model, allowed_backends
         self._adapters = state.folder.resolve() / "adapters"
         self._added: dict[str, Any] = {}
+        self._removed: set[str] = set()
+        self._replaced = False
         self._changing = asyncio.Lock()
 
     async def restore(self, notes: Mapping[str, Any]) -> None:
+        self._removed = set(notes.get("removed", ()))
         for stored in notes.get("backends", {}).values():
             spec = BackendSpec(**stored)
             if self._is_allowed(spec):
@@ -37,9 +40,15 @@ class Control:
             else:
                 logger.warning("left out a back end that --allow-backend no longer allows")
         if policy := notes.get("policy"):
-            await self._pool.publish(
-                policy["version"], policy["adapter"] and self._adapters / policy["adapter"]
-            )
+            self._replaced = policy["replaced"]
+            if self._replaced:
+                # One that the flags name again was removed for having the old weights.
+                for backend in self._pool.statuses():
+                    if backend.id in self._removed:
+                        await self._pool.remove(backend.id)
+                await self._pool.publish(policy["version"], None)
+            if policy["adapter"]:
+                await self._pool.publish(policy["version"], self._adapters / policy["adapter"])
         if notes.get("paused"):
             await self._pool.pause()
 
@@ -80,7 +89,9 @@ class Control:
                     shutil.rmtree(folder, ignore_errors=True)
                 status = 409 if isinstance(error, OutriderError | TimeoutError) else 503
                 raise RequestError(status, f"version {version} was not published: {error}") from None
-            await self._state.call(Ledger.add_notes, {"policy": {"version": version, "adapter": name}})
+            self._replaced |= name is None
+            policy = {"version": version, "adapter": name, "replaced": self._replaced}
+            await self._state.call(Ledger.add_notes, {"policy": policy})
             for old in set(self._adapters.glob("*")) - {folder}:
                 shutil.rmtree(old, ignore_errors=True)
         logger.info("policy published", extra={"version": version})
@@ -97,7 +108,8 @@ class Control:
             except OutriderError as error:
                 raise RequestError(409, str(error)) from None
             self._added[status.id] = spec.model_dump(mode="json")
-            await self._state.call(Ledger.add_notes, {"backends": dict(self._added)})
+            self._removed.discard(status.id)
+            await self._save_backends()
         return status
 
     async def remove_backend(self, id: str) -> None:
@@ -107,7 +119,12 @@ class Control:
             except KeyError:
                 raise RequestError(404, "there is no such back end") from None
             self._added.pop(id, None)
-            await self._state.call(Ledger.add_notes, {"backends": dict(self._added)})
+            self._removed.add(id)
+            await self._save_backends()
+
+    async def _save_backends(self) -> None:
+        notes = {"backends": dict(self._added), "removed": sorted(self._removed)}
+        await self._state.call(Ledger.add_notes, notes)
 
     def _is_allowed(self, spec: BackendSpec) -> bool:
         """Read the address with the parser that will connect to it, so that the two can't disagree."""

@@ -5,7 +5,7 @@ episode failed or was lost, `/verify` answers 200 with `mask_sample`.
 """
 
 import secrets
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated, Any, TypeVar
 
@@ -21,7 +21,6 @@ from outrider.core.messages import Message
 from outrider.core.task import Task
 from outrider.policies.policy import Reply
 from outrider.rollouts.limits import Limits
-from outrider.rollouts.loading import OpenEnvironment
 from outrider.service import gym_wire as wire
 from outrider.service.catalog import Catalog
 from outrider.service.gym_sessions import Session, Sessions
@@ -33,9 +32,9 @@ _ANY_OBJECT = {"requestBody": {"content": {"application/json": {"schema": {"type
 Body = TypeVar("Body", bound=BaseModel)
 
 
-def gym_router(environments: Mapping[str, OpenEnvironment], limits: Limits) -> APIRouter:
+def gym_router(catalog: Catalog, limits: Limits) -> APIRouter:
     """Include it last: Gym knows a server by host and port alone, so it also takes any `POST /TOOL`."""
-    server = _Server(Catalog(environments), limits)
+    server = _Server(catalog, limits)
     router = APIRouter(lifespan=server.lifespan, tags=["NeMo Gym"])
     posts = [
         server.seed_session,
@@ -46,10 +45,10 @@ def gym_router(environments: Mapping[str, OpenEnvironment], limits: Limits) -> A
         aggregate_metrics,
     ]
     routes = {f"/{handler.__name__}": handler for handler in posts} | {"/{tool}": server.call}
-    for name in environments:
+    for name in catalog.environments:
         router.add_api_route(f"/gym/{name}/rows", server.rows_route(name), response_class=StreamingResponse)
     # A row names its environment, so every prefix can serve all. Gym adds the last when it traces rollouts.
-    for prefix in *(f"/gym/{name}" for name in environments), "", "/ng-rollout/{rollout}":
+    for prefix in *(f"/gym/{name}" for name in catalog.environments), "", "/ng-rollout/{rollout}":
         listed = prefix.startswith("/gym/")
         router.add_api_route(f"{prefix}/health", health, include_in_schema=listed)
         for path, handler in routes.items():

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from outrider.core.digest import digest
+from outrider.core.errors import OutriderError
 from outrider.rollouts.limits import Limits
 from outrider.service.catalog import Catalog, plan_groups
 from outrider.service.ledger import Ledger
@@ -31,7 +32,10 @@ class Jobs:
     async def resume(self) -> None:
         for status in await self._state.call(Ledger.unfinished):
             request, _ = await self._request(status.id)
-            self._scheduler.add(ActiveJob(status, request, request.limits_within(self._limits)))
+            try:
+                self._scheduler.add(ActiveJob(status, request, request.limits_within(self._limits)))
+            except RequestError as error:
+                raise OutriderError(f"job {status.id} can't go on, since {error}: raise that limit") from None
             logger.info("job resumed", extra={"job": status.model_dump()})
 
     async def submit(self, request: JobRequest) -> JobStatus:
@@ -46,9 +50,8 @@ class Jobs:
             if request.carry_from:
                 await self._check_carry(request.carry_from, request)
             status = await self._state.call(Ledger.add_job, id, request, whole, plan_groups(request, tasks))
-            if not status.has_ended:
-                bare = request.model_copy(update={"tasks": None, "task_ids": None})
-                self._scheduler.add(ActiveJob(status, bare, limits))
+            bare = request.model_copy(update={"tasks": None, "task_ids": None})
+            self._scheduler.add(ActiveJob(status, bare, limits))
         logger.info("job accepted", extra={"job": status.model_dump()})
         return status
 
@@ -81,6 +84,8 @@ class Jobs:
 
     async def cancel(self, id: str) -> JobStatus:
         await self.status(id)
+        # On a full disk this refuses, and the job goes on as it was.
+        await self._state.flush()
         await self._scheduler.halt(id)
         await self._state.flush()
         async with self._accepting:

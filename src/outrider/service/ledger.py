@@ -135,6 +135,12 @@ class Ledger:
             keys = db.execute(query + "WHERE job = ? AND NOT is_closed", (job,)).fetchall()
             return self._deliver(job, [key for (key,) in keys], cancelling=True)
 
+    def end_carrying(self) -> None:
+        """Keep what ended jobs left unfinished from joining episodes that are played on other terms."""
+        with self._db as db:
+            ended = "SELECT id FROM jobs WHERE ended IS NOT NULL"
+            db.execute(f"UPDATE groups SET is_closed = 1 WHERE NOT is_closed AND job IN ({ended})")
+
     def purge(self, job: str) -> None:
         with self._db as db:
             db.execute("DELETE FROM jobs WHERE id = ?", (job,))

@@ -12,7 +12,8 @@ from fastapi.responses import JSONResponse
 
 from outrider.core.episode import Reward, Stop
 from outrider.core.errors import ContextFullError, OutriderError, PolicyError, explain
-from outrider.policies.policy import Reply, Sampling
+from outrider.policies.connection import PassingError
+from outrider.policies.policy import Policy, Reply, Sampling
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.pool import Pool
 from outrider.rollouts.transcript import Transcript
@@ -23,6 +24,8 @@ from outrider.service.state import State
 
 MAX_OPEN = 4096
 MAX_CALLS = 1000
+_IDLE_SECONDS = 2
+_UNANSWERED = "the agent gave up on a call before the model had answered it"
 
 
 @dataclass
@@ -30,11 +33,17 @@ class _Open:
     episode: ServedEpisode
     transcript: Transcript
     temperature: float
+    policy: Policy
     lease: ExitStack
     began: float = field(default_factory=time.monotonic)
     expiry: asyncio.TimerHandle = field(init=False)
     failure: str | None = None
     """Why the latest call got no reply, if it got none."""
+    calls_running: int = 0
+
+    def rest_if_idle(self, calls: int) -> None:
+        if calls == self.transcript.calls and not self.calls_running:
+            self.policy.rest()
 
 
 class Recordings:
@@ -53,7 +62,7 @@ class Recordings:
         seed = secrets.randbits(31) if request.seed is None else request.seed
         policy = lease.enter_context(self._pool.lease())
         transcript = Transcript(episode, policy, self._limits.max_context_tokens, seed)
-        recording = self._open[id] = _Open(episode, transcript, request.temperature, lease)
+        recording = self._open[id] = _Open(episode, transcript, request.temperature, policy, lease)
         recording.expiry = asyncio.get_running_loop().call_later(
             self._limits.episode_timeout, self._close, id
         )
@@ -66,7 +75,7 @@ class Recordings:
             )
         return self._open[id]
 
-    async def reply(self, id: str, request: chat_api.ChatRequest) -> Reply:
+    async def reply(self, id: str, request: chat_api.ChatRequest, connection: Request) -> Reply:
         recording = self.find(id)
         if recording.transcript.calls >= MAX_CALLS:
             raise RequestError(400, f"a recording may hold {MAX_CALLS:,} calls")
@@ -74,6 +83,8 @@ class Recordings:
         stop = request.stop_strings() + self._limits.stop
         sampling = Sampling(recording.temperature, min(filter(None, caps), default=None), stop)
         messages = [message.message() for message in request.messages]
+        recording.calls_running += 1
+        number = recording.transcript.calls + 1
         try:
             reply = await recording.transcript.reply(
                 messages, request.offered_tools(), sampling, may_call=request.tool_choice != "none"
@@ -82,11 +93,20 @@ class Recordings:
             raise
         except PolicyError as error:
             recording.failure = explain(error)
-            raise RequestError(503, recording.failure, retry_after=1) from None
+            if isinstance(error, PassingError):
+                raise RequestError(503, recording.failure, retry_after=1) from None
+            raise RequestError(424, recording.failure) from None
         except Exception as error:  # Templates raise what they like for turns or schemas that they refuse.
             cause = error if isinstance(error, OutriderError) else type(error).__name__
             raise RequestError(400, f"the model's template can't render this request: {cause}") from None
-        recording.failure = None
+        finally:
+            recording.calls_running -= 1
+            loop = asyncio.get_running_loop()
+            loop.call_later(_IDLE_SECONDS, recording.rest_if_idle, recording.transcript.calls)
+        if not await connection.is_disconnected():
+            recording.failure = None
+        elif number == recording.transcript.calls:
+            recording.failure = _UNANSWERED
         return reply
 
     async def end(self, id: str, outcome: Outcome) -> bytes:
@@ -94,9 +114,10 @@ class Recordings:
         if recording := self._open.get(id):
             episode, reward = recording.episode, outcome.reward
             episode.seconds = time.monotonic() - recording.began
-            if error := recording.failure or outcome.error:
+            failure = _UNANSWERED if recording.calls_running else recording.failure
+            if error := failure or outcome.error:
                 # An agent that lost its model did not fail at its task, whatever reward it was then given.
-                stop = Stop.POLICY_ERROR if recording.failure else Stop.ENVIRONMENT_ERROR
+                stop = Stop.POLICY_ERROR if failure else Stop.ENVIRONMENT_ERROR
                 ending: dict[str, Any] = {"stop": stop, "error": error}
             else:
                 ending = {"reward": Reward(value=reward) if isinstance(reward, float) else reward}
@@ -125,9 +146,9 @@ def recording_router(recordings: Recordings, model: str) -> APIRouter:
         return Recording(id=id, base_url=f"{request.base_url}v1/recordings/{id}")
 
     @router.post("/{id}/chat/completions")
-    async def complete_chat(id: str, body: chat_api.ChatRequest) -> Response:
+    async def complete_chat(id: str, body: chat_api.ChatRequest, request: Request) -> Response:
         try:
-            whole = chat_api.completion(await recordings.reply(id, body), model)
+            whole = chat_api.completion(await recordings.reply(id, body, request), model)
         except ContextFullError:
             message = "the messages pass this model's maximum context length"
             error = {"message": message, "type": "invalid_request_error", "code": "context_length_exceeded"}

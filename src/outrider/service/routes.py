@@ -131,7 +131,7 @@ def policy_router(control: Control, pool: Pool) -> APIRouter:
     return router
 
 
-def operations_router(scheduler: Scheduler) -> APIRouter:
+def operations_router(scheduler: Scheduler, pool: Pool) -> APIRouter:
     router = APIRouter(tags=["operations"])
 
     @router.get("/healthz")
@@ -139,6 +139,8 @@ def operations_router(scheduler: Scheduler) -> APIRouter:
         """503, with the cause, while no episode can start."""
         if trouble := scheduler.trouble:
             raise RequestError(503, trouble, retry_after=5)
+        if all(backend.state == "dead" for backend in pool.statuses()):
+            raise RequestError(503, "no back end is alive: start or add one", retry_after=5)
         return {"status": "ok"}
 
     @router.get("/metrics", response_class=Response)

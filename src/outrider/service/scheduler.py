@@ -85,7 +85,9 @@ class Scheduler:
         return self._state.trouble
 
     def add(self, job: ActiveJob) -> None:
-        self.jobs[job.status.id] = job
+        """Even a job that is done at once takes over the episodes that it carries."""
+        if not job.status.has_ended:
+            self.jobs[job.status.id] = job
         for flight in self._flights.values():
             if flight.job.status.id == job.request.carry_from:
                 flight.job, job.playing = job, job.playing + 1

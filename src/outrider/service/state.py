@@ -19,7 +19,7 @@ SERVICE = FolderFormat("service", 1)
 DATABASE = "state.sqlite"
 _RETRY_SECONDS = 1
 # A commit costs the same for one episode or a hundred, so a short wait saves most of them.
-_GATHER_SECONDS = 0.01
+_GATHER_SECONDS = 0.025
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -31,8 +31,6 @@ class State:
         self.folder = folder
         self.trouble: str | None = None
         """Why episodes can't be written just now."""
-        self.notes: dict[str, Any] = {}
-        """Written with each batch of episodes."""
         self.on_saved: Callable[[list[Finished], list[JobStatus]], None] = lambda episodes, jobs: None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="outrider-state")
         try:
@@ -40,6 +38,7 @@ class State:
         except sqlite3.DatabaseError as error:
             raise OutriderError(f"can't open {folder / DATABASE}: {error}") from None
         self._unsaved: list[Finished] = []
+        self._notes: dict[str, Any] = {}
         self._saving = asyncio.Lock()
         self._writer: asyncio.Task[None] | None = None
 
@@ -57,14 +56,20 @@ class State:
 
     def keep(self, episode: Finished) -> None:
         self._unsaved.append(episode)
-        if self._writer is None or self._writer.done():
-            self._writer = asyncio.create_task(self._write())
+        self._write_soon()
+
+    def note(self, **notes: Any) -> None:
+        """Keep values that change often, with the next batch."""
+        self._notes |= notes
+        self._write_soon()
 
     async def flush(self) -> None:
         """Write what has finished so far, or raise `RequestError`."""
         async with self._saving:
-            batch = list(self._unsaved)
-            jobs = await self.call(Ledger.add_episodes, batch, dict(self.notes))
+            batch, notes = list(self._unsaved), dict(self._notes)
+            jobs = await self.call(Ledger.add_episodes, batch, notes)
+            if notes == self._notes:
+                self._notes.clear()
             del self._unsaved[: len(batch)]
             if self.trouble:
                 logger.info("writing again")
@@ -81,8 +86,12 @@ class State:
         await self.call(Ledger.close)
         self._thread.shutdown()
 
+    def _write_soon(self) -> None:
+        if self._writer is None or self._writer.done():
+            self._writer = asyncio.create_task(self._write())
+
     async def _write(self) -> None:
-        while self._unsaved:
+        while self._unsaved or self._notes:
             await asyncio.sleep(_RETRY_SECONDS if self.trouble else _GATHER_SECONDS)
             try:
                 await self.flush()

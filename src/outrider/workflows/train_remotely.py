@@ -35,6 +35,11 @@ def train_remotely(
     tasks = {split: [Task(**dict(task)) for task in client.tasks(name, split)] for split in ("train", "dev")}
     if not tasks["train"]:
         raise OutriderError(f"{name} has no train tasks: add some")
+    if config.dev.tasks and set(map(digest, tasks["dev"])) & set(map(digest, tasks["train"])):
+        raise OutriderError(
+            f"the service's {name} has the same tasks in train and dev, as when it is given one file: "
+            "serve a folder of splits, or set dev.tasks = 0"
+        )
     language_model = LanguageModel(model, config.precision)
     fingerprints = listed.fingerprints | {f"{split} tasks": digest(found) for split, found in tasks.items()}
     identity = {
