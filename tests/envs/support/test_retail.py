@@ -281,6 +281,16 @@ def test_a_malformed_file_is_named_with_its_field(folder, name, content, message
         read_domain(folder)
 
 
+def test_a_reference_write_with_a_mistyped_id_is_noted(folder):
+    def notes():
+        return evaluate(Retail, ScriptedPolicy(["Goodbye."]), options={"data": folder}).notes
+
+    assert not any("reference write" in note for note in notes())
+    mistyped = CANCEL | {"arguments": CANCEL["arguments"] | {"order_id": "Pending "}}
+    (folder / "tasks.json").write_text(json.dumps(criteria(actions=[mistyped])))
+    assert "The tools refuse a reference write, so the target lacks it, in these tasks: 1." in notes()
+
+
 def test_files_read_the_same_however_they_were_saved(folder):
     plain = read_domain(folder)
     for name, content in FILES.items():

@@ -13,6 +13,8 @@ WISH_WORDS = {
     "replacement": re.compile(r"replac|new one|another one", re.IGNORECASE),
 }
 _ENDINGS = re.compile(r"###(STOP|TRANSFER|OUT-OF-SCOPE)###")
+# A server would tokenize `<|im_end|>` or `[INST]` as a control token, and `###STOP###` could be echoed.
+_CONTROL_OPENING = re.compile(r"<(?=\S)|\[(?=/?[A-Z_]+\])|###(?=[A-Z])")
 _ROLE = """Play a customer who is writing to a shop's support agent. Write only the customer's next message, \
 briefly. Keep to the brief below, invent nothing, and give a detail only when it is asked for. When the \
 matter is settled or finally refused, write ###STOP### and nothing else."""
@@ -88,7 +90,8 @@ class ModelCustomer:
         ]
 
     async def reply(self, message: str) -> str | None:
-        self._messages.append(Message(role="user", content=message or "(silence)"))
+        heard = _CONTROL_OPENING.sub(r"\g<0> ", message) or "(silence)"
+        self._messages.append(Message(role="user", content=heard))
         text = await self._judge.chat(self._messages, model=self._model)
         self._messages.append(Message(role="assistant", content=text))
         return None if _ENDINGS.search(text) else text

@@ -33,6 +33,9 @@ class Support(Environment):
     rubric: tuple[str, ...] = ()
     """Criteria for the judge, such as "The agent is polite"."""
 
+    # `hidden` is a whole database, of any size.
+    accepts_tasks = False
+
     def __init__(self) -> None:
         if unknown := [kind for kind in self.kinds if kind not in KINDS[self.level]]:
             raise OutriderError(

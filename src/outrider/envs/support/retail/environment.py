@@ -11,7 +11,7 @@ from outrider import Environment, Episode, OutriderError, Reward, Task, Tool
 from outrider.envs.support import customers
 from outrider.envs.support.retail.files import RetailTask, read_domain
 from outrider.envs.support.retail.grading import mentions, replay
-from outrider.envs.support.retail.tools import RetailTools
+from outrider.envs.support.retail.tools import WRITES, RetailTools
 from outrider.envs.support.reward import transcript
 
 MAX_ERRORS = 10
@@ -30,6 +30,8 @@ class Retail(Environment):
     customer_model: str | None = None
 
     max_turns = 100
+    # `hidden` may hold any number of actions to replay, and of assertions to pay a judge for.
+    accepts_tasks = False
     _replies = 0
 
     def open_resources(self) -> None:
@@ -96,7 +98,17 @@ class Retail(Environment):
             notes.append(
                 f"With no judge, {judged} tasks' assertions were replaced by their communicate_info."
             )
+        if doubtful := [task.id for task in tasks if self._has_refused_write(task)]:
+            notes.append(
+                "The tools refuse a reference write, so the target lacks it, in these tasks: "
+                f"{', '.join(doubtful)}."
+            )
         return notes
+
+    def _has_refused_write(self, task: Task) -> bool:
+        """A mistyped id would let an idle agent pass. It is no error, as the benchmark has such writes."""
+        actions = RetailTask.model_validate(task.hidden).evaluation_criteria.actions or ()
+        return bool(replay(self._domain.database, (a for a in actions if a.name in WRITES)).refused)
 
     @cached_property
     def _case(self) -> RetailTask:
