@@ -64,6 +64,14 @@ def test_a_malformed_file_is_named_with_its_field(tmp_path, row, change, field):
     assert f"bad.json, line 1: {field}: " in str(error.value) and "\n" not in str(error.value)
 
 
+def test_a_file_beside_the_splits_is_not_dropped_in_silence(tmp_path, row):
+    save(tmp_path / "train/a.json", row)
+    assert list(read_splits(tmp_path)) == ["train"]
+    save(tmp_path / "validation/b.json", row)
+    with pytest.raises(OutriderError, match=r"validation/b\.json is in no split"):
+        read_splits(tmp_path)
+
+
 def test_an_empty_folder_and_a_repeated_id_are_refused(tmp_path, row):
     with pytest.raises(OutriderError, match=r"holds no \.json"):
         read_splits(tmp_path)

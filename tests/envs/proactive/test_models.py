@@ -150,6 +150,15 @@ def test_gold_goes_in_five_batches_and_what_is_missing_is_asked_again(run, optio
     assert episode.reward.metrics["triple_recall"] == 1
 
 
+def test_an_uncovered_triple_may_have_null_for_its_support(run):
+    episode, _, _ = run(
+        ["Found it.", EXACT],
+        lambda body: verdicts(body, lambda n: (not n, None if n else [0])),
+        mode="direct",
+    )
+    assert episode.reward.metrics["triple_f1"] == 0.5
+
+
 def test_no_graph_is_a_zero_that_costs_no_call(run):
     episode, bodies, _ = run(["Found it.", "Sorry."], lambda body: REFUSAL, mode="direct")
     assert (episode.reward.value, bodies) == (0, [])

@@ -113,3 +113,7 @@ def test_an_agent_out_of_turns_is_asked_for_its_graph(normal, play):
 def test_options_that_cannot_work_say_why(given, mend):
     with pytest.raises(OutriderError, match=mend):
         OpenEnvironment("proactive", given)
+
+
+def test_a_service_takes_no_personas_or_graphs_from_its_clients():
+    assert not Proactive.accepts_tasks

@@ -58,6 +58,9 @@ def read_splits(path: Path) -> dict[str, list[Brief]]:
     if not path.exists():
         raise OutriderError(f"there is no {path}: give -o files= a task file, or a folder of them")
     folders = {split: path / split for split in TASKS if (path / split).is_dir()}
+    for file in _task_files(path) if folders else ():
+        if not any(map((path / file.relative_to(path).parts[0]).samefile, folders.values())):
+            raise OutriderError(f"{file} is in no split: move it into train, dev or test, or out of {path}")
     return {split: _read(folder) for split, folder in (folders or {"test": path}).items()}
 
 

@@ -38,7 +38,7 @@ class _Verdict(BaseModel):
 
     index: int
     covered: bool
-    supporting_pred_indices: list[int] = []
+    supporting_pred_indices: list[int] | None = None
 
 
 async def judge_coverage(judge: Judge, predicted: Sequence[Triple], gold: Sequence[Triple]) -> Support:
@@ -76,7 +76,7 @@ async def _ask(judge: Judge, shown: Mapping[int, Triple], waiting: dict[int, Tri
         rules = _INSTRUCTIONS + (_AGAIN.format(attempt + 1) if attempt else "")
         reply = await judge.chat([Message(role="system", content=rules), Message(role="user", content=data)])
         for verdict in _verdicts(reply):
-            cited = set(verdict.supporting_pred_indices)
+            cited = set(verdict.supporting_pred_indices or ())
             sound = not verdict.covered or (cited and cited <= shown.keys())
             if sound and verdict.index in waiting:
                 del waiting[verdict.index]

@@ -46,6 +46,8 @@ class Proactive(Environment):
     max_user_turns: Count = 30
 
     answer_prefix: ClassVar[str | None] = ""
+    # `hidden` holds a graph of any size to match, and the script of a model that the service pays for.
+    accepts_tasks = False
 
     def __init__(self) -> None:
         self._easy, self._simulated = self.difficulty == "easy", self.mode == "simulated"
