@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -86,6 +87,22 @@ def test_no_file_can_be_read_or_written(ask, query, tmp_path):
     with pytest.raises(ToolError, match=r"disabled by configuration|one SELECT"):
         ask(query.format(folder=tmp_path))
     assert [path.name for path in tmp_path.iterdir()] == ["secret.csv"]
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        "enable_profiling(format = 'json', save_location = '{file}')",
+        "enable_logging(storage = 'file', level = 'trace', storage_path = '{file}')",
+    ],
+)
+def test_a_pivots_first_statement_cannot_send_its_second_to_a_file(ask, switch, tmp_path):
+    (file := tmp_path / "kept.csv").write_text("kept")
+    rows = f"FROM inventory LEFT JOIN {switch.format(file=file)} ON true"
+    with suppress(ToolError):
+        ask(f"PIVOT ({rows}) ON category GROUP BY campaign_id")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]
+    assert ask("SELECT 7 AS n") == "n\n7"
 
 
 def test_logging_cannot_garble_the_replies(ask):
