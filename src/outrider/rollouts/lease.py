@@ -83,13 +83,17 @@ class TokenLease(_Lease, TokenPolicy):
     format: "ChatFormat"
 
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Completion:
-        return await self._call(lambda backend: backend.generate(prompt, sampling, self._router.weights))
+        completion: Completion = await self._call(
+            lambda backend: backend.generate(prompt, sampling, self._router.weights)
+        )
+        return completion
 
 
 class ChatLease(_Lease, ChatPolicy):
     async def chat(
         self, messages: Sequence[Message], tools: Sequence[Tool], sampling: Sampling, *, must_answer: bool
     ) -> Reply:
-        return await self._call(
+        reply: Reply = await self._call(
             lambda backend: backend.endpoint.chat(messages, tools, sampling, must_answer=must_answer)
         )
+        return reply

@@ -52,7 +52,8 @@ def serve(
         listener = resources.enter_context(closing(listen(settings.host, settings.port)))
         environments: dict[str, OpenEnvironment] = {}
         for source, own in _share_options([each for each in sources if each not in runs], options or {}):
-            opened = resources.enter_context(OpenEnvironment(source, own, judge and EndpointJudge(judge)))
+            grader = EndpointJudge(judge) if judge else None
+            opened = resources.enter_context(OpenEnvironment(source, own, grader))
             if environments.setdefault(opened.name, opened) is not opened:
                 raise OutriderError(f"two environments are named {opened.name}: rename or leave out one")
         if runs:
@@ -77,7 +78,7 @@ def _share_options(
     sources: Sequence[EnvironmentSource], options: Mapping[str, Any]
 ) -> list[tuple[EnvironmentSource, dict[str, Any]]]:
     """An option goes to every environment that has it, and `NAME.option` to that one alone."""
-    shares, known = [], set()
+    shares, known = [], set[str]()
     for source in sources:
         cls = find_environment(source) if isinstance(source, str) else source
         name = source if isinstance(source, str) and ":" not in source else cls.__name__
