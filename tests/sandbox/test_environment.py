@@ -7,7 +7,7 @@ from support.playing import call, play
 
 from outrider import OutriderError, Reward, ScriptedPolicy, Task, Tool
 from outrider.envs.sandboxed import SandboxedEnvironment
-from outrider.sandbox import SandboxError
+from outrider.sandbox import SandboxError, SandboxLimits
 
 pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 opened = []
@@ -100,7 +100,10 @@ def test_a_failed_setup_leaves_no_sandbox():
 
 
 def test_an_episode_that_is_cancelled_in_an_action_leaves_no_sandbox():
-    [episode] = play(Workshop, ScriptedPolicy(run_the_prompt), {"prompts": ["sleep 100"]}, tool_timeout=5)
+    class Patient(Workshop):
+        limits = SandboxLimits(seconds=100)
+
+    [episode] = play(Patient, ScriptedPolicy(run_the_prompt), {"prompts": ["sleep 100"]}, tool_timeout=5)
     assert "did not return" in episode.error
     assert len(opened) == 1
 

@@ -30,12 +30,13 @@ def _opened(environment, options):
     return OpenEnvironment(Scripted, dict(options))
 
 
-def play_script(environment, script=None, index=0, **options):
+def play_script(environment, script=None, index=0, tool_timeout=120, **options):
     """`script` is a list of actions, the name of a cheat, or None for the demonstration."""
     opened = _opened(environment, tuple(options.items()))
     task = opened.tasks("test", index + 1)[index]
     task = task.model_copy(update={"hidden": task.hidden | {"script": script}})
-    [episode] = Player(opened, Demonstrator(), Limits(), 0.0).play(plan_jobs([task], 1, seed=0))
+    limits = Limits(tool_timeout=tool_timeout)
+    [episode] = Player(opened, Demonstrator(), limits, 0.0).play(plan_jobs([task], 1, seed=0))
     return episode
 
 

@@ -28,14 +28,19 @@ class SandboxedEnvironment(Environment):
     @property
     def limits(self) -> SandboxLimits:
         """The limits that the options set. An action ends in time to be scored as the model's own doing."""
-        call = self.time_limits.call
         return SandboxLimits(
-            min(self.sandbox_seconds, max(call - _SECONDS_TO_RECOVER, call / 4)),
+            min(self.sandbox_seconds, self._seconds_in_a_call),
             self.sandbox_memory_mb,
             self.sandbox_processes,
             self.sandbox_disk_mb,
             self.sandbox_output_chars,
         )
+
+    @property
+    def _seconds_in_a_call(self) -> float:
+        """How long a model's code may run within one tool call or `score`, and still be stopped in time."""
+        call = self.time_limits.call
+        return max(call - _SECONDS_TO_RECOVER, call / 4)
 
     def make_sandbox(self) -> Sandbox:
         """Override this for an image, mounts, packages or first files. Pass on `limits=self.limits`."""

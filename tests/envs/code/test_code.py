@@ -82,6 +82,17 @@ def test_an_endless_loop_is_scored():
     )
 
 
+@pytest.mark.parametrize("row", [HALVE, ADD])
+def test_a_solution_that_hangs_is_scored_before_the_tool_timeout(tmp_path, row):
+    assert reward(attempt(tmp_path, row, "import time\ntime.sleep(1000)", tool_timeout=14)) == 0
+
+
+def test_a_row_with_no_solution_has_no_demonstration():
+    environment = Code()
+    environment.task = Problem(**HALVE).task("1", "Halve.")
+    assert environment.demonstrate() is None
+
+
 def test_an_exception_cannot_cut_a_tests_loop_short(tmp_path):
     row = HALVE | {"tests": "assert all(map(lambda n: halve(2 * n) == n, range(9)))"}
     assert reward(attempt(tmp_path, row, "def halve(n): raise StopIteration")) == 0

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import shutil
 import subprocess
@@ -10,6 +11,8 @@ from outrider import OutriderError
 from outrider.envs.repair import Repair
 from outrider.envs.repair.patches import write_diff
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.service.catalog import Catalog
+from outrider.service.schema import JobRequest, RequestError
 
 pytestmark = needs_sandbox
 BUGGY = "def halve(n):\n    return n // 3\n\n\ndef label(n):\n    return f'n={n}'\n"
@@ -170,6 +173,15 @@ def test_a_report_written_by_the_patch_is_not_believed(play):
     assert reward(play([create(SOURCE, code)])) == 0
 
 
+def test_a_patch_that_spoils_the_report_is_scored(play):
+    assert reward(play([create(SOURCE, f"{BUGGY}import json\njson.dumps = lambda _: 'x'\n")])) == 0
+
+
+def test_a_patch_that_hangs_is_scored_before_the_tool_timeout(play):
+    assert reward(play()) == 1  # This runs the true fix too, which then needs no time below.
+    assert reward(play([create(SOURCE, "import time\ntime.sleep(1000)\n")], tool_timeout=20)) == 0
+
+
 def test_a_task_that_its_own_fix_fails_is_an_error(play):
     change = {"test_patch": write_diff(TESTS, OLD_TESTS, f"import absent\n{NEW_TESTS}")}
     episode = play(change=change)
@@ -216,6 +228,19 @@ def test_an_images_repository_is_copied_and_then_covered(play, row, tmp_path):
 def test_a_missing_image_is_named(play, tmp_path):
     with pytest.raises(OutriderError, match=r"someone__sums-1\.sif, which does not exist"):
         play(images=tmp_path)
+
+
+def test_with_images_and_no_runtime_it_refuses_to_run(row, tmp_path, monkeypatch):
+    (tmp_path / row["instance_id"]).mkdir()
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(OutriderError, match="apptainer is not on PATH"):
+        OpenEnvironment(Repair, {"data": write_rows(tmp_path, row), "images": tmp_path})
+
+
+def test_a_services_client_cannot_name_a_repository():
+    task = {"id": "1", "prompt": "Read it.", "hidden": {"repo": "../private", "base_commit": "HEAD"}}
+    with OpenEnvironment(Repair) as opened, pytest.raises(RequestError, match="only its own tasks"):
+        asyncio.run(Catalog({"repair": opened}).chosen(JobRequest(environment="repair", tasks=[task])))
 
 
 def test_generated_tasks_are_many_and_each_has_a_real_bug():

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from outrider import Episode, OutriderError, Reward, Script, Task, Tool, ToolCall, ToolError
+from outrider import Episode, Reward, Script, Task, Tool, ToolCall, ToolError
 from outrider.envs.code.cheats import cheats
 from outrider.envs.code.generated import generated_tasks
 from outrider.envs.code.grading import Grader
@@ -16,6 +16,8 @@ from outrider.envs.split_files import SplitFiles
 from outrider.sandbox import Sandbox
 
 MAX_SOLUTION_BYTES = 2**20
+_PATIENCE = 5
+"""The limit counts processor time, which load doesn't change. The clock allows this many times as much."""
 
 
 class Code(SandboxedEnvironment):
@@ -54,7 +56,8 @@ class Code(SandboxedEnvironment):
 
     def score(self, episode: Episode) -> Reward:
         solution = self._solution()
-        grader = Grader(self.limits, self.test_seconds, self.packages)
+        clock_seconds = min(self.test_seconds * _PATIENCE, self._seconds_in_a_call)
+        grader = Grader(self.limits, self.test_seconds, clock_seconds, self.packages)
         passed = solution is not None and grader.passes(solution, Problem(**self.task.hidden))
         return Reward(
             value=float(passed),
@@ -63,16 +66,9 @@ class Code(SandboxedEnvironment):
             metrics={"wrote_solution": float(solution is not None)},
         )
 
-    def demonstrate(self) -> Script:
+    def demonstrate(self) -> Script | None:
         problem = Problem(**self.task.hidden)
-        if not problem.solution:
-            raise OutriderError(f"task {self.task.id} has no `solution` to demonstrate")
-        yield ToolCall(name="create", arguments={"path": SOLUTION, "text": problem.solution})
-        if problem.example and problem.inputs:
-            yield ToolCall(name="shell", arguments={"command": problem.example})
-        elif problem.example:
-            yield ToolCall(name="python", arguments={"code": f"from solution import *; {problem.example}"})
-        yield "Done."
+        return _write_and_try(problem) if problem.solution else None
 
     def cheats(self) -> Mapping[str, Callable[[], Script]]:
         return cheats(Problem(**self.task.hidden))
@@ -87,3 +83,12 @@ class Code(SandboxedEnvironment):
         finally:
             self.sandbox.close()  # What the agent left running must not slow its grading.
         return solution if len(solution) <= MAX_SOLUTION_BYTES else None
+
+
+def _write_and_try(problem: Problem) -> Script:
+    yield ToolCall(name="create", arguments={"path": SOLUTION, "text": problem.solution})
+    if problem.example and problem.inputs:
+        yield ToolCall(name="shell", arguments={"command": problem.example})
+    elif problem.example:
+        yield ToolCall(name="python", arguments={"code": f"from solution import *; {problem.example}"})
+    yield "Done."

@@ -14,14 +14,15 @@ from outrider.envs.code.problems import SOLUTION, Problem
 from outrider.sandbox import Sandbox, SandboxLimits
 
 _BRIDGE = Path(bridge.__file__).read_text(encoding="utf-8")
-_PATIENCE = 5
-"""The limit counts processor time, which load doesn't change. The clock allows this many times as much."""
 
 
 @dataclass(frozen=True)
 class Grader:
+    """`seconds` is processor time for one process, and `clock_seconds` is for the whole of a grading."""
+
     limits: SandboxLimits
     seconds: int
+    clock_seconds: float
     packages: Sequence[str] = ()
 
     def passes(self, solution: bytes, problem: Problem) -> bool:
@@ -41,7 +42,7 @@ class Grader:
                 self._sandbox(self.limits, Path(folder)) as ours,
             ):
                 theirs.write(SOLUTION, solution)
-                timeout = self.seconds * _PATIENCE
+                timeout = self.clock_seconds
                 serving = thread.submit(theirs.run, self._python("-c", _BRIDGE, SOLUTION), timeout=timeout)
                 result = ours.run(["python", "-c", _BRIDGE], stdin=job, timeout=timeout)
                 serving.result()
@@ -57,7 +58,7 @@ class Grader:
         room = 2 * max(map(len, problem.outputs)) + 1000
         with self._sandbox(replace(self.limits, output_chars=room)) as box:
             box.write(SOLUTION, solution)
-            deadline = monotonic() + self.seconds * _PATIENCE
+            deadline = monotonic() + self.clock_seconds
             for given, expected in zip(problem.inputs, problem.outputs, strict=True):
                 result = box.run(self._python(SOLUTION), given, timeout=max(deadline - monotonic(), 0.001))
                 if (

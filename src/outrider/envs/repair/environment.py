@@ -18,10 +18,11 @@ from outrider.envs.repair.project import TESTBED, Project, Report, testbed
 from outrider.envs.repair.trees import File, from_commit, git
 from outrider.envs.sandboxed import SandboxedEnvironment
 from outrider.envs.split_files import SplitFiles
-from outrider.sandbox import Sandbox
+from outrider.sandbox import Sandbox, require_sandbox
 
 REPOSITORIES = "repos"
 _TREES_KEPT = 4
+_SPLITS = "test", "dev", "train"
 
 
 class Repair(SandboxedEnvironment):
@@ -37,6 +38,7 @@ class Repair(SandboxedEnvironment):
 
     instructions = "Fix the bug in this repository, then say that you are done."
     max_turns = 12
+    accepts_tasks = False  # A task names a repository or an image on this machine.
 
     _files = None
     _empty = None
@@ -50,6 +52,7 @@ class Repair(SandboxedEnvironment):
         self._from_commit, self._testbed = (lru_cache(_TREES_KEPT)(read) for read in (from_commit, testbed))
         self._true_fixes: dict[str, Report] = {}
         if self.images is not None:
+            require_sandbox(self._locate(next(task for split in _SPLITS for task in self._tasks[split])))
             self._empty = TemporaryDirectory(prefix="outrider-empty-")
         else:
             super().open_resources()
@@ -136,7 +139,9 @@ class Repair(SandboxedEnvironment):
 
     def _test(self, patch: str) -> Report:
         instance = self._instance
-        return self._project.test([instance.test_patch, patch], instance.test_files(), self.test_seconds)
+        # One score may run the tests twice: on the agent's patch, and on the true fix.
+        seconds = min(self.test_seconds, self._seconds_in_a_call / 2)
+        return self._project.test([instance.test_patch, patch], instance.test_files(), seconds)
 
     def _true_fix(self) -> Report:
         if (report := self._true_fixes.get(self.task.id)) is None:

@@ -74,7 +74,7 @@ def judge(report: Report, instance: Instance, true_fix: Callable[[], Report]) ->
         if unmet := [name for name in instance.failing if name not in _passed(reference)]:
             raise OutriderError(
                 f"the task's own fix doesn't pass {unmet[0]} here ({reference.last_words()}): "
-                "check the options packages, images and test_seconds"
+                "check the options packages, images and test_seconds, and --tool-timeout"
             )
         passing, alarms = passing & _passed(reference), alarms - reference.alarms
     fixed = sum(name in passed for name in instance.failing) / len(instance.failing)

@@ -78,7 +78,10 @@ class Project:
         signature, body = signed[:64], signed[64:]
         if not hmac.compare_digest(signature, hmac.new(key.encode(), body, "sha256").hexdigest().encode()):
             return Report(log="the report was forged")
-        return Report.model_validate(json.loads(body) | {"log": log})
+        try:
+            return Report.model_validate(json.loads(body) | {"log": log})
+        except (ValueError, TypeError, RecursionError):  # The patch has broken what writes it.
+            return Report(log="the report can't be read")
 
     @contextmanager
     def _opening(self, tree: Tree) -> Iterator[Sandbox]:
