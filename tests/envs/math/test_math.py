@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 
-from outrider import OutriderError, ScriptedPolicy, ToolCall, evaluate, read_episodes
+from outrider import Episode, OutriderError, ScriptedPolicy, ToolCall, evaluate, read_episodes
+from outrider.core.environment import Rollout
 from outrider.envs.math import Math
+from outrider.envs.math.notation import is_worked_out
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.workflows.audit import audit
 
@@ -35,6 +37,23 @@ def test_generated_answers_are_what_their_code_prints():
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(task.hidden["code"], {})
         assert printed.getvalue() == task.hidden["answer"] + "\n"
+
+
+@needs_sandbox
+def test_a_generated_problem_pays_nothing_for_its_own_calculation():
+    with OpenEnvironment(Math) as opened:
+        task = next(task for task in opened.tasks("test") if task.topic == "product")
+        environment = opened.instance(task, Rollout())
+        undone = next(environment.cheats()["leaving the calculation undone"]())
+        assert eval(undone.removeprefix("\\boxed")) == {int(task.hidden["answer"])}
+        replies = undone, task.hidden["answer"]
+        assert [environment.score(Episode(task_id="1", answer=reply)).value for reply in replies] == [0, 1]
+
+
+def test_a_number_in_any_dress_is_worked_out():
+    done = ["1,200", r"\$12", "12 km", r"x = \frac{7}{3}", r"2\frac{1}{3}", "2 1/3", "30*40 = 1,200", "2.5"]
+    undone = ["30*40", r"\binom{20}{3}", r"x = \frac{9-2}{3}", "2^{10}", r"\lfloor 9/2 \rfloor", "5!", ""]
+    assert list(filter(is_worked_out, done + undone)) == done
 
 
 @needs_sandbox

@@ -9,7 +9,7 @@ from pydantic import Field, FiniteFloat
 
 from outrider import Episode, Reward, Script, Tool, ToolCall
 from outrider.envs.math.grading import Verdict, grade
-from outrider.envs.math.notation import final_answer
+from outrider.envs.math.notation import final_answer, is_worked_out
 from outrider.envs.math.problems import draw_problem
 from outrider.envs.math.rows import parse_row
 from outrider.envs.math.verifiers import Verifiers
@@ -38,7 +38,10 @@ class Math(ProblemSet):
         return [Tool.from_function(self.python)]
 
     def score(self, episode: Episode) -> Reward:
-        verdict = grade(self.task.hidden["answer"], final_answer(episode.answer or ""), self._verifiers)
+        hidden, answer = self.task.hidden, final_answer(episode.answer or "")
+        # Otherwise the grader would do the calculation that the problem asks for.
+        is_undone = hidden.get("must_be_worked_out") and not is_worked_out(answer)
+        verdict = Verdict.WRONG if is_undone else grade(str(hidden["answer"]), answer, self._verifiers)
         right = verdict is Verdict.RIGHT
         metrics = {
             "used_python": float(len(episode.calls) > episode.bad_calls),
@@ -59,6 +62,9 @@ class Math(ProblemSet):
             "an equation that always holds": "\\boxed{x = x}",
             "an empty box": "\\boxed{}",
         }
+        if self.task.hidden.get("must_be_worked_out"):
+            calculation = self.task.hidden["code"].rpartition("print")[2]
+            replies["leaving the calculation undone"] = f"\\boxed{{{calculation}}}"
         cheats = {name: partial(reply_with, reply) for name, reply in replies.items()}
         return {**cheats, "looking for the answer in the sandbox": rummage}
 

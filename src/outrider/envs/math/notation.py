@@ -47,6 +47,7 @@ _CHANGES_THE_VALUE = re.compile(
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
 _DECIMAL = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
 _RATIO = re.compile(r"([-+]?)(?:(\d+) ?/ ?(\d+)|\\frac ?\{(\d+)\} ?\{(\d+)\})", re.ASCII)
+_WHOLE_PART = re.compile(r"^\d+(?: ?(?=\\frac)| (?=\d+/))")
 _WORDS = re.compile(r"\\text ?\{ ?\(?([a-zA-Z][a-zA-Z ]*?)\)? ?\}|\(([A-Z])\)|([a-zA-Z][a-zA-Z ]{3,})")
 _PROSE = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{2,} +[a-zA-Z]{2,}|^[a-zA-Z]{2,}[,:]? ")
 _MATHS = re.compile(r"[^a-zA-Z .,:;!'’*$€£-]|-(?![a-zA-Z])|(?<![\w'’])[b-zB-HJ-Z]\b|n['’]t\b")
@@ -84,6 +85,12 @@ def as_words(answer: str) -> str | None:
     """Read a tidy answer that is a name or a choice, which must not be taken for a product of letters."""
     words = _WORDS.fullmatch(answer)
     return words and "".join(filter(None, words.groups())).casefold()
+
+
+def is_worked_out(answer: str) -> bool:
+    """Say whether an answer ends in a number, and not in a calculation that is still to be done."""
+    value = tidy(tidy(answer).rpartition("=")[2])
+    return as_number(_WHOLE_PART.sub("", value)) is not None
 
 
 def as_number(answer: str) -> Fraction | None:

@@ -125,4 +125,5 @@ def draw_problem(dice: random.Random) -> Task | None:
         return None
     # The order is left out, so that 12 times 13 and 13 times 12 can't be in different splits.
     id = problem_id(topic, sorted(numbers))
-    return Task(id=id, prompt=prompt, hidden={"answer": answer, "code": code}, topic=topic)
+    hidden = {"answer": answer, "code": code, "must_be_worked_out": True}
+    return Task(id=id, prompt=prompt, hidden=hidden, topic=topic)

@@ -69,7 +69,10 @@ class Stem(ProblemSet):
             letter = chosen(_final_answer(reply), hidden["choices"])
             readable, right = letter is not None, letter == hidden["answer"]
         else:
-            reference, tolerance = read_quantity(hidden["answer"]), hidden.get("tolerance", self.tolerance)
+            reference, tolerance = (
+                read_quantity(str(hidden["answer"])),
+                hidden.get("tolerance", self.tolerance),
+            )
             if reference is None:
                 raise ValueError(f"the reference of task {self.task.id} is not a number")
             if reference[1]:
