@@ -33,6 +33,7 @@ def test_every_way_of_saving_rows_reads_alike(tmp_path_factory, rows):
         (b'{}\n\n{"a": 1\n{}', "rows, line 3: not JSON"),
         (b'{\n}\n"text"', "rows, line 3: not a JSON object"),
         (b"[{}, 5]", "rows, row 2: not a JSON object"),
+        (b'{\n"a": 1,\n"b" 2\n}', "rows, line 3: not JSON"),
         (b"[{},\n{},\n{a}]", "rows, line 3: not JSON"),
         pytest.param(b"[" * 5000, "too deeply nested", id="deep"),
         (b" \n", "has no rows"),

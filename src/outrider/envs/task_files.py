@@ -58,7 +58,7 @@ def _values(text: str, path: Path) -> Iterator[tuple[str, Any]]:
             value, position = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             # An object that lacks its end fails on the next row's line, so its own is named.
-            at = getattr(error, "lineno", line) if text[start] == "[" else line
+            at = getattr(error, "lineno", line) if text.startswith(("[", "{\n"), start) else line
             cause = getattr(error, "msg", "too large or too deeply nested")
             raise OutriderError(f"{path}, line {at}: not JSON ({cause}): {_MEND}") from None
         if isinstance(value, list):
