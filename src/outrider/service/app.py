@@ -156,4 +156,4 @@ async def _refuse(request: Request, error: Exception) -> Response:
             422, "send `Content-Type: application/json`" if is_unread else "; ".join(problems)
         )
     assert isinstance(error, RequestError)
-    return refusal(error)
+    return refusal(error, request.url.path)

@@ -48,7 +48,7 @@ class Guard:
             if int(headers.get("content-length", 0)) > allowed:
                 raise RequestError(413, too_large)
         except RequestError as error:
-            await refusal(error)(scope, receive, send)
+            await refusal(error, scope["path"])(scope, receive, send)
         else:
             await self._app(scope, counted, send)
 
@@ -66,9 +66,11 @@ class Guard:
                 raise error
 
 
-def refusal(error: RequestError) -> JSONResponse:
+def refusal(error: RequestError, path: str) -> JSONResponse:
     message = str(error).encode(errors="replace").decode()
-    return JSONResponse({"detail": message}, error.status, error.headers)
+    # OpenAI's clients show a refusal's cause only in their own shape.
+    body = {"error": {"message": message}} if path.endswith("/chat/completions") else {"detail": message}
+    return JSONResponse(body, error.status, error.headers)
 
 
 def _host_name(header: str) -> str | None:
