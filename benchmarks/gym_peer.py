@@ -10,6 +10,7 @@ import os
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
@@ -86,32 +87,43 @@ def interop(setting: Setting, folder: Path) -> Figures:
     return figures
 
 
-def throughput(setting: Setting, folder: Path, seconds: float, concurrency: Sequence[int]) -> Figures:
-    """Gym gets its best concurrency, and runs without Ray, a head server or a collector."""
-    gym = setting.gym
-    with running(folder, setting.mock) as mock:
-        with running(folder, setting.outrider) as processes:
-            row = {"responses_create_params": setting.rows()[0]["responses_create_params"]}
-            asyncio.run(_jobs(setting.port, 1))
-            ours = asyncio.run(_measured(processes, mock, lambda: _jobs(setting.port, seconds)))
-        row |= {"initial_count": 3, "expected_count": 6}
-        with running(folder, *map(gym.server, ["model", "counter", "agent"])) as processes:
-            asyncio.run(_runs(gym.ports["agent"], row, 8, 2))
-            theirs = {
-                n: asyncio.run(
-                    _measured(processes, mock, lambda n=n: _runs(gym.ports["agent"], row, n, seconds))
-                )
-                for n in sorted(concurrency)
-            }
+def throughput(
+    setting: Setting, folder: Path, seconds: float, concurrency: Sequence[int], rounds: int
+) -> Figures:
+    """Gym gets its best concurrency, and runs without Ray, a head server or a collector.
+
+    The two then take turns, since a machine's speed drifts. Figures are medians over the rounds.
+    """
+    gym, row = setting.gym, {"initial_count": 3, "expected_count": 6}
+    with (
+        running(folder, setting.mock) as mock,
+        running(folder, setting.outrider) as our_processes,
+        running(folder, *map(gym.server, ["model", "counter", "agent"])) as gym_processes,
+    ):
+        row |= {"responses_create_params": setting.rows()[0]["responses_create_params"]}
+
+        def of_outrider(seconds: float) -> Figures:
+            return asyncio.run(_measured(our_processes, mock, lambda: _jobs(setting.port, seconds)))
+
+        def of_gym(at_once: int, seconds: float) -> Figures:
+            agent = gym.ports["agent"]
+            return asyncio.run(_measured(gym_processes, mock, lambda: _runs(agent, row, at_once, seconds)))
+
+        of_outrider(1)
+        of_gym(8, 2)
+        tried = {at_once: of_gym(at_once, seconds) for at_once in sorted(concurrency)}
+        best = max(tried, key=lambda at_once: tried[at_once]["episodes_per_second"])
+        pairs = [(of_outrider(seconds), of_gym(best, seconds)) for _ in range(rounds)]
         ceiling = asyncio.run(_measured(mock, mock, lambda: _bare_calls(setting.mock[0], row, seconds / 3)))
-    best = {name: [each[name] for each in theirs.values()] for name in ours}
+    ours, theirs = ({name: median(pair[side][name] for pair in pairs) for name in ceiling} for side in (0, 1))
+    ratios = [first["episodes_per_second"] / second["episodes_per_second"] for first, second in pairs]
     return {
         "outrider": ours,
-        "gym_by_concurrency": theirs,
+        "gym": theirs | {"concurrency": best},
         "mock_alone": ceiling,
-        "times_gyms_rate": ours["episodes_per_second"] / max(best["episodes_per_second"]),
-        "share_of_gyms_memory": ours["mebibytes"] / min(best["mebibytes"]),
-        "times_less_cpu": min(best["cpu_ms_per_episode"]) / ours["cpu_ms_per_episode"],
+        "times_gyms_rate": median(ratios),
+        "times_gyms_rate_by_round": ratios,
+        "share_of_gyms_memory": ours["mebibytes"] / min(each["mebibytes"] for each in tried.values()),
         "cores": os.cpu_count(),
         "load_average": os.getloadavg()[0],
     }
@@ -188,12 +200,13 @@ if __name__ == "__main__":
     parser.add_argument(
         "--concurrency", type=int, nargs="+", default=[8, 32, 128], help="those to try for Gym"
     )
+    parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
     with TemporaryDirectory() as scratch:
         common = Setting(given.python), Path(scratch)
         found = (
             interop(*common)
             if given.check == "interop"
-            else throughput(*common, given.seconds, given.concurrency)
+            else throughput(*common, given.seconds, given.concurrency, given.rounds)
         )
     print(json.dumps(found, indent=1))

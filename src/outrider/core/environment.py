@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, dataclass_transform
 
@@ -106,9 +107,7 @@ class Environment(metaclass=_WithOptions):
 
     def list_tools(self) -> Sequence[Tool]:
         """Return this episode's tools: by default the methods marked `@tool`, in their written order."""
-        members = {name: value for cls in type(self).__mro__[::-1] for name, value in vars(cls).items()}
-        marked = (name for name, value in members.items() if getattr(value, TOOL_MARK, False) is True)
-        return [Tool.from_function(getattr(self, name)) for name in marked]
+        return [Tool.from_function(getattr(self, name)) for name in _marked_tools(type(self))]
 
     def user_reply(self, message: str) -> str | Awaitable[str | None] | None:
         """Play the user: reply to a message that calls no tool, or return None to take it as the answer."""
@@ -145,3 +144,9 @@ class Environment(metaclass=_WithOptions):
     def note_change(self, **change: Any) -> None:
         """Call this from a tool to put a change of state, as JSON values, in the episode's trace."""
         self._changes += (change,)
+
+
+@lru_cache(maxsize=256)
+def _marked_tools(cls: type) -> list[str]:
+    members = {name: value for base in cls.__mro__[::-1] for name, value in vars(base).items()}
+    return [name for name, value in members.items() if getattr(value, TOOL_MARK, False) is True]

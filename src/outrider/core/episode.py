@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from enum import StrEnum
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from outrider.core.messages import Encodable, Message, Text, ToolCall
+from outrider.core.messages import Message, Text, ToolCall
 
 
 class Reward(BaseModel):
@@ -64,16 +65,15 @@ class Span(BaseModel):
 EventKind = Literal["setup", "model", "tool", "user", "score"]
 
 
-class Event(BaseModel):
+@dataclass(slots=True)
+class Event:
     """A timed part of an episode. `start` counts from the episode's, and `changes` are to its state."""
 
-    model_config = ConfigDict(frozen=True)
-
     kind: EventKind
-    name: Text = ""
+    name: str
     start: float
     seconds: float
-    changes: Annotated[list[dict[str, Any]], Encodable] = []
+    changes: list[dict[str, Any]]
 
 
 class Episode(BaseModel):

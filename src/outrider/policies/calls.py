@@ -25,20 +25,20 @@ _STRING_OR_WORD = re.compile(r"""(["'])(?:\\.|(?!\1).)*+\1?|(?<![\w.])([^\W\d][\
 _JSON_WORDS = {"true": "True", "false": "False", "null": "None"}
 
 
-def call_from_json(name: object, arguments: object) -> ToolCall:
+def call_from_json(name: object, arguments: object, id: str = "") -> ToolCall:
     """Make a call from a name and arguments that may still be JSON text."""
     if not isinstance(name, str) or not name:
-        return _unreadable("a call needs a name")
+        return ToolCall(name=UNREADABLE, id=id, error="a call needs a name")
     if isinstance(arguments, str):
         try:
             arguments = _JSON.validate_json(arguments.strip() or "{}")
         except ValueError:
-            return ToolCall(name=name, error="the arguments are not valid JSON")
+            return ToolCall(name=name, id=id, error="the arguments are not valid JSON")
     if not isinstance(arguments, dict):
-        return ToolCall(name=name, error="the arguments must be a JSON object")
+        return ToolCall(name=name, id=id, error="the arguments must be a JSON object")
     if _depth(arguments) > MAX_DEPTH:
-        return ToolCall(name=name, error=f"the arguments are nested more than {MAX_DEPTH} deep")
-    return ToolCall(name=name, arguments=arguments)
+        return ToolCall(name=name, id=id, error=f"the arguments are nested more than {MAX_DEPTH} deep")
+    return ToolCall(name=name, id=id, arguments=arguments)
 
 
 def parse_tagged(text: str, tools: Sequence[Tool]) -> tuple[str, list[ToolCall]]:

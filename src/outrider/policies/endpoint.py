@@ -127,8 +127,8 @@ def _from_wire(body: dict[str, Any]) -> Reply:
     calls = []
     for call in wire.get("tool_calls") or ():
         function = call.get("function") or {}
-        parsed = call_from_json(function.get("name"), function.get("arguments", {}))
-        calls.append(parsed.model_copy(update={"id": str(call.get("id") or "")}))
+        id = str(call.get("id") or "")
+        calls.append(call_from_json(function.get("name"), function.get("arguments", {}), id))
     content = wire.get("content") or wire.get("refusal") or ""
     if isinstance(content, list):
         content = "".join(part.get("text", "") for part in content)

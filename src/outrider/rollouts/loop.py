@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 from outrider.core.environment import Environment, TimeLimits
 from outrider.core.episode import Episode, Event, EventKind, Reward, Stop
 from outrider.core.errors import ContextFullError, PolicyError
-from outrider.core.messages import Message, ToolCall
+from outrider.core.messages import Message, ToolCall, encodable
 from outrider.core.tools import Tool
 from outrider.policies.policy import Policy
 from outrider.rollouts.calling import run_call
@@ -158,7 +158,8 @@ class _Play:
         finally:
             changes = []
             if environment._changes:
-                changes, environment._changes = to_jsonable_python(environment._changes, fallback=str), ()
+                changes = to_jsonable_python(encodable(list(environment._changes)), fallback=str)
+                environment._changes = ()
             seconds = round(self._passage.seconds - start, 4)
             event = Event(kind=kind, name=name, start=round(start, 4), seconds=seconds, changes=changes)
             self.episode.trace.append(event)

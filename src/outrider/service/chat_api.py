@@ -31,8 +31,7 @@ class _Call(BaseModel):
     function: _Invocation
 
     def call(self) -> ToolCall:
-        parsed = call_from_json(self.function.name, self.function.arguments)
-        return parsed.model_copy(update={"id": self.id})
+        return call_from_json(self.function.name, self.function.arguments, self.id)
 
 
 class _Message(BaseModel):

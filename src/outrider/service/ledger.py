@@ -2,12 +2,16 @@
 
 An episode is first kept, under its group and sample, and then delivered, at the next position of a job.
 Both have unique keys, so whatever is replayed after a kill, a reader gets each episode once.
+
+A batch takes a few statements, with its keys as JSON. Each row or statement would cost the event loop a turn
+of the interpreter's lock.
 """
 
 import json
 import logging
 import sqlite3
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +20,8 @@ from outrider.service.schema import JobRequest, JobStatus
 
 logger = logging.getLogger(__name__)
 _PAGE_BYTES = 1 << 20
+_ROWS_PER_INSERT = 200
+_IN_KEYS = "IN (SELECT value FROM json_each(?))"
 # The rollback journal stays, since WAL is unsafe on shared file systems. It is cut, which is quicker than
 # making it anew for each transaction.
 _SCHEMA = """
@@ -105,17 +111,20 @@ class Ledger:
 
     def add_episodes(self, episodes: Sequence[Finished], notes: Mapping[str, Any]) -> list[JobStatus]:
         """Keep episodes, and return the jobs that they belong to."""
-        groups_of_job: dict[str, dict[int, None]] = {}
         with self._db as db:
-            for episode in episodes:
-                owner = db.execute("SELECT job FROM groups WHERE key = ?", episode[:1]).fetchone()
-                query = "INSERT OR IGNORE INTO episodes (group_key, sample, reward, line) VALUES (?, ?, ?, ?)"
-                if owner and db.execute(query, episode).rowcount:
-                    groups_of_job.setdefault(owner[0], {})[episode.group_key] = None
-                else:
-                    logger.warning("dropped a late result", extra={"group": episode.group_key})
+            kept = 0
+            for start in range(0, len(episodes), _ROWS_PER_INSERT):
+                rows = episodes[start : start + _ROWS_PER_INSERT]
+                query = f"""INSERT OR IGNORE INTO episodes (group_key, sample, reward, line)
+                    SELECT * FROM (VALUES {", ".join(["(?, ?, ?, ?)"] * len(rows))})
+                    WHERE column1 IN (SELECT key FROM groups)"""
+                kept += db.execute(query, [value for row in rows for value in row]).rowcount
+            if late := len(episodes) - kept:
+                logger.warning("dropped a late result", extra={"episodes": late})
             self._note(notes)
-            return [self._deliver(job, keys) for job, keys in groups_of_job.items()]
+            query = f"SELECT job, json_group_array(key) FROM groups WHERE key {_IN_KEYS} GROUP BY job"
+            owners = db.execute(query, [json.dumps([episode.group_key for episode in episodes])]).fetchall()
+            return [self._deliver(job, sorted(json.loads(keys))) for job, keys in owners]
 
     def lines(self, job: str, cursor: int) -> list[bytes]:
         """Return a page of the job's episodes, from a position."""
@@ -177,7 +186,18 @@ class Ledger:
         rows = self._db.execute(f"{_STATUS} {condition}", values)
         return [JobStatus(**dict(zip(JobStatus.model_fields, row, strict=True))) for row in rows]
 
-    def _deliver(self, id: str, group_keys: Iterable[int], cancelling: bool = False) -> JobStatus:
+    def _kept(self, group_keys: Sequence[int]) -> dict[int, list[tuple[int, float | None, bool]]]:
+        """Return each open group's episodes: the key, the reward, and whether it is yet to be delivered."""
+        query = f"""SELECT json_group_array(json_array(episodes.key, group_key, reward, position IS NULL))
+            FROM groups JOIN episodes ON group_key = groups.key LEFT JOIN deliveries ON episode = episodes.key
+            WHERE groups.key {_IN_KEYS} AND NOT is_closed"""
+        [(rows,)] = self._db.execute(query, [json.dumps(group_keys)])
+        kept = defaultdict(list)
+        for key, group_key, reward, is_new in sorted(json.loads(rows)):
+            kept[group_key].append((key, reward, bool(is_new)))
+        return kept
+
+    def _deliver(self, id: str, group_keys: Sequence[int], cancelling: bool = False) -> JobStatus:
         """A job that may stop early gets whole groups only, so that the rest can pass to another."""
         db, [job] = self._db, self._statuses("WHERE id = ?", id)
         if job.has_ended:
@@ -185,21 +205,22 @@ class Ledger:
         samples, stop_after = db.execute(
             "SELECT samples, stop_after FROM jobs WHERE id = ?", (id,)
         ).fetchone()
-        query = """SELECT key, reward, position IS NULL FROM episodes
-            LEFT JOIN deliveries ON episode = key WHERE group_key = ? ORDER BY key"""
+        episodes_of, first, closed, delivered = self._kept(group_keys), job.finished, [], []
         for group_key in group_keys:
-            kept = db.execute(query, (group_key,)).fetchall()
+            kept = episodes_of[group_key]
             if len(kept) == samples:
-                db.execute("UPDATE groups SET is_closed = 1 WHERE key = ?", (group_key,))
+                closed.append(group_key)
                 job.groups_with_signal += len({reward for _, reward, _ in kept} - {None}) > 1
             elif stop_after and not cancelling:
                 continue
-            for key, reward, is_new in kept:
-                if is_new:
-                    db.execute("INSERT INTO deliveries VALUES (?, ?, ?)", (id, job.finished, key))
-                    job.finished, job.errors = job.finished + 1, job.errors + (reward is None)
+            delivered += [key for key, _, is_new in kept if is_new]
+            job.errors += sum(is_new and reward is None for _, reward, is_new in kept)
             if job.groups_with_signal == stop_after and not cancelling:
                 break
+        job.finished += len(delivered)
+        db.execute(f"UPDATE groups SET is_closed = 1 WHERE key {_IN_KEYS}", [json.dumps(closed)])
+        query = "INSERT INTO deliveries SELECT ?, ? + key, value FROM json_each(?)"
+        db.execute(query, (id, first, json.dumps(delivered)))
         if job.finished == job.total or job.groups_with_signal == stop_after or cancelling:
             job.status = "cancelled" if cancelling else "done"
         elif job.finished:

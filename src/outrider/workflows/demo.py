@@ -16,8 +16,8 @@ from outrider.workflows.learn.report import LearnReport
 SETTINGS = {
     "warm_start": {"demonstrations": 112},
     "rl": {"tasks_per_step": 4, "group_size": 6},
-    "budget": {"steps": 7},
-    "dev": {"every": 7},
+    "budget": {"steps": 5},
+    "dev": {"every": 5},
 }
 QUESTIONS_SHOWN = 3
 
