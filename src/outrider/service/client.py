@@ -10,7 +10,6 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
-from pydantic_core import to_jsonable_python
 
 from outrider.core.episode import Reward
 from outrider.core.errors import OutriderError
@@ -69,7 +68,7 @@ class AsyncClient:
         body = {name: value for name, value in locals().items() if name != "self" and value is not None}
         # With an id of our own, a repeat after a lost reply starts nothing new.
         body["id"] = id or secrets.token_hex(8)
-        return str((await self._json("POST", "/v1/jobs", json=to_jsonable_python(body)))["id"])
+        return str((await self._json("POST", "/v1/jobs", json=body))["id"])
 
     async def status(self, job: str) -> JobStatus:
         return JobStatus(**await self._json("GET", _job_path(job)))
@@ -160,7 +159,7 @@ class AsyncClient:
         self, recording: Recording, reward: Reward | float | None = None, *, error: str | None = None
     ) -> ServedEpisode:
         """End a recording with its reward, or with an error if it must not be trained on."""
-        body = to_jsonable_python({"reward": reward, "error": error}, inf_nan_mode="strings")
+        body = {"reward": reward, "error": error}
         return ServedEpisode(**await self._json("POST", f"/v1/recordings/{recording.id}/reward", json=body))
 
 

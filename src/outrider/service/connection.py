@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 import httpx
+from pydantic_core import to_json
 
 from outrider.core.errors import OutriderError, explain
 
@@ -59,6 +60,10 @@ class Connection:
             await response.aclose()
 
     async def _send(self, method: str, path: str, stream: bool, content: dict[str, Any]) -> httpx.Response:
+        if "json" in content:
+            # A number that is not finite goes as text, so that the service can name it in its refusal.
+            body = to_json(content["json"], inf_nan_mode="strings")
+            content = {"content": body, "headers": {"Content-Type": "application/json"}}
         give_up = time.monotonic() + self.patience
         while True:
             pause = _RETRY_SECONDS
