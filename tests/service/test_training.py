@@ -183,7 +183,8 @@ def test_a_recording_branches_where_the_agent_rewrites_its_history(tiny, tmp_pat
     model = with_random_adapter(tiny("qwen3"))
     stock = stock_copy(model, tmp_path / "adapter")
     with serving(tmp_path / "state", model=tmp_path / "adapter") as service:
-        recording = service.client.record("task", seed=1)
+        # With this seed no reply is reasoning, which the template would drop, for a branch of its own.
+        recording = service.client.record("task", seed=2)
         agent = openai.OpenAI(base_url=recording.base_url, api_key="none", max_retries=0)
 
         def say(*messages):
