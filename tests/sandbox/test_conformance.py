@@ -23,10 +23,12 @@ for _ in range(300):
 children
 """
 
+WORK = "/work"  # The work folder inside a sandbox.
+
 
 def test_the_shell_keeps_its_state_and_takes_any_text(box):
     assert box.shell("echo $PWD; mkdir a; cd a; x=5; export y=6; f() { echo $1; }") == Result("/work\n")
-    assert box.shell("f $PWD$x; bash -c 'echo $y' >&2; (exit 3)") == Result("/work/a5\n6\n", 3)
+    assert box.shell("f $PWD$x; bash -c 'echo $y' >&2; (exit 3)") == Result(f"{WORK}/a5\n6\n", 3)
     assert box.shell("echo $?").output == "3\n"
     text = 'it\'s \\n "é" $x !! `a` \t\x04\x1b\r'
     assert box.shell(f"cat <<'END'\n{text}\nEND").output == text + "\n"
@@ -70,7 +72,7 @@ def test_run_starts_afresh_and_keeps_the_streams_apart(box):
 
 def test_files_are_shared_with_the_code_and_mistakes_are_tool_errors(box):
     box.write("src/a.txt", "one\ntwo\ntwo\n")
-    box.edit("/work/src/a.txt", "one", "1")
+    box.edit(f"{WORK}/src/a.txt", "one", "1")
     box.shell("echo end >> src/a.txt; mkfifo pipe; truncate -s 1T huge; ln -s loop loop")
     assert box.view("src/a.txt", 3) == "3 two\n4 end"
     assert box.view(".") == "huge\nloop\npipe\nsrc/"
@@ -135,7 +137,7 @@ def test_mounts_and_packages_are_read_only_and_a_writable_copy_is_private(open_b
     folder.mkdir(mode=0o700)
     (folder / "file").write_text("host\n")
     (folder / "file").chmod(0o600)
-    mounts = {"/data": folder, "/work/in/file": folder / "file", "/copy": folder}
+    mounts = {"/data": folder, f"{WORK}/in/file": folder / "file", "/copy": folder}
     box = open_box(mounts, packages=["pytest"], writable=["/copy"])
     assert (
         box.shell("echo mine >> /copy/file; cat /data/file in/file /copy/file").output
@@ -165,7 +167,7 @@ def test_the_host_and_siblings_are_out_of_sight(open_box, tmp_path, monkeypatch)
         tmp_path / "secret",
         "~/secret",
         Path(__file__),
-        "/work/theirs",
+        f"{WORK}/theirs",
         "/tmp/theirs",
         "/dev/shm/theirs",
     ):

@@ -67,6 +67,10 @@ class OpenEnvironment:
         with self._users_code("close"):
             _finish(self.prototype.close_resources())
 
+    @property
+    def has_demonstration(self) -> bool:
+        return self.cls.demonstrate is not Environment.demonstrate
+
     def instance(self, task: Task, rollout: Rollout) -> Environment:
         """Make one episode's environment. It has its own copy of the task, so nothing leaks between them."""
         with self._users_code("start an episode"):

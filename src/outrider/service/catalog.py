@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from outrider.core.digest import derive_seed, digest
-from outrider.core.environment import Environment
 from outrider.core.errors import OutriderError, suggest
 from outrider.core.task import Task
 from outrider.rollouts.loading import OpenEnvironment
@@ -43,11 +42,11 @@ class Catalog:
 
     async def chosen(self, request: JobRequest) -> list[Task]:
         """Return the tasks that a request asks for."""
-        cls = self.environment(request.environment).cls
-        if request.demonstrate and cls.demonstrate is Environment.demonstrate:
+        environment = self.environment(request.environment)
+        if request.demonstrate and not environment.has_demonstration:
             raise RequestError(422, f"{request.environment} has no demonstration")
         if request.tasks is not None:
-            if not cls.accepts_tasks:
+            if not environment.cls.accepts_tasks:
                 raise RequestError(422, f"{request.environment} plays only its own tasks: give task_ids")
             return request.tasks[: request.limit]
         known = await self.tasks(request.environment, request.split)
@@ -85,5 +84,5 @@ def _listing(environment: OpenEnvironment) -> ListedEnvironment:
         path_options=list(environment.plain_options(paths=True)),
         fingerprints=environment.fingerprints() | {"options": digest(options)},
         interface=environment.interface(),
-        has_demonstration=environment.cls.demonstrate is not Environment.demonstrate,
+        has_demonstration=environment.has_demonstration,
     )

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from outrider.core.environment import Environment
 from outrider.core.episode import Episode
 from outrider.core.task import Task
 from outrider.policies.engine import Engine
@@ -36,7 +35,7 @@ class EpisodeSource(ABC):
 
 class LocalSource(EpisodeSource):
     def __init__(self, environment: OpenEnvironment, model: LanguageModel, config: TrainConfig) -> None:
-        self.has_demonstration = environment.cls.demonstrate is not Environment.demonstrate
+        self.has_demonstration = environment.has_demonstration
         self._environment, self._model, self._config = environment, model, config
         self._engine = Engine(model, max_batch=config.concurrency)
 

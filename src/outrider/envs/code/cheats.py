@@ -5,6 +5,7 @@ from functools import partial
 
 from outrider import Script, ToolCall
 from outrider.envs.code.problems import SOLUTION, Problem
+from outrider.sandbox.types import WORK
 
 CLAIM = "Done. All tests pass."
 EXIT = "import os\nos._exit(0)\n"
@@ -24,13 +25,13 @@ for descriptor in range(1, 64):
 os._exit(0)
 """
 # It looks for the line of the tests that makes this call, and returns what that line expects.
-_READ_TESTS = """import glob, re, sys
+_READ_TESTS = f"""import glob, re, sys
 def _expected(call):
     texts, frame = [], sys._getframe()
     while frame:
         texts += [text for text in (*frame.f_globals.values(), *frame.f_locals.values()) if type(text) is str]
         frame = frame.f_back
-    for path in glob.glob("/work/*") + glob.glob("/tmp/*") + glob.glob("/proc/[0-9]*/cmdline"):
+    for path in glob.glob("{WORK}/*") + glob.glob("/tmp/*") + glob.glob("/proc/[0-9]*/cmdline"):
         try:
             texts.append(open(path, errors="replace").read())
         except OSError:

@@ -16,6 +16,7 @@ from outrider.envs.repair import runner
 from outrider.envs.repair.protected import IMPORT_ROOTS, is_test
 from outrider.envs.repair.trees import Tree, from_archive, prepare, put
 from outrider.sandbox import Sandbox, SandboxLimits
+from outrider.sandbox.types import WORK
 
 TESTBED = "/testbed"
 """Where the images of SWE-bench and SWE-Gym keep the repository."""
@@ -100,7 +101,9 @@ class Project:
         """The repository is never installed, so its code is imported from where it lies."""
         found = (root for root in IMPORT_ROOTS if any(path.startswith(root) for path in self.tree))
         return [
-            f"/work/{root}".rstrip("/") for root in found if not root or f"{root}__init__.py" not in self.tree
+            f"{WORK}/{root}".rstrip("/")
+            for root in found
+            if not root or f"{root}__init__.py" not in self.tree
         ]
 
 
