@@ -12,6 +12,7 @@ from outrider.cli.figures import percent, percent_range, points
 from outrider.corpus import Index
 from outrider.envs.search import parse_answer
 from outrider.envs.search.results import document_of
+from outrider.evaluation.intervals import wilson
 from outrider.evaluation.paired import Comparison, pair
 from outrider.evaluation.summary import summarise
 from outrider.rollouts.store import Run
@@ -103,7 +104,10 @@ def abstentions(episodes: list[Episode]) -> dict:
         count = counts[OCCASIONS[1 + int(metrics["evidence_shown"]) if "evidence_shown" in metrics else 0]]
         count["abstained"] += int(metrics["abstained"])
         count["of"] += 1
-    return counts
+    return {
+        occasion: n | {"interval": wilson(n["abstained"] / n["of"], n["of"]) if n["of"] else None}
+        for occasion, n in counts.items()
+    }
 
 
 def plot_learning(path: Path, training: dict) -> None:
