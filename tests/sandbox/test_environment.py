@@ -1,15 +1,14 @@
 """Sandboxes in real episodes: whose failure each one is, and that none is left open."""
 
-import shutil
-
 import pytest
+from support.marks import needs_sandbox
 from support.playing import call, play
 
 from outrider import OutriderError, Reward, ScriptedPolicy, Task, Tool
 from outrider.envs.sandboxed import SandboxedEnvironment
 from outrider.sandbox import SandboxError, SandboxLimits
 
-pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+pytestmark = needs_sandbox
 opened = []
 
 

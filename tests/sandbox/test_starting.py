@@ -2,16 +2,14 @@
 
 import os
 import platform
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.marks import needs_sandbox
 
 from outrider import OutriderError
 from outrider.sandbox import Sandbox, SandboxError, SandboxLimits, require_sandbox
 from outrider.sandbox.types import WORK
-
-needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 
 
 def test_a_sif_file_is_unpacked_once_and_again_when_it_changes(image_file, tmp_path, monkeypatch):
@@ -59,7 +57,7 @@ def test_a_missing_or_broken_image_is_an_error(image_file, image_cache, tmp_path
         ("unshare", r"\(unshare: it broke\): allow user namespaces"),
     ],
 )
-@needs_bubblewrap
+@needs_sandbox
 def test_a_broken_runtime_is_an_error(broken, message, tmp_path, monkeypatch):
     (tmp_path / broken).write_text(f"#!/bin/sh\necho {broken}: it broke >&2; exit 1")
     (tmp_path / broken).chmod(0o755)
@@ -88,7 +86,7 @@ def test_a_limit_must_be_finite_and_usable(limits):
         SandboxLimits(**limits)
 
 
-@needs_bubblewrap
+@needs_sandbox
 def test_what_cannot_be_shown_inside_is_refused(tmp_path):
     (tmp_path / "large").write_bytes(bytes(2 << 20))
     small = SandboxLimits(disk_mb=1)
@@ -109,7 +107,7 @@ def test_what_cannot_be_shown_inside_is_refused(tmp_path):
                 box.copy_in(source, "copy")
 
 
-@needs_bubblewrap
+@needs_sandbox
 def test_the_default_sandbox_has_this_python_and_a_packages_commands():
     with Sandbox(packages=["pygments"]) as box:
         assert box.shell("python -V; python3 -V").output == f"Python {platform.python_version()}\n" * 2

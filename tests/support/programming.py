@@ -1,10 +1,7 @@
 """Playing one task of `code` or `repair` with a script."""
 
 import json
-import shutil
 from functools import cache
-
-import pytest
 
 from outrider import ToolCall
 from outrider.core.digest import digest
@@ -12,8 +9,6 @@ from outrider.policies.scripted import Demonstrator
 from outrider.rollouts.batch import Player, plan_jobs
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
-
-needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="bwrap is not on PATH")
 
 
 @cache

@@ -1,9 +1,9 @@
 """A real RL step in each sandboxed environment: sampled, run in the sandbox, and scored by its own reward."""
 
-import shutil
 from itertools import islice
 
 import pytest
+from support.marks import needs_sandbox
 from support.models import save_tiny_model
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
@@ -17,7 +17,7 @@ from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.store import Run
 
-pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+pytestmark = needs_sandbox
 STOP = "§"
 SETTINGS = {
     "precision": "fp32",

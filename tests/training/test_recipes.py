@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 from support.engine_servers import VllmServer
+from support.marks import needs_sandbox
 from support.models import save_tiny_model
 from support.playing import Echo
-from support.programming import needs_sandbox
 from transformers import AutoConfig
 from typer.testing import CliRunner
 

@@ -1,9 +1,8 @@
 import json
-import shutil
 
-import pytest
 import typer
 from huggingface_hub import constants
+from support.marks import needs_sandbox
 from typer.testing import CliRunner
 
 from outrider.cli.doctor import command
@@ -21,7 +20,7 @@ def cache_model(cache, name, file):
     (snapshot / file).write_bytes(bytes(2_000_000))
 
 
-@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+@needs_sandbox
 def test_it_finds_a_sandbox_and_the_number_format():
     from outrider.precision import best_dtype
 

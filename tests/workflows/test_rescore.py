@@ -3,8 +3,8 @@ from random import Random
 
 import pytest
 from support.chat_server import chat_server, completion
+from support.marks import needs_sandbox
 from support.playing import Chatty, Dictated, Echo, call
-from support.programming import needs_sandbox
 
 from outrider import (
     Endpoint,

@@ -1,8 +1,8 @@
 import re
-import shutil
 import tempfile
 
 import pytest
+from support.marks import needs_sandbox
 from support.playing import call, play
 
 from outrider import OutriderError, ScriptedPolicy, Task
@@ -10,8 +10,6 @@ from outrider.envs.ads import Ads
 from outrider.envs.ads.causes import CAUSES
 from outrider.envs.ads.prompts import REMINDER
 from outrider.policies.scripted import Demonstrator
-
-needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 
 
 def results(episode):

@@ -3,7 +3,8 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
-from support.programming import create, needs_sandbox, play_script, results, reward, shell, write_rows
+from support.marks import needs_sandbox
+from support.programming import create, play_script, results, reward, shell, write_rows
 
 from outrider import OutriderError
 from outrider.envs.code import Code

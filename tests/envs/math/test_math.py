@@ -1,9 +1,9 @@
 import contextlib
 import io
 import json
-import shutil
 
 import pytest
+from support.marks import needs_sandbox
 
 from outrider import Episode, OutriderError, ScriptedPolicy, ToolCall, evaluate, read_episodes
 from outrider.core.environment import Rollout
@@ -12,7 +12,6 @@ from outrider.envs.math.notation import is_worked_out
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.workflows.audit import audit
 
-needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 ROWS = [
     {
         "question": "Three jars hold 400 pins each. How many?",

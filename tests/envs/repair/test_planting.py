@@ -4,7 +4,7 @@ import tarfile
 
 import pytest
 from support.in_process import invoke
-from support.programming import needs_sandbox
+from support.marks import needs_sandbox
 
 from outrider import OutriderError, evaluate
 from outrider.envs.repair.trees import from_archive, from_commit

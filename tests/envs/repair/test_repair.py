@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 from support.images import build_image
-from support.programming import create, needs_sandbox, play_script, results, reward, shell, write_rows
+from support.marks import needs_sandbox
+from support.programming import create, play_script, results, reward, shell, write_rows
 
 from outrider import OutriderError
 from outrider.envs.repair import Repair

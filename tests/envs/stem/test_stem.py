@@ -1,9 +1,9 @@
 import json
-import shutil
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.marks import needs_sandbox
 
 from outrider import Episode, OutriderError, ScriptedPolicy, ToolCall, evaluate, read_episodes
 from outrider.corpus import build_index
@@ -13,7 +13,6 @@ from outrider.envs.stem.rows import parse_row
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.workflows.audit import audit
 
-needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 METALS = {"question": "Which is liquid?", "choices": ["iron", "mercury", "a tin", "B or C"]}
 
 

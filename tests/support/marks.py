@@ -1,0 +1,7 @@
+"""Skips for programs that may not be installed."""
+
+import shutil
+
+import pytest
+
+needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
