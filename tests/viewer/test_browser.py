@@ -4,6 +4,7 @@ import json
 import shutil
 import threading
 from itertools import product
+from pathlib import Path
 
 import pytest
 from support.playing import call
@@ -178,6 +179,46 @@ def test_questions_are_accepted_mended_and_dropped_by_key_into_a_new_file(page, 
     assert mended.question == "Whose law does Brambleworth Cider rent under?"
     assert mended.evidence == ("the laws of Portugal",)
     assert (folder / "asked.jsonl").read_bytes() == before
+
+
+def test_what_is_typed_into_a_question_is_saved_by_accept_and_not_left_unawares(tab, made, viewing, tmp_path):
+    asked = Path(shutil.copy(made / "asked.jsonl", tmp_path))
+    with viewing(indexes=[made / "index"], questions=[asked]) as http:
+        tab.goto(f"{http.base_url}/questions/asked-jsonl/1")
+        tab.click(".mend summary")
+        tab.fill("[name=question]", "Whose law?")
+        tab.fill("[name=evidence]", "the laws of Mars")
+        tab.click("[value=accepted]")
+        expect(tab.get_by_role("alert")).to_contain_text("Mars")
+        tab.fill("[name=evidence]", "the laws of Norway")
+        tab.keyboard.press("Escape")
+        tab.once("dialog", lambda dialog: dialog.dismiss())
+        with tab.expect_event("dialog"):
+            tab.keyboard.press("j")
+        go(tab, "a")
+        expect(tab.locator("h1")).to_contain_text("q2")
+        tab.goto("about:blank")
+    assert read_questions(tmp_path / "asked-reviewed/questions.jsonl")[0].question == "Whose law?"
+
+
+def test_a_long_file_name_does_not_break_the_word_beside_it(page, site):
+    page.goto(site + "/runs/strong/episode?phase=eval&at=0&id=q1")
+    lines = """heading => {
+        heading.querySelector("a").textContent = "Agreement_".repeat(20);
+        const word = new Range();
+        word.selectNode(heading.firstChild);
+        return word.getClientRects().length;
+    }"""
+    assert page.locator(".excerpt h3").first.evaluate(lines) == 1
+
+
+def test_four_rollouts_stand_side_by_side_on_a_laptop(page, site):
+    page.goto(f"{site}/runs/training/group?{MIXED}")
+    rows = """group => {
+        group.append(group.firstElementChild.cloneNode(true));
+        return [group.children.length, new Set([...group.children].map(card => card.offsetTop)).size];
+    }"""
+    assert page.locator(".group").evaluate(rows) == [4, 1]
 
 
 def test_the_report_is_one_file_that_needs_nothing_else(page, folder, tmp_path, markup):

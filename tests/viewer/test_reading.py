@@ -1,5 +1,6 @@
 """The figures and structures behind the pages."""
 
+import json
 import shutil
 import sqlite3
 from contextlib import closing
@@ -145,6 +146,37 @@ def test_a_state_groups_candidates_stay_in_their_branch_and_train_only_if_they_d
         assert "passed over: −1.00" in http.settled("/runs/training/episode?phase=rl&at=9&id=walk").text
 
 
+def reconfigure(run, model=None, **rl):
+    manifest = json.loads((path := run.folder / "run.json").read_bytes())
+    manifest["config"]["rl"] |= rl
+    path.write_text(json.dumps(manifest | {"model": model or manifest["model"]}))
+
+
+def test_the_overview_says_what_its_figures_are_of(shelf, viewing):
+    run = shelf.runs["training"]
+    reconfigure(run, "/home/me/first/checkpoints/last", process_rewards=True)
+    with viewing(run.folder) as http:
+        page = http.settled("/runs/training").text
+    assert " · first/checkpoints/last · " in page
+    assert "Oracle-aided" in page
+    assert page.index("In replies") < page.index("replies together") < page.index("the training pass")
+
+
+def test_an_equal_group_that_the_kl_term_trained_on_says_so(shelf, viewing):
+    run, group = shelf.runs["training"], "/runs/training/group?phase=rl&at=1&id=equal"
+    with viewing(run.folder) as http:
+        assert "none of these rollouts was trained on" in http.settled(group).text
+        reconfigure(run, kl=0.01, drop_equal_groups=False)
+        assert "only the KL term" in http.settled(group).text
+
+
+def test_a_board_of_three_rows_keeps_its_columns(shelf, viewing):
+    run, board = shelf.runs["training"], Message(role="user", content="# O _\n_ X #\n_ _ P")
+    Run(run.folder).add("rl", 9, [Episode(task_id="push", messages=[board], reward=Reward(value=0))])
+    with viewing(run.folder) as http:
+        assert 'drawn"># O _' in http.settled("/runs/training/episode?phase=rl&at=9&id=push").text
+
+
 def test_a_fork_names_the_tokens_that_it_shares():
     spans = [Span(parent=parent, ids=[7] * 3) for parent in (None, 0, 1, 0, 3)]
     assert [(each.source, each.shared) for each in branches(spans, None)] == [(None, 0), (1, 3)]
@@ -199,3 +231,20 @@ def test_a_review_of_splits_survives_a_restart_and_never_overwrites_anothers_fil
         (review.out / "review.json").unlink()
         with pytest.raises(OutriderError, match="is not empty"):
             review.decide(review.items[0], "accepted", {})
+
+
+@pytest.mark.parametrize("way_back", ["open", "accepted"])
+def test_a_mended_question_comes_back_from_a_drop_as_it_was_mended(made, tmp_path, way_back):
+    asked = tmp_path / "asked.jsonl"
+    shutil.copy(made / "asked.jsonl", asked)
+    with Index(made / "index") as index:
+        review = Review(asked, Sources(index))
+        item, kept = review.items[0], review.out / "questions.jsonl"
+        review.decide(item, "mended", item.original.row() | {"question": "Whose law?"})
+        review.decide(item, "dropped", {})
+        assert [question.id for question in read_questions(kept)] == ["q2", "q3"]
+        review = Review(asked, Sources(index))
+        review.decide(item, way_back, {})
+        assert (review.verdict(item), read_questions(kept)[0].question) == ("mended", "Whose law?")
+        review.decide(item, "open", {})
+        assert read_questions(kept)[0] == item.original

@@ -38,12 +38,15 @@ def curves(contents: Contents) -> Iterator[Chart]:
         shown = checks[:: -math.ceil(len(checks) / MOST_POINTS)][::-1]
         yield line_chart("Success on dev", "Greedy, with its 95% interval", shown, rate=True)
     if steps := list(_pooled(rl, "success")):
-        tasks = flattened(contents.manifest.config).get("rl.tasks_per_step")
+        settings = flattened(contents.manifest.config)
+        tasks = settings.get("rl.tasks_per_step")
         tasks = tasks if isinstance(tasks, int) and tasks > 0 else 1
         # A group's rollouts are related, so the interval counts tasks.
         rates = [(step, min(1, max(0, fmean(values))), tasks * len(values)) for step, values in steps]
         points = [Point(step, rate, wilson(rate, count)) for step, rate, count in rates]
-        yield line_chart("Success in training", "Sampled, with its 95% interval", points, rate=True)
+        # The oracle's choice among the candidates succeeds far more often than the model alone.
+        played = "Oracle-aided" if settings.get("rl.process_rewards") else "Sampled"
+        yield line_chart("Success in training", f"{played}, with its 95% interval", points, rate=True)
     for name, (title, note) in _FIGURES.items():
         points = _means(rl, name)
         if points and (name not in _ONLY_IF_EVER_SEEN or any(point.y for point in points)):

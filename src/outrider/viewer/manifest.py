@@ -25,6 +25,12 @@ class Manifest(BaseModel):
     packages: dict[str, str] = {}
     later_packages: dict[str, str] | None = None
 
+    @property
+    def model_name(self) -> str:
+        """The end of the model's path. A checkpoint's own name says nothing without its run's."""
+        parts = self.model.split("/")
+        return "/".join(parts[-3:]) if parts[-2:-1] == ["checkpoints"] else parts[-1]
+
 
 def read_manifest(folder: Path) -> tuple[Manifest, list[str]]:
     """Also return what is wrong with it."""

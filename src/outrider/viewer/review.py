@@ -67,10 +67,13 @@ class Review:
 
     def decide(self, item: Item, verdict: Verdict, cells: Mapping[str, Any]) -> None:
         """`cells` are a mended question's. They must pass the checks that training makes."""
-        decision = Decision(verdict=verdict)
-        if verdict == "accepted" and self.verdict(item) == "mended":
-            return
-        if verdict in ("accepted", "mended"):
+        decision, earlier = Decision(verdict=verdict), self._decisions.get(item.key, _OPEN)
+        if verdict == "dropped":
+            # A stray key must not cost what was typed.
+            decision.row = earlier.row
+        elif earlier.row and (verdict == "accepted" or (verdict, earlier.verdict) == ("open", "dropped")):
+            decision = Decision(verdict="mended", row=earlier.row)
+        elif verdict != "open":
             source = "This can't be kept"
             question = replace(item.original, source=source)
             if verdict == "mended":

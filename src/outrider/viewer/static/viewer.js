@@ -37,6 +37,17 @@ document.addEventListener("change", ({ target }) => {
   if (usingPointer && target.matches("[data-submit-on-change] select")) target.form.requestSubmit();
 });
 
+// What was typed into a question is saved by Accept too, and is not left behind without a warning.
+const unsaved = () => document.querySelector("[data-unsaved]");
+document.addEventListener("input", ({ target }) => target.closest(".fields")?.setAttribute("data-unsaved", ""));
+document.addEventListener("submit", (event) => {
+  if (event.submitter?.value !== "accepted" || !unsaved()) return unsaved()?.removeAttribute("data-unsaved");
+  event.preventDefault();
+  unsaved().closest("details").open = true;
+  unsaved().requestSubmit();
+});
+addEventListener("beforeunload", (event) => unsaved() && event.preventDefault());
+
 const main = document.querySelector("main");
 const shown = new Map([...main.querySelectorAll("[data-part]")].map((part) => [part.id, part.innerHTML]));
 
