@@ -15,7 +15,7 @@ from outrider.core.messages import Message
 from outrider.corpus import Index
 from outrider.corpus.questions import read_questions, read_splits, write_splits
 from outrider.rollouts.store import Run
-from outrider.viewer.background import Background
+from outrider.viewer.background import Background, Result
 from outrider.viewer.charts import BOTTOM, TOP, Point, line_chart
 from outrider.viewer.curves import curves
 from outrider.viewer.groups import rollouts
@@ -168,6 +168,13 @@ def test_an_equal_group_that_the_kl_term_trained_on_says_so(shelf, viewing):
         assert "none of these rollouts was trained on" in http.settled(group).text
         reconfigure(run, kl=0.01, drop_equal_groups=False)
         assert "only the KL term" in http.settled(group).text
+
+
+def test_a_groups_page_waits_for_documents_that_are_still_opening(shelf, viewing, monkeypatch):
+    monkeypatch.setattr("outrider.viewer.library.Library.sources", lambda *_: Result(pending=True))
+    with viewing(shelf.runs["strong"].folder) as http:
+        http.settled("/runs/strong/episodes")
+        assert 'data-live="300"' in http.get("/runs/strong/group?phase=eval&at=0&id=q1").text
 
 
 def test_a_board_of_three_rows_keeps_its_columns(shelf, viewing):

@@ -82,9 +82,9 @@ def group(site: TheSite, chosen: TheEpisode) -> Response:
     is_whole = len(chosen.rollouts) == len(chosen.group)
     found = chosen.rollouts if is_whole else rollouts(chosen.run, chosen.group[:MOST_ROLLOUTS])
     best_first = sorted(found, key=lambda each: (each.entry.reward is None, -(each.entry.reward or 0)))
-    sources = site.library.sources(chosen.run).value
-    readings = [reading(rollout, sources) for rollout in best_first[:MOST_ROLLOUTS]]
-    return site.page("group.html", readings=readings, **chosen.values())
+    sources = site.library.sources(chosen.run)
+    readings = [reading(rollout, sources.value) for rollout in best_first[:MOST_ROLLOUTS]]
+    return site.page("group.html", readings=readings, sources=sources, **chosen.values())
 
 
 @router.get("/document")
