@@ -8,9 +8,10 @@ from support.command import outrider, outrider_json, refusal
 
 from outrider import Endpoint, OutriderError, ask, compare, evaluate, learn, read_episodes, train
 from outrider.corpus import Index
-from outrider.corpus.questions import read_questions
+from outrider.corpus.questions import read_questions, write_splits
 from outrider.envs.search import write_sample
 from outrider.evaluation.paired import Comparison
+from outrider.rollouts.store import Run
 from outrider.training.state import TrainState
 from outrider.workflows.learn.material import choose_material, documents_of
 from outrider.workflows.learn.report import verdict
@@ -162,7 +163,23 @@ def test_questions_that_steer_a_writer_stay_out_of_the_score(inputs):
     scored = choose_material(given, "test", None, True, generator).splits["test"]
     assert (len(steering), len(scored)) == (5, 35)
     assert not set(steering) & set(scored)
-    assert choose_material(given, "dev", None, True, generator).held_out == "dev", "tuning spares the user's"
+    assert choose_material(given, "dev", None, True, generator).splits["dev"] == [], (
+        "tuning spares the user's"
+    )
+
+
+def test_a_run_on_generated_questions_reports_on_a_folders_dev_and_then_its_test(inputs, tiny, tmp_path):
+    rows = [question for question in read_questions(inputs[1]) if question.documents]
+    write_splits(tmp_path / "own", {"dev": rows[:3], "test": rows[-2:]})
+    settings = QUICK | {"budget.steps": 0, "concurrency": 3}
+    terms = {"questions": tmp_path / "own", "out": tmp_path / "run", "semantic": False, "config": settings}
+    for split, count in ("dev", 3), ("test", 2):
+        report = learn(inputs[0], model=tiny(), split=split, **terms)
+        assert (report.rows[-1].questions, report.kept_evaluation) == (
+            count,
+            f"evaluations/{split}-warm-start",
+        )
+        assert Run(tmp_path / "run" / report.kept_evaluation).manifest["config"]["concurrency"] == 3
 
 
 def test_rows_that_name_no_document_keep_their_likely_ones_out_of_training(learned, inputs):

@@ -12,19 +12,21 @@ from pydantic import Field, ValidationError
 from outrider.core.episode import Episode, Stop
 from outrider.core.errors import OutriderError, PolicyError, explain
 from outrider.core.progress import Progress, no_progress
+from outrider.core.settings import Settings
 from outrider.core.task import Task
 from outrider.evaluation.summary import Summary, summarise
 from outrider.policies.endpoint import Endpoint
 from outrider.policies.policy import Policy
 from outrider.rollouts.batch import Player, plan_jobs
 from outrider.rollouts.cluster import Cluster, ClusterPlayer, Workers, open_workers
-from outrider.rollouts.limits import Limits, Settings
+from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.rollouts.store import RUN, Run, task_digest
 from outrider.workflows.describe import identify, locate, required_tasks
 from outrider.workflows.paid import charging, open_judge
 
 logger = logging.getLogger(__name__)
+CONCURRENCY = 32
 MAX_POLICY_ERRORS_IN_A_ROW = 64
 
 
@@ -34,7 +36,7 @@ class EvalSettings(Settings):
     samples: int = Field(default=1, ge=1, le=4096)
     temperature: float | None = Field(default=None, ge=0)
     seed: int = 0
-    concurrency: int = Field(default=32, ge=1, le=4096)
+    concurrency: int = Field(default=CONCURRENCY, ge=1, le=4096)
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     limits: Limits = Limits()
 
@@ -57,7 +59,7 @@ def evaluate(
     samples: int = 1,
     temperature: float | None = None,
     seed: int = 0,
-    concurrency: int = 32,
+    concurrency: int = CONCURRENCY,
     precision: str = "auto",
     limits: Mapping[str, Any] | None = None,
     judge: Endpoint | None = None,

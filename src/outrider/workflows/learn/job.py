@@ -95,7 +95,7 @@ def learn(
                 else:
                     write_splits(scratch / QUESTIONS, material.splits)
             with search(index, scratch / QUESTIONS) as rehearsed:
-                tasks, held_out = training_tasks(rehearsed), required_tasks(rehearsed, material.held_out)
+                tasks, held_out = training_tasks(rehearsed), required_tasks(rehearsed, split)
                 identity = identify(rehearsed, tasks, language_model.fingerprint())
         identity |= {"semantic": semantic, **settings.identity()}
         details = describe_training(str(model), language_model, settings)
@@ -109,8 +109,8 @@ def learn(
             build_index([path], folder / INDEX, ocr=ocr, progress=progress)
         stack.enter_context(charging(run, grader, baseline))
         opened = stack.enter_context(search(folder / INDEX, folder / QUESTIONS))
-        stages = Stages(run, opened, language_model, settings, material, held_out, progress)
-        return stages.train_and_report(tasks, split, baseline)
+        stages = Stages(run, opened, language_model, settings, split, held_out, progress)
+        return stages.train_and_report(tasks, material.notes, baseline)
 
 
 def _check_arguments(out: Path, split: str, options: Mapping[str, Any], needs_questions: bool) -> None:

@@ -26,10 +26,9 @@ Generator = Callable[[Sequence[Question], Sequence[Question]], Splits]
 
 @dataclass(frozen=True)
 class Material:
-    """`splits` is None where the user's questions are used as they are. `held_out` names a split."""
+    """`splits` is None where the user's questions are used as they are."""
 
     splits: Splits | None
-    held_out: str
     notes: tuple[str, ...] = ()
 
 
@@ -50,34 +49,37 @@ def choose_material(
     """`generate` None decides by how many questions there are. A `steered` generator takes examples."""
     if not given:
         note = "All the questions are generated. Real ones may be harder: measure with some of your own."
-        return Material(generator((), ()), split, (note,))
+        return Material(generator((), ()), (note,))
     too_few = len(given[_WHOLE]) < ENOUGH_TO_SPLIT if _WHOLE in given else "train" not in given
     if not (too_few if generate is None else generate):
-        return Material(None, split)
-    test = list(given.get(_WHOLE) or given[split])
-    examples = _examples(given.get("train"), test) if steered else []
+        return Material(None)
+    # Nothing that is written depends on `split`, so one run can report on dev and then on test.
+    own = {"test" if part == _WHOLE else part: list(given[part]) for part in given if part != "train"}
+    examples = _examples(given.get("train"), own.get("dev") or own["test"]) if steered else []
     try:
-        written = generator(
-            [question for part in given if part != "train" for question in given[part]], examples
-        )
+        written = generator([question for part in own.values() for question in part], examples)
     except TooFewDocumentsError as error:
         if generate or steered or _WHOLE not in given:
             raise
         logger.warning("Your few questions will be split, since none can be generated: %s", error)
-        return Material(None, split)
-    scored = [question for question in test if question not in examples]
+        return Material(None)
+    scored = {part: [question for question in own[part] if question not in examples] for part in own}
     # The generated test split has no other use here.
-    splits = {"train": [*written["train"], *written["test"]], "dev": written["dev"], "test": scored}
-    if _WHOLE in given and split == "dev":
-        return Material(splits, "dev", ("These questions are generated. Yours are kept for --split test.",))
+    splits = {"train": [*written["train"], *written["test"]], "dev": written["dev"], **scored}
+    if split not in scored:
+        return Material(splits, ("These questions are generated. Yours are kept for --split test.",))
+    return Material(splits, _notes(scored[split], steering=len(own[split]) - len(scored[split])))
+
+
+def _notes(scored: Sequence[Question], steering: int) -> tuple[str, ...]:
     notes = [
         f"It was trained on generated questions about other documents, and scored on {len(scored)} of yours."
     ]
-    if steering := len(test) - len(scored):
+    if steering:
         notes.append(f"{steering} more of yours steered the generation, and are left out of the score.")
     if unplaced := sum(not question.documents and question.kind != "absent" for question in scored):
         notes.append(f"For the {unplaced} that name no document, what to keep out of training was a guess.")
-    return Material(splits, "test", tuple(notes))
+    return tuple(notes)
 
 
 def documents_of(index: Index, questions: Sequence[Question]) -> set[str]:
@@ -90,7 +92,7 @@ def documents_of(index: Index, questions: Sequence[Question]) -> set[str]:
     return names
 
 
-def _examples(train: Sequence[Question] | None, test: Sequence[Question]) -> list[Question]:
-    """Take them from the training split if there is one. Otherwise each costs a test question."""
-    count = _MOST_EXAMPLES if train else min(_MOST_EXAMPLES, len(test) // 8)
-    return sorted(train or test, key=lambda question: digest(question.id))[:count]
+def _examples(train: Sequence[Question] | None, held_out: Sequence[Question]) -> list[Question]:
+    """Take them from the training split if there is one. Otherwise each costs a held-out question."""
+    count = _MOST_EXAMPLES if train else min(_MOST_EXAMPLES, len(held_out) // 8)
+    return sorted(train or held_out, key=lambda question: digest(question.id))[:count]

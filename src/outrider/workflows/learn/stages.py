@@ -21,8 +21,7 @@ from outrider.storage import write_atomically
 from outrider.training import checkpoint
 from outrider.training.config import TrainConfig
 from outrider.workflows.baselines import evaluate_baselines
-from outrider.workflows.evaluate import EvalSettings, evaluate_into
-from outrider.workflows.learn.material import Material
+from outrider.workflows.evaluate import CONCURRENCY, EvalSettings, evaluate_into
 from outrider.workflows.learn.report import REPORT, LearnReport, ReportRow, report_row, verdict
 from outrider.workflows.train import train_into
 
@@ -37,12 +36,12 @@ class Stages:
     search: OpenEnvironment
     model: LanguageModel
     config: TrainConfig
-    material: Material
+    split: str
     held_out: Sequence[Task]
     progress: Progress
 
     def train_and_report(
-        self, tasks: Mapping[str, Sequence[Task]], split: str, baseline: Endpoint | None
+        self, tasks: Mapping[str, Sequence[Task]], notes: Sequence[str], baseline: Endpoint | None
     ) -> LearnReport:
         self._announce(tasks)
         rows = [report_row(name, summarise(self._retrieval(name))) for name in _RETRIEVAL]
@@ -57,11 +56,11 @@ class Stages:
         kept = after if training.kept_step else warm
         rows += [warm, after.model_copy(update={"name": "After RL"})]
         gain = self._lead(after, warm) if training.updates else None
-        notes = [*self.material.notes, *self.search.grading_notes(self.held_out)]
-        if self.material.held_out == "dev" and len(training.dev_checks) > 1:
+        notes = [*notes, *self.search.grading_notes(self.held_out)]
+        if self.split == "dev" and len(training.dev_checks) > 1:
             notes.append("Dev also chose the checkpoint, so the result may flatter it.")
         report = LearnReport(
-            split=split,
+            split=self.split,
             rows=[row.model_copy(update={"lead": self._lead(kept, row)}) for row in rows],
             rl_gain=gain,
             verdict=verdict(gain, training),
@@ -74,10 +73,8 @@ class Stages:
 
     @property
     def _settings(self) -> EvalSettings:
-        config = self.config
-        return EvalSettings(
-            split=self.material.held_out, seed=config.seed, limits=config.limits, precision=config.precision
-        )
+        shared = {name: getattr(self.config, name) for name in ("seed", "limits", "precision")}
+        return EvalSettings(split=self.split, concurrency=min(self.config.concurrency, CONCURRENCY), **shared)
 
     def _announce(self, tasks: Mapping[str, Sequence[Task]]) -> None:
         generated = "generated " if tasks["train"][0].hidden.get("generated") else ""
@@ -92,7 +89,7 @@ class Stages:
         if adapter:
             self.model.load_weights(self.run.folder / adapter)
         logger.info("Evaluating on the held-out questions: %s.", name)
-        evaluation = f"{EVALUATIONS}/{self.material.held_out}-{stage}"
+        evaluation = f"{EVALUATIONS}/{self.split}-{stage}"
         folder, engine = self.run.folder / evaluation, Engine(self.model)
         summary = evaluate_into(
             folder, self.search, engine, name, self.held_out, self._settings, self.progress
