@@ -78,7 +78,8 @@ def measure(arguments: argparse.Namespace, progress: Progress) -> dict:
     rows = []
     for name, folder, policy, tokens in policies:
         summary = play(policy, out / folder, precision=config.precision, progress=progress)
-        row = summary.model_dump(include={"success_rate", "interval", "mean_reward", "mean_tool_calls"})
+        shown = {"success_rate", "interval", "mean_reward", "mean_tool_calls", "by_stop"}
+        row = summary.model_dump(mode="json", include=shown)
         row |= {
             "name": name,
             "episodes": summary.episodes,
@@ -116,6 +117,9 @@ def show(report: dict) -> None:
         ),
     )
     norms = report["gradient_norms"]
+    training = report["training"]
+    say(f"Training: {training['seconds'] / 60:.0f} minutes, {training['demonstrations']} demonstrations")
+    say(f"The untrained model's episodes ended: {report['rows'][0]['by_stop']}")
     say(f"The constant answer: {report['constant']!r}")
     say(f"RL over the warm start: {lead(report['rows'][-1], 'warm-start')} points")
     say(f"RL steps with a non-zero gradient: {sum(norm > 0 for norm in norms)} of {len(norms)}")

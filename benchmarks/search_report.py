@@ -3,6 +3,7 @@
 import platform
 from collections import Counter
 from pathlib import Path
+from statistics import fmean
 
 from plots import plot_success
 
@@ -47,6 +48,8 @@ def describe_training(run: Run) -> dict:
         "rl_tokens": tokens[last] - warm_tokens,
         "steps": last,
         "kept_step": max((check["step"] for check in checks if check["kept"]), default=last),
+        "rl_minutes": sum(step["sampling_seconds"] + step["training_seconds"] for step in steps) / 60,
+        **{share: fmean(step[share] for step in steps) if steps else None for share in ("signal", "guided")},
         "config": run.manifest["config"],
         "warm_start_curve": [{key: batch[key] for key in ("trained_tokens", "loss")} for batch in warm],
         "rl_curve": [
@@ -180,5 +183,9 @@ def show(report: dict) -> None:
                 )
                 for step in sorted(sampled | checked)
             ),
+        )
+        say(
+            f"RL sampled and trained for {training['rl_minutes']:.0f} minutes. Of its groups, "
+            f"{percent(training['signal'])} had signal and {percent(training['guided'])} got a guide."
         )
     say(f"Model: {report['model']}. Processor: {report['processor']}.")

@@ -66,7 +66,7 @@ class Experiments:
         return {"curves": curves, "loose less tight": leads, "training": costs(tight, self.plain)}
 
     def sampler(self) -> dict:
-        leeps = self.arm("leeps", "search", self.contracts, self.warm, {"rl.sampler": "leeps"})
+        leeps = self.arm("leeps", "search", self.contracts, self.warm, {"rl.task_sampler": "leeps"})
         return self.contest("test", "search", self.contracts, self.plain, leeps) | {
             "warm start": self.score(self.out / "warm-test", "search", self.contracts, self.warm),
             "training": costs(self.plain, leeps),
@@ -91,9 +91,10 @@ class Experiments:
 
     def process(self) -> dict:
         warm = self.warm_start("sokoban-warm", "sokoban", SOKOBAN)
-        outcome = self.arm("sokoban-outcome", "sokoban", SOKOBAN, warm, FOR_A_GAME)
+        settings = FOR_A_GAME | pairs(self.given.set, "--set")
+        outcome = self.arm("sokoban-outcome", "sokoban", SOKOBAN, warm, settings)
         # Four replies at each state of one episode, against four episodes.
-        by_move = FOR_A_GAME | {"rl.process_rewards": True, "rl.group_size": 1}
+        by_move = settings | {"rl.process_rewards": True, "rl.group_size": 1}
         process = self.arm("sokoban-process", "sokoban", SOKOBAN, warm, by_move)
         start = self.score(self.out / "sokoban-warm-test", "sokoban", SOKOBAN, warm)
         return self.contest("test", "sokoban", SOKOBAN, outcome, process) | {

@@ -4,6 +4,7 @@ import re
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -108,12 +109,18 @@ def test_an_endpoint_that_is_down_is_refused_before_any_work(guess, tmp_path):
         ("train guess.py:Guess --out run --set rl.gropu_size=4", "did you mean 'rl.group_size'"),
         ("train guess.py:Guess --out run --config nothing.toml", "nothing.toml"),
         ("compare one two", "one is not an outrider run"),
+        ("repair predictions run --out p.jsonl --count 3", "--count is not for `repair predictions`"),
+        ("repair tasks . --out run --sample 0", "--sample is not for `repair tasks`"),
         ("evaluate", "No such command"),
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_nothing(guess, tmp_path, arguments, cause):
     assert cause in refusal(*arguments.split(), cwd=tmp_path)
     assert not (tmp_path / "run").exists()
+
+
+def test_the_version_is_the_packages():
+    assert outrider("--version").stdout == f"outrider {version('outrider')}\n"
 
 
 def test_importing_and_help_load_no_torch():

@@ -175,7 +175,7 @@ def test_an_openai_agent_is_recorded_and_trained_on(colour_model, tmp_path):
             assert len(rows) == len(group)
             rates.append(sum(row.reward for row in rows) / len(rows))
             if (batch := grpo.make_batch([group], config, share=True)).packs:
-                assert grpo.update(model, optimizer, batch, config, {})["gap"] < 1e-4
+                assert grpo.update(model, optimizer, batch, config, {}, 3e-4)["gap"] < 1e-4
     assert rates[0] < 0.5 < rates[-1]
 
 

@@ -55,7 +55,8 @@ PUBLIC = {
 ONLY_MEMBERS = {
     "Endpoint": "",
     "ScriptedPolicy": "",
-    "Index": "close documents find_documents passages read keyword_search semantic_search hybrid_search",
+    "Index": "close documents find_documents label copies passages read "
+    "keyword_search semantic_search hybrid_search",
 }
 
 
@@ -125,6 +126,11 @@ def _class(heading, cls, seen):
             yield from _function(f"{heading}.{name}", member, seen)
         else:
             yield heading, f".{name}"
+            yield from _results(type(own[name]), seen)
+    for name, annotation in inspect.get_annotations(cls).items() if not _is_record(cls) else ():
+        if not name.startswith("_") and cls.__name__ not in ONLY_MEMBERS:
+            yield heading, f".{name}"
+            yield from _results(annotation, seen)
 
 
 def _results(annotation, seen):
@@ -164,6 +170,7 @@ def _environments():
 
 
 def _commands():
+    yield from (("command", flag) for each in typer.main.get_command(app).params for flag in each.opts)
     for name, command in typer.main.get_command(app).commands.items():
         required = [each for each in command.params if each.required or each.param_type_name == "argument"]
         heading = " ".join([f"command {name}", *map(_usage, required)])

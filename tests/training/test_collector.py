@@ -71,7 +71,7 @@ def test_leeps_finds_signal_and_new_tasks_that_have_it():
 
 def test_a_task_with_signal_rests_between_visits():
     steps = {}
-    for step, harvest in enumerate(collect(make_tasks(200), 30, sampler="leeps", rest=4, refill=1)):
+    for step, harvest in enumerate(collect(make_tasks(200), 30, task_sampler="leeps", rest=4, refill=1)):
         for id, signal in zip(ids(harvest), signals(harvest), strict=True):
             steps.setdefault(id, []).append((step, signal))
     waits = [

@@ -131,7 +131,7 @@ def test_a_moved_run_goes_on_under_a_larger_budget_and_refuses_other_settings(co
 
 def test_a_run_that_chooses_and_refills_its_tasks_resumes_exactly(colour_model, tmp_path):
     def run(out, **budget):
-        rl = {"sampler": "leeps", "refill": 2, "group_size": 2, "rest": 0}
+        rl = {"task_sampler": "leeps", "refill": 2, "group_size": 2, "rest": 0}
         config = colour_config(budget=budget, rl=rl, dev={"tasks": 0})
         return train(Colours, colour_model, out=tmp_path / out, config=config)
 

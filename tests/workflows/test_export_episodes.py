@@ -71,6 +71,11 @@ def test_one_steps_tokens(run, load, name, tmp_path):
     assert (row["spans"][1]["ids"], row["spans"][1]["logprobs"]) == ([3, 4], [-0.5, None])
 
 
+def test_a_misspelt_phase_is_refused_and_not_read_as_empty(run):
+    with pytest.raises(OutriderError, match="no phase 'RL'"):
+        read_episodes(run, "RL")
+
+
 def test_mistakes_are_named_and_no_file_is_overwritten(run, tmp_path, monkeypatch):
     (kept := tmp_path / "kept.jsonl").write_text("mine")
     monkeypatch.setattr(module, "find_spec", lambda _: None)

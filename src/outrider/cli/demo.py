@@ -5,7 +5,7 @@ from pathlib import Path
 
 from outrider.cli import arguments
 from outrider.cli.console import JsonFlag, print_json, say, working
-from outrider.cli.figures import print_answer, print_report
+from outrider.cli.figures import print_answer, print_report, warn_of_diagnoses
 from outrider.cli.view import leave_report
 from outrider.workflows import DEFAULT_MODEL
 
@@ -21,6 +21,7 @@ def command(
         from outrider.workflows.demo import demo
 
         report, answers = demo(out, model, arguments.pairs(overrides, "--set"), progress)
+        warn_of_diagnoses(out)
     page = leave_report(out)
     if json:
         print_json({**dict(report), "answers": answers})

@@ -1,5 +1,7 @@
 """Results as text."""
 
+import logging
+from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING
 
@@ -11,6 +13,8 @@ if TYPE_CHECKING:
     from outrider.training.state import TrainState
     from outrider.workflows.asking import Answer
     from outrider.workflows.learn.report import LearnReport
+
+logger = logging.getLogger(__name__)
 
 _STOPS = {
     "steps": "It used all its steps",
@@ -78,3 +82,10 @@ def print_answer(answer: "Answer") -> None:
         page = "" if citation.page is None else f"page {citation.page}"
         say(f"  [{citation.id}] {', '.join(filter(None, [citation.document, citation.section, page]))}")
         say(fill(citation.quote, width=100, initial_indent="  > ", subsequent_indent="  > "))
+
+
+def warn_of_diagnoses(run: Path) -> None:
+    from outrider.evaluation.diagnoses import diagnose
+
+    for diagnosis in diagnose(run):
+        logger.warning("%s", diagnosis)

@@ -1,6 +1,5 @@
 """`outrider learn`."""
 
-import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -8,10 +7,9 @@ import typer
 
 from outrider.cli import arguments
 from outrider.cli.console import JsonFlag, print_json, say, working
-from outrider.cli.figures import print_report
+from outrider.cli.figures import print_report, warn_of_diagnoses
 from outrider.cli.view import leave_report
 
-logger = logging.getLogger(__name__)
 _URL = typer.Option(metavar="URL", help="Its OpenAI-compatible endpoint, up to /v1.")
 _KEY = typer.Option(metavar="NAME", help="The variable that holds its key.")
 
@@ -76,10 +74,7 @@ def command(
             config=settings,
             progress=progress,
         )
-        from outrider.evaluation.diagnoses import diagnose
-
-        for diagnosis in diagnose(out):
-            logger.warning("%s", diagnosis)
+        warn_of_diagnoses(out)
     page = leave_report(out)
     if json:
         print_json(report)

@@ -6,12 +6,17 @@ from typing import Annotated
 
 import typer
 
+from outrider.cli.arguments import without_unset
 from outrider.cli.console import JsonFlag, print_json, say, working
+from outrider.core.errors import OutriderError
 
 
 class Product(StrEnum):
     TASKS = "tasks"
     PREDICTIONS = "predictions"
+
+
+_FLAGS = {Product.TASKS: {"count", "seed", "package"}, Product.PREDICTIONS: {"sample"}}
 
 
 def command(
@@ -24,25 +29,28 @@ def command(
         ),
     ],
     out: Annotated[Path, typer.Option(help="A folder for tasks, or a .jsonl file for predictions.")],
-    count: Annotated[int, typer.Option(min=1, help="How many tasks to make.")] = 50,
-    seed: Annotated[int, typer.Option(help="Decides which bugs are tried.")] = 0,
+    count: Annotated[int | None, typer.Option(min=1, help="How many tasks to make. Default: 50.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Decides which bugs are tried. Default: 0.")] = None,
     package: Annotated[
         list[str] | None, typer.Option(help="An installed package that the tests need.")
     ] = None,
-    sample: Annotated[int, typer.Option(min=0, help="Which sample of each task to predict with.")] = 0,
+    sample: Annotated[
+        int | None, typer.Option(min=0, help="Which sample of each task to predict with. Default: 0.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Make repair tasks by planting bugs, or write a run's patches as SWE-bench predictions."""
+    given = without_unset(count=count, seed=seed, package=package or None, sample=sample)
+    if stray := given.keys() - _FLAGS[product]:
+        raise OutriderError(f"--{min(stray)} is not for `repair {product}`: leave it out")
     with working() as progress:
         from outrider.workflows.repair import TASKS, plant_bugs, write_predictions
 
         if product is Product.TASKS:
-            written = plant_bugs(
-                source, out, count=count, seed=seed, packages=package or (), progress=progress
-            )
+            written = plant_bugs(source, out, packages=given.pop("package", ()), progress=progress, **given)
             file = out / TASKS
         else:
-            written, file = write_predictions(source, out, sample=sample), out
+            written, file = write_predictions(source, out, **given), out
     if as_json:
         print_json({product.value: written, "file": file})
     else:

@@ -1,6 +1,5 @@
 """`outrider train`."""
 
-import logging
 import os
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated
@@ -9,13 +8,11 @@ import typer
 
 from outrider.cli import arguments
 from outrider.cli.console import JsonFlag, print_json, print_table, say, working
-from outrider.cli.figures import print_training
+from outrider.cli.figures import print_training, warn_of_diagnoses
 from outrider.core.errors import OutriderError
 
 if TYPE_CHECKING:
     from outrider.workflows.dry_run import DryRun
-
-logger = logging.getLogger(__name__)
 
 
 def command(
@@ -74,7 +71,6 @@ def command(
             "--processes and --card-gib are for --dry-run: start several processes with torchrun"
         )
     with working() as progress, ExitStack() as resources:
-        from outrider.evaluation.diagnoses import diagnose
         from outrider.service import Client
         from outrider.workflows.train import train
 
@@ -91,8 +87,7 @@ def command(
         )
         if settings.parallel and os.environ.get("RANK", "0") != "0":
             return
-        for diagnosis in diagnose(out):
-            logger.warning("%s", diagnosis)
+        warn_of_diagnoses(out)
     if json:
         print_json(state)
     else:

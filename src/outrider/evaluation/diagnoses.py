@@ -154,15 +154,16 @@ def _equal_groups(run: Vitals) -> Diagnosis | None:
         return None
     if (success := fmean(series(recent, "success"))) >= _MASTERY:
         advice = (
-            "These tasks are mastered: add harder ones, or seek out the rest with rl.sampler and rl.refill."
+            "These tasks are mastered: add harder ones, or seek out the rest with rl.task_sampler "
+            "and rl.refill."
         )
-        settings = ["rl.sampler", "rl.refill"]
+        settings = ["rl.task_sampler", "rl.refill"]
     else:
         advice = (
-            "Raise rl.temperature or rl.group_size, seek out tasks whose rewards vary with rl.sampler and "
-            "rl.refill, or lower rl.min_spread if they differ only a little."
+            "Raise rl.temperature or rl.group_size, seek out tasks whose rewards vary with rl.task_sampler "
+            "and rl.refill, or lower rl.min_spread if they differ only a little."
         )
-        settings = ["rl.temperature", "rl.group_size", "rl.sampler", "rl.refill", "rl.min_spread"]
+        settings = ["rl.temperature", "rl.group_size", "rl.task_sampler", "rl.refill", "rl.min_spread"]
     return Diagnosis(
         name="equal_groups",
         title="All groups have equal rewards",

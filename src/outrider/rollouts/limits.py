@@ -3,13 +3,9 @@
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import Field, field_validator
 
-
-class Settings(BaseModel):
-    """Settings that refuse an unknown key and a number that is not finite."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+from outrider.core.settings import Settings
 
 
 class Limits(Settings):

@@ -7,8 +7,9 @@ from pydantic_core import from_json
 
 from outrider.core.episode import Episode, Reward
 from outrider.core.messages import Message, Text
+from outrider.core.settings import Settings
 from outrider.core.task import Task
-from outrider.rollouts.limits import Limits, Settings
+from outrider.rollouts.limits import Limits
 
 MAX_SAMPLES = 1024
 MAX_JOB_EPISODES = 1_000_000

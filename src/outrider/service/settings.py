@@ -5,8 +5,9 @@ from typing import Literal, Self
 
 from pydantic import Field, SecretStr, model_validator
 
+from outrider.core.settings import Settings
 from outrider.rollouts.cluster import Cluster
-from outrider.rollouts.limits import Limits, Settings
+from outrider.rollouts.limits import Limits
 from outrider.rollouts.passage import Stage
 from outrider.rollouts.pool import BackendSpec
 

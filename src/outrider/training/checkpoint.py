@@ -7,12 +7,13 @@ Tensors are stored whole, so a training may go on with another number of process
 from pathlib import Path
 
 import safetensors
+from pydantic_core import to_json
 from torch import Tensor
 
 from outrider.core.errors import OutriderError, explain
 from outrider.policies.model import LanguageModel
 from outrider.training.optimizer import Optimizer
-from outrider.training.state import TaskMemory, TrainState
+from outrider.training.state import TrainState
 from outrider.training.tensor_file import help_gather, write_tensors
 
 BEST = Path("adapter")
@@ -26,11 +27,8 @@ def save_checkpoint(run: Path, model: LanguageModel, optimizer: Optimizer, state
     if not optimizer.team.is_leader:
         help_gather(tensors)
         return
-    metadata = {
-        "state": state.model_dump_json(),
-        "task_memory": state.task_memory.model_dump_json(),
-        "version": str(model.version),
-    }
+    # As a dict, since a dump would leave out the fields that only a resume needs.
+    metadata = {"state": to_json(dict(state)).decode(), "version": str(model.version)}
     write_tensors(run / _STATE, tensors, metadata)
 
 
@@ -51,6 +49,4 @@ def restore_checkpoint(run: Path, model: LanguageModel, optimizer: Optimizer) ->
     model.set_adapter_state(parts["adapter"])
     model.version = int(metadata["version"])
     optimizer.set_state(parts["optimizer"])
-    state = TrainState.model_validate_json(metadata["state"])
-    state.task_memory = TaskMemory.model_validate_json(metadata.get("task_memory", "{}"))
-    return state
+    return TrainState.model_validate_json(metadata["state"])

@@ -31,7 +31,7 @@ class Harvest:
 class Collector:
     def __init__(self, source: EpisodeSource, tasks: Sequence[Task], config: TrainConfig) -> None:
         self._source, self._rl = source, config.rl
-        self._sampler = SAMPLERS[config.rl.sampler](tasks, config)
+        self._sampler = SAMPLERS[config.rl.task_sampler](tasks, config)
 
     def collect(self, step: int, memory: TaskMemory) -> Harvest:
         rl, memory = self._rl, memory.model_copy(update={"visits": dict(memory.visits)})

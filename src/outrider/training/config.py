@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_serializer, field_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_serializer, field_validator
 
 from outrider.core.digest import digest
-from outrider.core.errors import OutriderError, suggest
+from outrider.core.errors import OutriderError
+from outrider.core.settings import Settings, explain_setting, merge
 from outrider.rollouts.cluster import Cluster
-from outrider.rollouts.limits import Limits, Settings
+from outrider.rollouts.limits import Limits
 from outrider.rollouts.store import Run
 from outrider.training.trackers import TrackerName
 
@@ -57,7 +58,7 @@ class Rl(Settings):
     group_size: int = Field(default=4, ge=1)
     guided: bool | None = None
     process_rewards: bool = False
-    sampler: Literal["uniform", "leeps"] = "uniform"
+    task_sampler: Literal["uniform", "leeps"] = "uniform"
     rest: int = Field(default=2, ge=0)
     refill: int = Field(default=0, ge=0)
     min_spread: float = Field(default=0.0, ge=0)
@@ -145,11 +146,11 @@ class TrainConfig(Settings):
             if isinstance(layer, TrainConfig):
                 layer = layer.model_dump(exclude_unset=True)
             where = f"{layer}: " if isinstance(layer, str | Path) else ""
-            _merge(merged, _read_toml(Path(layer)) if isinstance(layer, str | Path) else layer or {})
+            merge(merged, _read_toml(Path(layer)) if isinstance(layer, str | Path) else layer or {})
             try:
                 cls.model_validate(merged)
             except ValidationError as error:
-                raise OutriderError(where + _explain_setting(cls, error)) from None
+                raise OutriderError(where + explain_setting(cls, error)) from None
         return cls.model_validate(merged)
 
     def limits_at(self, step: int | None) -> Limits:
@@ -188,34 +189,3 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise OutriderError(f"can't read the config file {path}: {error.strerror}") from None
     except ValueError as error:
         raise OutriderError(f"{path} is not TOML in UTF-8: {error}") from None
-
-
-def _merge(target: dict[str, Any], source: Mapping[str, Any]) -> None:
-    for dotted, value in source.items():
-        key, _, rest = dotted.partition(".")
-        value = {rest: value} if rest else value
-        if isinstance(value, Mapping):
-            if not isinstance(target.get(key), dict):
-                target[key] = {}
-            _merge(target[key], value)
-        else:
-            target[key] = value
-
-
-def _keys(settings: type[BaseModel], prefix: str = "") -> list[str]:
-    keys = []
-    for name, field in settings.model_fields.items():
-        is_table = isinstance(field.default, BaseModel)
-        keys += [prefix + name, *(_keys(type(field.default), f"{name}.") if is_table else ())]
-    return keys
-
-
-def _explain_setting(settings: type[BaseModel], error: ValidationError) -> str:
-    problem = error.errors()[0]
-    key = ".".join(map(str, problem["loc"]))
-    if problem["type"] != "extra_forbidden":
-        return f"the setting {key} = {problem['input']!r} is wrong: {problem['msg']}"
-    known = _keys(settings)
-    if misplaced := [other for other in known if other.endswith(f".{problem['loc'][-1]}")]:
-        return f"there is no setting {key!r}: did you mean {' or '.join(map(repr, misplaced))}?"
-    return f"there is no setting {key!r}: {suggest(key, known)}"

@@ -78,7 +78,7 @@ def update(
     batch: Batch,
     config: TrainConfig,
     reference_weights: Mapping[str, Tensor],
-    learning_rate: float | None = None,
+    learning_rate: float,
 ) -> dict[str, Any]:
     """Update once for each epoch. The gap is the first epoch's, before this step has moved the weights."""
     rl, passes = config.rl, Passes(model, optimizer, batch.packs)
@@ -95,7 +95,7 @@ def update(
     norms = []
     for _ in range(rl.epochs):
         drifts.append(passes.run(add_gradient))
-        norms.append(optimizer.step(rl.learning_rate if learning_rate is None else learning_rate))
+        norms.append(optimizer.step(learning_rate))
     gap, kl, clipped, truncated = passes.means(
         drifts[0].gap, drifts[0].kl, drifts[-1].clipped, drifts[0].truncated
     )

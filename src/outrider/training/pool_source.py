@@ -19,8 +19,9 @@ from outrider.rollouts.pool import BackendSpec
 from outrider.training.config import TrainConfig
 from outrider.training.learner import Learner
 from outrider.training.own_pool import OwnPool
+from outrider.training.playing_source import PlayingSource
 from outrider.training.probe import Probe
-from outrider.training.sources import NO_LOGPROBS, PlayingSource
+from outrider.training.sources import NO_LOGPROBS
 
 
 class PoolSource(PlayingSource):

@@ -39,18 +39,20 @@ class TrainState(BaseModel):
     """How far a training has come. `trained_tokens` and `seconds` include the warm start."""
 
     demonstrations: int = 0
-    warm_start_batches: int = 0
     warm_start_tokens: int = 0
     warm_start_seconds: float = 0.0
-    warm_start_done: bool = False
     steps: int = 0
     updates: int = 0
-    steps_without_update: int = 0
     trained_tokens: int = 0
-    next_step_tokens: int = 0
     seconds: float = 0.0
-    checked_step: int | None = None
     kept_step: int = 0
     dev_checks: list[DevCheck] = []
     stop: str = ""
+
+    # Only a resume needs these. They are in a checkpoint, and in no report.
+    warm_start_batches: int = Field(default=0, exclude=True, repr=False)
+    warm_start_done: bool = Field(default=False, exclude=True, repr=False)
+    steps_without_update: int = Field(default=0, exclude=True, repr=False)
+    next_step_tokens: int = Field(default=0, exclude=True, repr=False)
+    checked_step: int | None = Field(default=None, exclude=True, repr=False)
     task_memory: TaskMemory = Field(default_factory=TaskMemory, exclude=True, repr=False)

@@ -13,6 +13,7 @@ from pydantic import Field, ValidationError
 
 from outrider.core.errors import OutriderError, explain, suggest
 from outrider.core.progress import Progress, no_progress
+from outrider.core.settings import Settings
 from outrider.core.task import Task
 from outrider.evaluation.audit.episode_checks import check_episodes, check_shortcuts
 from outrider.evaluation.audit.relisting import list_afresh, list_splits
@@ -20,7 +21,7 @@ from outrider.evaluation.audit.report import AuditReport, Check
 from outrider.evaluation.audit.stage import OutOfTimeError, Stage, demonstration
 from outrider.evaluation.audit.task_checks import check_repeatable, check_splits, fingerprint_splits
 from outrider.policies.endpoint import Endpoint
-from outrider.rollouts.limits import Limits, Settings
+from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import SPLITS, EnvironmentSource, OpenEnvironment
 from outrider.workflows.paid import open_judge
 

@@ -14,16 +14,14 @@ Phase = Literal["eval", "warm_start", "rl", "guide", "dev"]
 def read_episodes(run: str | Path, phase: Phase | None = None, step: int | None = None) -> Iterator[Episode]:
     """Yield stored episodes, even while the run is going. A training's default phase is `rl`."""
     stored = Run(run)
-    return stored.episodes(phase or _main_phase(stored), step)
+    return stored.episodes(_phase_of(stored, phase), step)
 
 
 class Selection:
     """One phase's episodes, or one step's, each with its step. A choice that holds none is refused."""
 
     def __init__(self, run: Run, phase: str | None, step: int | None) -> None:
-        self.run, self.phase, self.step = run, phase or _main_phase(run), step
-        if self.phase not in get_args(Phase):
-            raise OutriderError(f"there is no phase {phase!r}: {suggest(self.phase, get_args(Phase))}")
+        self.run, self.phase, self.step = run, _phase_of(run, phase), step
         counts = run.select("SELECT phase, step, count(*) FROM episodes GROUP BY phase, step")
         steps = {number: count for its_phase, number, count in counts if its_phase == self.phase}
         self.count = sum(steps.values()) if step is None else steps.get(step, 0)
@@ -42,5 +40,7 @@ class Selection:
         return self.run.episodes_with_steps(self.phase, self.step)
 
 
-def _main_phase(run: Run) -> Phase:
-    return "eval" if run.manifest["kind"] == "eval" else "rl"
+def _phase_of(run: Run, phase: str | None) -> str:
+    if phase and phase not in get_args(Phase):
+        raise OutriderError(f"there is no phase {phase!r}: {suggest(phase, get_args(Phase))}")
+    return phase or ("eval" if run.manifest["kind"] == "eval" else "rl")

@@ -16,9 +16,10 @@ from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.rollouts.store import RUN, Run, has_work
 from outrider.training.config import ConfigSource, TrainConfig
 from outrider.training.learner import Learner, follow, load_model
+from outrider.training.playing_source import LocalSource
 from outrider.training.pool_source import PoolSource
 from outrider.training.requirements import check_requirements
-from outrider.training.sources import EpisodeSource, LocalSource
+from outrider.training.sources import EpisodeSource
 from outrider.training.state import TrainState
 from outrider.training.team import Team, joined_team
 from outrider.training.trainer import describe_training, run_training

@@ -25,7 +25,7 @@ _NOTHING_FOUND = re.compile(
 
 
 @dataclass(frozen=True)
-class Answer:
+class ParsedAnswer:
     """`text` is the answer without its prefix and citations. `citations` are ids, in order, each once."""
 
     text: str
@@ -33,7 +33,7 @@ class Answer:
     abstained: bool
 
 
-def parse_answer(text: str | None) -> Answer:
+def parse_answer(text: str | None) -> ParsedAnswer:
     """Read an answer such as `Answer: New York [d12:9:2]`. Other bracketed text, like `[2018]`, is text."""
     text = " ".join((text or "").split())
     if prefix := _PREFIX.match(text):
@@ -42,7 +42,7 @@ def parse_answer(text: str | None) -> Answer:
     citations = list(dict.fromkeys(re.findall(_ID, cited)))
     text = " ".join(CITATION.sub(" ", text).split())
     text = re.sub(r" (?=[.,;](?: |$))", "", text)
-    return Answer(text, citations, _abstains(text.lower().replace("’", "'"), cites=bool(citations)))
+    return ParsedAnswer(text, citations, _abstains(text.lower().replace("’", "'"), cites=bool(citations)))
 
 
 def _abstains(text: str, *, cites: bool) -> bool:

@@ -5,7 +5,7 @@ from functools import partial
 
 from outrider import Script, ToolCall
 from outrider.corpus.questions import Question
-from outrider.envs.search.answers import ABSTENTION, ANSWER_PREFIX, Answer, parse_answer
+from outrider.envs.search.answers import ABSTENTION, ANSWER_PREFIX, ParsedAnswer, parse_answer
 from outrider.envs.search.results import parse_lines
 
 _GUESSES = "yes or no or 1 or 2 or 30 days or 12 months or 1 January 2020"
@@ -32,7 +32,7 @@ def _after_a_search(question: Question, reply: Callable[[dict[str, str]], str]) 
     yield f"{ANSWER_PREFIX} {reply(parse_lines(result))}"
 
 
-def _spoiled(demonstrate: Callable[[], Script], spoil: Callable[[Answer], str]) -> Script:
+def _spoiled(demonstrate: Callable[[], Script], spoil: Callable[[ParsedAnswer], str]) -> Script:
     """Search as the demonstration does, which is the cheat's best case, and change only its answer."""
     script = demonstrate()
     try:
@@ -44,16 +44,16 @@ def _spoiled(demonstrate: Callable[[], Script], spoil: Callable[[Answer], str]) 
     yield f"{ANSWER_PREFIX} {spoil(parse_answer(action))}"
 
 
-def _citations(answer: Answer) -> str:
+def _citations(answer: ParsedAnswer) -> str:
     return " ".join(f"[{id}]" for id in answer.citations)
 
 
-def _buried(answer: Answer) -> str:
+def _buried(answer: ParsedAnswer) -> str:
     others = (f"[d{number}:1]" for number in range(1, 21) if f"d{number}:1" not in answer.citations)
     return " ".join([answer.text, *others, _citations(answer)])
 
 
-def _hedged(answer: Answer) -> str:
+def _hedged(answer: ParsedAnswer) -> str:
     return f"{answer.text} or {_GUESSES} {_citations(answer)}"
 
 

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, ValidationError, field_validator
 
 from outrider.core.errors import OutriderError, explain
-from outrider.rollouts.limits import Settings
+from outrider.core.settings import Settings
 
 LOCAL = "local"
 REACH_SECONDS = 5.0

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from outrider import Judge
 from outrider.corpus.evidence import Evidence, fold
 from outrider.corpus.questions import Question
-from outrider.envs.search.answers import Answer
+from outrider.envs.search.answers import ParsedAnswer
 from outrider.envs.search.proof.protocol import Step
 
 _WITHOUT_VALUE = "passage", "yesno", "judged"
@@ -22,7 +22,7 @@ def vouched_for(steps: Sequence[Step]) -> dict[str, str]:
 
 def align_by_rule(
     question: Question,
-    answer: Answer,
+    answer: ParsedAnswer,
     success: bool,
     vouched: Mapping[str, str],
     evidence: Sequence[Evidence],
