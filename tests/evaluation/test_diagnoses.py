@@ -159,6 +159,19 @@ def test_a_training_is_judged_by_its_latest_steps_and_a_large_evaluation_by_all_
         assert 256 < len(vitals.Vitals.of(run).outcomes) <= vitals.MAX_EPISODES
 
 
+@pytest.mark.parametrize(
+    ("is_aided", "on_dev", "is_mastered"), [(0, 0.5, True), (1, 0.5, False), (1, 0.9, True)]
+)
+def test_success_that_an_oracle_aided_is_not_mastery(is_aided, on_dev, is_mastered, tmp_path):
+    config = {"rl": {"process_rewards": is_aided}}
+    with Run.writing(tmp_path, "train", {"environment": "any"}, {"config": config}) as run:
+        run.add("dev", 0, [], {"success_rate": on_dev})
+        for step in 1, 2, 3:
+            run.add("rl", step, [], {"success": 0.95, "signal": 0})
+    [found] = diagnose(tmp_path)
+    assert ("mastered" in found.advice) == is_mastered
+
+
 def test_every_setting_that_a_diagnosis_or_its_page_names_exists():
     from pathlib import Path
 

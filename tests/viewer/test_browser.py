@@ -92,6 +92,7 @@ def test_every_page_shows_markup_as_text_and_fits_wide_and_narrow_light_and_dark
         "/compare?first=weak&second=strong": "points",
         "/questions/asked-jsonl": "Quillon Ferries",
         "/questions/asked-jsonl/1": markup,
+        "/questions/asked-jsonl/1/document?id=d1": markup,
     }
     for path, shown in pages.items():
         page.goto(site + path)
@@ -199,6 +200,13 @@ def test_what_is_typed_into_a_question_is_saved_by_accept_and_not_left_unawares(
         expect(tab.locator("h1")).to_contain_text("q2")
         tab.goto("about:blank")
     assert read_questions(tmp_path / "asked-reviewed/questions.jsonl")[0].question == "Whose law?"
+
+
+def test_a_question_leads_to_its_whole_document_with_the_evidence_marked(page, site):
+    page.goto(site + "/questions/asked-jsonl/1")
+    quote = page.locator(".excerpt mark").first.inner_text()
+    page.locator(".excerpt h3 a").first.click()
+    expect(page.locator(".document mark").first).to_have_text(quote)
 
 
 def test_a_long_file_name_does_not_break_the_word_beside_it(page, site):

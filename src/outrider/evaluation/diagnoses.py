@@ -120,12 +120,12 @@ def _no_success(run: Vitals) -> Diagnosis | None:
     count = sum(outcome.success for outcome in run.scored)
     if len(run.scored) < 2 * _FEWEST_EPISODES or count > 0.01 * len(run.scored):
         return None
+    mends = "give the environment a demonstration and raise warm_start.demonstrations, add easier tasks"
     return Diagnosis(
         name="no_success",
-        title="No successes to learn from",
+        title="No successes to learn from" if run.is_training else "No successes",
         evidence=f"{run.share(count, len(run.scored))} succeeded.",
-        advice="Give the environment a demonstration and raise warm_start.demonstrations, add easier tasks, "
-        "or raise rl.group_size. Check that `score` sets `success`.",
+        advice=f"Check that `score` sets `success`. To train from here, {mends}, or raise rl.group_size.",
         settings=["warm_start.demonstrations", "rl.group_size"],
     )
 
@@ -136,7 +136,7 @@ def _entropy(run: Vitals) -> Diagnosis | None:
     (first, last), recent = ends(entropies), run.steps[-RECENT_STEPS:]
     success, signal = fmean(series(recent, "success")), fmean(series(recent, "signal"))
     # Entropy is low after any warm start, and falls with mastery. It is a trouble once exploring has ended.
-    if last >= first / 5 or success >= _MASTERY or signal >= 0.2:
+    if last >= first / 5 or _is_mastered(run, success) or signal >= 0.2:
         return None
     return Diagnosis(
         name="entropy_collapse",
@@ -152,7 +152,7 @@ def _equal_groups(run: Vitals) -> Diagnosis | None:
     recent = run.steps[-2 * RECENT_STEPS :]
     if len(recent) < _FEWEST_STEPS or (signal := fmean(series(recent, "signal"))) >= 0.05:
         return None
-    if (success := fmean(series(recent, "success"))) >= _MASTERY:
+    if _is_mastered(run, success := fmean(series(recent, "success"))):
         advice = (
             "These tasks are mastered: add harder ones, or seek out the rest with rl.task_sampler "
             "and rl.refill."
@@ -195,6 +195,12 @@ def _reward_only(run: Vitals) -> Diagnosis | None:
         "If it is sound, add training tasks or set rl.kl=0.01; raise dev.tasks to rule out chance.",
         settings=["rl.kl", "dev.tasks"],
     )
+
+
+def _is_mastered(run: Vitals, success_in_training: float) -> bool:
+    if run.is_aided:
+        return bool(run.dev_checks) and run.dev_checks[-1]["success_rate"] >= _MASTERY
+    return success_in_training >= _MASTERY
 
 
 def _spelled(run: Vitals, setting: str) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Self
 
+from outrider.core.nesting import flattened
 from outrider.rollouts.store import Run
 
 MAX_EPISODES = 512
@@ -39,6 +40,8 @@ class Vitals:
     steps: Steps
     dev_checks: Steps
     outcomes: list[Outcome]
+    is_aided: bool = False
+    """Whether an oracle picked training's moves, so that its successes are not the model's own."""
 
     @classmethod
     def of(cls, run: Run) -> Self:
@@ -47,7 +50,8 @@ class Vitals:
         else:
             outcomes = _outcomes(run, _SPREAD, "eval")
         dev_checks = [check for check in run.metrics("dev") if check.get("success_rate") is not None]
-        return cls(is_training, run.metrics("rl"), dev_checks, outcomes)
+        is_aided = bool(flattened(run.manifest.get("config", {})).get("rl.process_rewards"))
+        return cls(is_training, run.metrics("rl"), dev_checks, outcomes, is_aided)
 
     @property
     def scored(self) -> list[Outcome]:

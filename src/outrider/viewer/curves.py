@@ -11,6 +11,7 @@ from outrider.viewer.runs import Contents, Figures
 
 _FIGURES = {
     "reward": ("Reward", "Mean of a step's rollouts"),
+    "move_reward": ("Move reward", "The oracle's mean score of the candidates"),
     "signal": ("Groups that teach", "The share whose rewards differ"),
     "guided": ("Guided groups", "The share that failed and were shown the demonstration"),
     "entropy": ("Entropy", "Mean surprise of sampled tokens, in nats"),
@@ -39,11 +40,10 @@ def curves(contents: Contents) -> Iterator[Chart]:
         yield line_chart("Success on dev", "Greedy, with its 95% interval", shown, rate=True)
     if steps := list(_pooled(rl, "success")):
         settings = flattened(contents.manifest.config)
-        tasks = settings.get("rl.tasks_per_step")
-        tasks = tasks if isinstance(tasks, int) and tasks > 0 else 1
         # A group's rollouts are related, so the interval counts tasks.
-        rates = [(step, min(1, max(0, fmean(values))), tasks * len(values)) for step, values in steps]
-        points = [Point(step, rate, wilson(rate, count)) for step, rate, count in rates]
+        groups = {step: int(sum(counts)) for step, counts in _pooled(rl, "groups")}
+        rates = [(step, min(1, max(0, fmean(values)))) for step, values in steps]
+        points = [Point(step, rate, wilson(rate, max(1, groups.get(step, 1)))) for step, rate in rates]
         # The oracle's choice among the candidates succeeds far more often than the model alone.
         played = "Oracle-aided" if settings.get("rl.process_rewards") else "Sampled"
         yield line_chart("Success in training", f"{played}, with its 95% interval", points, rate=True)

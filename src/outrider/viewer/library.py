@@ -71,7 +71,9 @@ class Library:
         index = self.index_of(run)
         own = self._given(run, "questions") if "index" in run.manifest.paths else self._built_in()[1]
         questions: list[Question] = []
-        problem = "to see the evidence, start the viewer with --questions PATH"
+        problem = (
+            "the questions are not in the run's folder, and `outrider view` was given no --questions PATH"
+        )
         # A run that has moved names no path that was given, so its questions are known by their wording.
         for path in [own] if own else self._shelf.questions:
             try:

@@ -7,12 +7,14 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 
 from outrider.corpus import UnknownIdError
+from outrider.corpus.questions import Question
 from outrider.viewer.groups import MOST_ROLLOUTS, Rollout, rollouts
 from outrider.viewer.listing import ORDERS, Count, Entry, Filter, Totals
 from outrider.viewer.paging import page_of
 from outrider.viewer.reading import reading
 from outrider.viewer.runs import ShownRun
 from outrider.viewer.site import TheSite
+from outrider.viewer.sources import Excerpt, Sources
 from outrider.viewer.tokens import branches, tokenizer_of
 
 router = APIRouter(prefix="/runs/{slug}")
@@ -95,11 +97,16 @@ def document(
     sources, excerpt, question = site.library.sources(run), None, None
     if sources.value:
         question = sources.value.questions.get(task)
-        try:
-            excerpt = sources.value.excerpt(id, question, cited, _PASSAGES_EITHER_SIDE)
-        except UnknownIdError:
-            raise HTTPException(404, f"The index has no passage {id[:40]!r}.") from None
-    return site.page("document.html", run=run, sources=sources, excerpt=excerpt, question=question)
+        excerpt = whole_document(sources.value, id, question, cited)
+    path = f"/runs/{run.slug}"
+    return site.page("document.html", run=run, path=path, sources=sources, excerpt=excerpt, question=question)
+
+
+def whole_document(sources: Sources, id: str, question: Question | None, cited: Sequence[str]) -> Excerpt:
+    try:
+        return sources.excerpt(id, question, cited, _PASSAGES_EITHER_SIDE)
+    except UnknownIdError:
+        raise HTTPException(404, f"The index has no passage {id[:40]!r}.") from None
 
 
 def _neighbours(run: ShownRun, filter: Filter, entry: Entry) -> tuple[Entry | None, Entry | None, str]:

@@ -10,6 +10,7 @@ from outrider.core.errors import OutriderError
 from outrider.corpus.questions.rows import KINDS
 from outrider.viewer.paging import page_of
 from outrider.viewer.review import Item, Review, Verdict
+from outrider.viewer.routes.episodes import whole_document
 from outrider.viewer.site import Site, TheSite
 
 router = APIRouter(prefix="/questions/{slug}")
@@ -41,6 +42,14 @@ def question_list(site: TheSite, slug: str, verdict: str = "", page: int = 1) ->
 @router.get("/{number}")
 def question_page(site: TheSite, slug: str, number: int) -> Response:
     return _question_page(site, slug, number)
+
+
+@router.get("/{number}/document")
+def question_document(site: TheSite, slug: str, number: int, id: str) -> Response:
+    review = site.review(slug)
+    question = review.question(_item(review, number))
+    excerpt, path = whole_document(review.sources, id, question, ()), f"/questions/{slug}/{number}"
+    return site.page("document.html", path=path, excerpt=excerpt, question=question, **_values(site, slug))
 
 
 @router.post("/{number}")

@@ -62,7 +62,9 @@ def compare(site: TheSite, first: str = "", second: str = "", page: int = 1) -> 
 
 def _held_out(site: Site, slug: str) -> HeldOut:
     if (held_out := site.run(slug).held_out) is None:
-        raise HTTPException(404, "That run has no held-out result yet.")
+        raise HTTPException(
+            404, "That run has no held-out result yet: wait, or measure it with `outrider eval`."
+        )
     held_out.run.catalogue.freshen()
     return held_out
 
