@@ -15,7 +15,7 @@ import pytest
 from support.chat_server import chat_server, completion
 from support.colours import SETTINGS, Colours
 from support.command import outrider_json
-from support.namespace import is_isolated
+from support.namespace import can_sandbox, is_isolated
 from support.playing import call
 from support.serving import serving, until
 
@@ -104,7 +104,7 @@ def test_a_training_on_workers_has_the_episodes_of_a_local_one(ray, colour_model
 
 
 def test_indexes_sandboxes_and_a_users_file_run_on_workers_that_bind_loopback(ray, world, tmp_path):
-    limits, names = Limits(), ["search", *(["code"] if shutil.which("bwrap") else [])]
+    limits, names = Limits(), ["search", *(["code"] if can_sandbox() else [])]
     with ExitStack() as stack:
         judge = stack.enter_context(chat_server(lambda body: completion("yes")))
         grader = EndpointJudge(Endpoint("j", judge.url))
