@@ -59,7 +59,7 @@ def test_uniform_sampling_covers_every_task_before_it_repeats_one():
 
 
 def test_leeps_finds_signal_and_new_tasks_that_have_it():
-    uniform, leeps = (collect(make_tasks(600), 40, sampler=name) for name in ("uniform", "leeps"))
+    uniform, leeps = (collect(make_tasks(600), 40, task_sampler=name) for name in ("uniform", "leeps"))
     assert fmean(each for harvest in uniform for each in signals(harvest)) < 0.33
     assert fmean(each for harvest in leeps for each in signals(harvest)) > 0.6
     metrics, visits = leeps[-1].metrics, leeps[-1].memory.visits
@@ -83,15 +83,15 @@ def test_a_task_with_signal_rests_between_visits():
 @pytest.mark.parametrize("sampler", ["uniform", "leeps"])
 def test_a_sampler_goes_on_from_its_saved_memory(sampler):
     tasks = make_tasks(50)
-    whole = collect(tasks, 12, sampler=sampler, refill=2)
+    whole = collect(tasks, 12, task_sampler=sampler, refill=2)
     saved = TaskMemory.model_validate_json(whole[5].memory.model_dump_json())
-    assert collect(tasks, 6, saved, first=7, sampler=sampler, refill=2) == whole[6:]
+    assert collect(tasks, 6, saved, first=7, task_sampler=sampler, refill=2) == whole[6:]
 
 
 @pytest.mark.parametrize("sampler", ["uniform", "leeps"])
 @pytest.mark.parametrize("count", [1, 3, 9, 200])
 def test_refill_ends_with_enough_signal_or_no_rounds_or_no_tasks(sampler, count):
-    for harvest in collect(make_tasks(count), 10, sampler=sampler, refill=3, tasks_per_step=4):
+    for harvest in collect(make_tasks(count), 10, task_sampler=sampler, refill=3, tasks_per_step=4):
         assert max(Counter(ids(harvest)).values()) == 1
         assert sum(signals(harvest)) >= 4 or harvest.metrics["rounds"] == 4 or len(harvest.groups) == count
         assert len(harvest.groups) <= 16
