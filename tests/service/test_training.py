@@ -153,10 +153,7 @@ def play_with_openai(agent, colour):
 
 
 def test_an_openai_agent_is_recorded_and_trained_on(colour_model, tmp_path):
-    model, config = (
-        LanguageModel(colour_model, "fp32"),
-        TrainConfig.load(SETTINGS, {"rl.learning_rate": 0.02}),
-    )
+    model, config = LanguageModel(colour_model, "fp32"), TrainConfig.load(SETTINGS)
     model.add_adapter(8, 16, seed=0)
     optimizer, shared = Optimizer(model, 1.0), openai.OpenAI(base_url="http://127.0.0.1", api_key="none")
     with serving(tmp_path / "state", model=colour_model) as service, ThreadPoolExecutor(16) as threads:
@@ -175,7 +172,7 @@ def test_an_openai_agent_is_recorded_and_trained_on(colour_model, tmp_path):
             assert len(rows) == len(group)
             rates.append(sum(row.reward for row in rows) / len(rows))
             if (batch := grpo.make_batch([group], config, share=True)).packs:
-                assert grpo.update(model, optimizer, batch, config, {}, 3e-4)["gap"] < 1e-4
+                assert grpo.update(model, optimizer, batch, config, {}, learning_rate=0.02)["gap"] < 1e-4
     assert rates[0] < 0.5 < rates[-1]
 
 
