@@ -49,7 +49,8 @@ def describe_training(run: Run) -> dict:
         "steps": last,
         "kept_step": max((check["step"] for check in checks if check["kept"]), default=last),
         "rl_minutes": sum(step["sampling_seconds"] + step["training_seconds"] for step in steps) / 60,
-        **{share: fmean(step[share] for step in steps) if steps else None for share in ("signal", "guided")},
+        "signal": fmean(step["signal"] for step in steps) if steps else None,
+        "guided": fmean(step.get("guided", 0) for step in steps) if steps else None,
         "config": run.manifest["config"],
         "warm_start_curve": [{key: batch[key] for key in ("trained_tokens", "loss")} for batch in warm],
         "rl_curve": [
