@@ -5,6 +5,7 @@ outlives weights, and adapters whose stray weights are skipped. `benchmarks/engi
 fields and routes against those projects' source.
 """
 
+import argparse
 import copy
 import json
 import threading
@@ -70,7 +71,7 @@ class StandIn:
                 body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
                 action = stand_in.routes.get(self.path)
                 with lock, torch.no_grad():
-                    status, reply = (
+                    status, reply = stand_in.refusal(self.path, self.headers) or (
                         getattr(stand_in, action)(body) if action else (404, {"detail": "Not Found"})
                     )
                 self.send_response(status)
@@ -98,6 +99,9 @@ class StandIn:
     def replace_weights(self, adapter):
         """As a trainer does, under the same name, and without flushing the cache."""
         self.model = merged(self.model, adapter)
+
+    def refusal(self, route, headers):
+        """Return a status and a body, if the request is not to reach its route."""
 
     def health(self, body):
         return 200, ""
@@ -127,7 +131,8 @@ class StandIn:
         self.cache_hits += key in self._cache
         if key not in self._cache:
             self._cache[key] = DynamicCache()
-            model(torch.tensor([prompt[:-1]]), cache=self._cache[key])
+            if prompt[:-1]:
+                model(torch.tensor([prompt[:-1]]), cache=self._cache[key])
         past, ids, rows = copy.deepcopy(self._cache[key]), [], []
         dice, temperature = torch.Generator().manual_seed(seed), settings["temperature"]
         while len(ids) < limit:
@@ -211,6 +216,58 @@ class VllmServer(StandIn):
             "usage": {"prompt_tokens": len(prompt)},
         }
         return self.alter(reply) or (200, reply)
+
+
+class StartedVllm(VllmServer):
+    """The engine behind `vllm_program.py`, which is set up by that program's command line and variables.
+
+    The real one would hang or crash if it were used while asleep. This one refuses, and notes the route.
+    """
+
+    routes = VllmServer.routes | {"/sleep": "sleep", "/wake_up": "wake"}
+    switches = "--enable-sleep-mode", "--enable-lora", "--disable-uvicorn-access-log"
+    options = (
+        *("--uds", "--dtype", "--max-model-len", "--gpu-memory-utilization", "--logprobs-mode"),
+        *("--generation-config", "--max-lora-rank", "--hf-overrides"),
+    )
+
+    def start(self, arguments, variables, processes):
+        parser = argparse.ArgumentParser(allow_abbrev=False)
+        for name in "command", "model", *self.options:
+            parser.add_argument(name)
+        for name in self.switches:
+            parser.add_argument(name, action="store_true")
+        self.flags = flags = parser.parse_args(arguments)
+        assert (flags.command, flags.model) == ("serve", self.name)
+        self.arguments, self.variables, self.processes = arguments, variables, processes
+        self.window, self.tempered = int(flags.max_model_len), flags.logprobs_mode == "processed_logprobs"
+        takes_adapters = flags.enable_lora and variables.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == "1"
+        self.max_rank = int(flags.max_lora_rank) if takes_adapters else 0
+        self.model = AutoModelForCausalLM.from_pretrained(self.name, **json.loads(flags.hf_overrides or "{}"))
+        self.adapters, self.is_asleep, self.naps, self.disturbed = {}, False, 0, []
+
+    def refusal(self, route, headers):
+        if route == "/":
+            self.start(**json.loads(headers["Started"]))
+            return 200, ""
+        if route.startswith("/v1") and headers["Authorization"] != f"Bearer {self.variables['VLLM_API_KEY']}":
+            return 401, {"error": "Unauthorized"}
+        is_for_developers = route in ("/sleep", "/wake_up", "/collective_rpc")
+        if is_for_developers and self.variables.get("VLLM_SERVER_DEV_MODE") != "1":
+            return 404, {"detail": "Not Found"}
+        if self.is_asleep and self.routes[route] in ("generate", "load", "unload", "replace"):
+            self.disturbed.append(route)
+            return 400, {"error": {"message": "asleep"}}
+        return None
+
+    def sleep(self, body):
+        assert self.flags.enable_sleep_mode
+        self.is_asleep, self.naps = True, self.naps + 1
+        return 200, {"status": "sleeping", "level": 1}
+
+    def wake(self, body):
+        self.is_asleep = False
+        return 200, {"status": "awake", "tags": None}
 
 
 class SglangServer(StandIn):

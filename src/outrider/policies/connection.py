@@ -7,6 +7,7 @@ import re
 import time
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
+from pathlib import Path
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
@@ -56,10 +57,15 @@ class Response:
 
 
 class Connection:
-    """`suffix` is a route that users often leave on the URL. `address` is the URL without credentials."""
+    """`suffix` is a route that users often leave on the URL. `address` is the URL without credentials.
 
-    def __init__(self, base_url: str, api_key: str | None = None, suffix: str = "") -> None:
-        url = _parse(base_url)
+    With a Unix `socket`, requests go there. No URL can name one, since a service takes URLs from its clients.
+    """
+
+    def __init__(
+        self, base_url: str, api_key: str | None = None, suffix: str = "", socket: Path | None = None
+    ) -> None:
+        url, self._socket = _parse(base_url), socket
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise OutriderError("the API key holds a line break or a character that no key has")
         self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
@@ -133,6 +139,14 @@ class Connection:
             await session.close()
 
     def _open(self) -> aiohttp.ClientSession:
+        headers = {"Content-Type": "application/json", **self.headers}
+        return aiohttp.ClientSession(
+            connector=self._connector(), headers=headers, cookie_jar=aiohttp.DummyCookieJar()
+        )
+
+    def _connector(self) -> aiohttp.BaseConnector:
+        if self._socket:
+            return aiohttp.UnixConnector(str(self._socket), limit=0, keepalive_timeout=_KEEP_ALIVE)
         url = URL(self.address)
         # aiohttp's `trust_env` would look for the proxy on every call, and send passwords from .netrc.
         self._proxy = _proxy_for(url)
@@ -142,11 +156,7 @@ class Connection:
 
             trust = create_ssl_context()  # SSL_CERT_FILE, SSL_CERT_DIR, or else certifi's roots.
         # The caller's concurrency is the limit on connections.
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE, ssl=trust or True)
-        headers = {"Content-Type": "application/json", **self.headers}
-        return aiohttp.ClientSession(
-            connector=connector, headers=headers, cookie_jar=aiohttp.DummyCookieJar()
-        )
+        return aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE, ssl=trust or True)
 
 
 def _parse(base_url: str) -> URL:

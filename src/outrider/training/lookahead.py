@@ -28,7 +28,9 @@ class Lookahead:
         step = self._state.steps + 1
         self._source.publish()
         if not self._max_lag:
-            return self._collect(step)
+            harvest = self._collect(step)
+            self._source.make_room()
+            return harvest
         # A step is ordered only once the weights are new enough for it, so none is ever too stale to use.
         while (later := step + len(self._ahead)) <= min(step + self._max_lag, self._last_step):
             self._ahead.append(self._thread.submit(self._collect, later))

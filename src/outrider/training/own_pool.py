@@ -8,15 +8,20 @@ from outrider.policies.embedded import Embedded
 from outrider.policies.model import LanguageModel, Precision
 from outrider.rollouts.backends import BackendSpec, build_token_backend
 from outrider.rollouts.pool import Pool
+from outrider.training.own_vllm import OwnVllm
 
 
 class OwnPool(Pool):
-    def __init__(self, model: LanguageModel, precision: Precision, api_key: str | None) -> None:
+    def __init__(
+        self, model: LanguageModel, precision: Precision, api_key: str | None, vllm: OwnVllm | None = None
+    ) -> None:
         super().__init__(model.base, precision=precision, api_key=api_key)
-        self._trained = model
+        self._trained, self._vllm = model, vllm
         self._number_format: Precision = precision
 
     async def _build(self, spec: BackendSpec, api_key: str | None) -> tuple[Backend, Blueprint]:
+        if self._vllm:
+            return self._vllm, self._vllm.blueprint
         return await asyncio.to_thread(self._build_now, spec, api_key)
 
     def _build_now(self, spec: BackendSpec, api_key: str | None) -> tuple[Backend, Blueprint]:

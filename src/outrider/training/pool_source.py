@@ -19,6 +19,7 @@ from outrider.rollouts.pool import BackendSpec
 from outrider.training.config import TrainConfig
 from outrider.training.learner import Learner
 from outrider.training.own_pool import OwnPool
+from outrider.training.own_vllm import URL, OwnVllm, starts_vllm
 from outrider.training.playing_source import PlayingSource
 from outrider.training.probe import Probe
 from outrider.training.sources import NO_LOGPROBS
@@ -36,10 +37,11 @@ class PoolSource(PlayingSource):
         super().__init__(environment, learner, config, workers)
         sampler = config.sampler
         key = os.environ.get(sampler.key_env, "").strip() if sampler.key_env else None
-        self._pool = OwnPool(learner.model, config.precision, key)
+        self._vllm = OwnVllm(learner, config, run / "vllm.log") if starts_vllm(config) else None
+        self._pool = OwnPool(learner.model, config.precision, key, self._vllm)
         self._to_add = [
             BackendSpec(kind=sampler.kind, url=url, model=sampler.model, capacity=config.concurrency)
-            for url in sampler.urls or [None]
+            for url in sampler.urls or [URL if self._vllm else None]
         ]
         self._probe = Probe(learner, config.rl.temperature)
         # A shared folder may hold others' files, so only a part named for this run is ever emptied.
@@ -60,25 +62,39 @@ class PoolSource(PlayingSource):
         async def play(task: Task, rollout: Rollout) -> Episode:
             with self._pool.lease() as policy:
                 episode = await self._player(policy, limits, temperature).episode(task, rollout)
+            if episode.stop is Stop.POLICY_ERROR and self._vllm:
+                await self._vllm.require_alive()
             if episode.stop is Stop.POLICY_ERROR and all(it.state == "dead" for it in self._pool.statuses()):
                 raise OutriderError(
                     f"no sampler is answering ({episode.error}): start one, and run the same command again"
                 )
             return episode
 
+        self._wake()
         self._stream(plan_jobs(tasks, samples, self._config.seed, step), play, on_episode)
 
+    def make_room(self) -> None:
+        if self._vllm:
+            run_to_end(self._vllm.sleep())
+
     def close(self) -> None:
+        if self._vllm:
+            self._vllm.stop()
         run_to_end(self._pool.withdraw())
         run_to_end(self._pool.close())
         if judge := self._environment.judge:
             run_to_end(judge.disconnect())
         shutil.rmtree(self._folder, ignore_errors=True)
 
+    def _wake(self) -> None:
+        if self._vllm:
+            run_to_end(self._vllm.wake())
+
     def _send(self, version: int) -> None:
         folder = self._folder / f"version-{version}"
         try:
             self._export(folder)
+            self._wake()
             run_to_end(self._pool.publish(version, folder))
             # They join with the first version in place, since one of them may have it already.
             while self._to_add:
@@ -88,7 +104,7 @@ class PoolSource(PlayingSource):
         for old in set(self._folder.iterdir()) - {folder}:
             with suppress(OSError):
                 shutil.rmtree(old)
-        if self._config.sampler.urls:
+        if self._config.sampler.kind != "embedded":
             self._confirm(version)
 
     def _confirm(self, version: int) -> None:

@@ -7,6 +7,7 @@ from outrider.core.errors import OutriderError
 from outrider.policies.connection import Connection
 from outrider.rollouts.needs import require_oracle
 from outrider.training.config import TrainConfig
+from outrider.training.own_vllm import starts_vllm
 from outrider.training.trackers import check_trackers
 
 
@@ -27,13 +28,13 @@ def check_requirements(config: TrainConfig, environment: Environment | None) -> 
     if environment:
         require_oracle(type(environment), config.limits_at(1))
         if environment.needs_logprobs and (
-            config.sampler.urls or config.rl.max_lag or config.parallel == "fsdp"
+            config.sampler.kind != "embedded" or config.rl.max_lag or config.parallel == "fsdp"
         ):
             raise OutriderError(
                 f"the score of {type(environment).__name__} needs log-probabilities of given text from the "
-                "trainer's own model: leave out sampler.urls, rl.max_lag and fsdp, or the option that asks"
+                "trainer's own model: leave out [sampler], rl.max_lag and fsdp, or the option that asks"
             )
-    elif config.sampler.urls or config.ray:
+    elif config.sampler.kind != "embedded" or config.ray:
         raise OutriderError("with a service, give the servers and --ray to `outrider serve`")
     elif config.full or config.yarn.factor > 1:
         raise OutriderError("a service takes neither whole weights nor [yarn]: name its servers in [sampler]")
@@ -48,10 +49,28 @@ def _check_sampler(config: TrainConfig) -> None:
         raise OutriderError(
             'sampler.urls and sampler.model name servers: set sampler.kind = "vllm" or "sglang"'
         )
-    if sampler.kind != "embedded" and not sampler.urls:
-        raise OutriderError(f'sampler.kind = "{sampler.kind}" needs servers: give their sampler.urls')
+    if sampler.kind == "sglang" and not sampler.urls:
+        raise OutriderError('sampler.kind = "sglang" needs servers: give their sampler.urls')
+    if starts_vllm(config):
+        _check_own_vllm(config)
     for url in sampler.urls:
         Connection(url)
     if sampler.key_env and not os.environ.get(sampler.key_env, "").strip():
         # The value is not repeated, since it may be the key itself.
         raise OutriderError("sampler.key_env takes the name of a variable that is set, such as VLLM_API_KEY")
+
+
+def _check_own_vllm(config: TrainConfig) -> None:
+    obstacles = {
+        "sleeps during updates, so it can't sample ahead: leave out rl.max_lag": config.rl.max_lag,
+        "shares the card of a single process: leave out `parallel`": config.parallel,
+        f'would not have the same weights as precision = "{config.precision}": leave that out': (
+            config.precision not in ("auto", "fp32", "bf16")
+        ),
+        "needs no name or key: leave out sampler.model and sampler.key_env": (
+            config.sampler.model or config.sampler.key_env
+        ),
+    }
+    for obstacle, is_there in obstacles.items():
+        if is_there:
+            raise OutriderError(f"with no sampler.urls, the training starts a vLLM that {obstacle}")

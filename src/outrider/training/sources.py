@@ -55,6 +55,9 @@ class EpisodeSource(ABC):
     def interrupt(self) -> None:
         """Make a `sample` that is running on another thread raise."""
 
+    def make_room(self) -> None:  # noqa: B027
+        """Hear that updates come next. A sampler on the trainer's card gives up its memory until its turn."""
+
     def close(self) -> None:  # noqa: B027
         """Let go of the samplers."""
 

@@ -26,6 +26,7 @@ def warm_start(training: Training, tasks: Sequence[Task]) -> None:
     batches = plan_batches(demonstrations, config, model.is_fast)
     deadline = 60 * (config.budget.minutes or math.inf) * settings.budget_share
     while (number := state.warm_start_batches) < len(batches) and training.seconds < deadline:
+        training.source.make_room()
         training.progress("Warm start", number, len(batches))
         rate = learning_rate(settings.learning_rate, number, len(batches))
         loss = training.learner.imitate(batches[number], min(settings.batch_size, len(demonstrations)), rate)

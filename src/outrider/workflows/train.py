@@ -16,6 +16,7 @@ from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.rollouts.store import RUN, Run, has_work
 from outrider.training.config import ConfigSource, TrainConfig
 from outrider.training.learner import Learner, follow, load_model
+from outrider.training.own_vllm import check_vllm
 from outrider.training.playing_source import LocalSource
 from outrider.training.pool_source import PoolSource
 from outrider.training.requirements import check_requirements
@@ -78,6 +79,7 @@ def _train_here(
     progress: Progress,
 ) -> TrainState:
     check_requirements(settings, given.prototype)
+    check_vllm(settings)
     # A rehearsal in a scratch folder finds bad input before anything is written to the run.
     with TemporaryDirectory() as scratch, _prepared(environment, given, Path(scratch)) as rehearsed:
         tasks = training_tasks(rehearsed)
@@ -116,7 +118,7 @@ def train_into(
     ):
         source: EpisodeSource
         learner = Learner(model, config, team or Team())
-        if config.sampler.urls or config.rl.max_lag or model.is_sharded:
+        if config.sampler.kind != "embedded" or config.rl.max_lag or model.is_sharded:
             source = PoolSource(environment, learner, config, workers, run.folder)
         else:
             source = LocalSource(environment, learner, config, workers)

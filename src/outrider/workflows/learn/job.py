@@ -65,6 +65,7 @@ def learn(
 
     # Only now, since importing torch takes longer than all the checks above.
     from outrider.training.learner import load_model
+    from outrider.training.own_vllm import check_vllm
     from outrider.training.requirements import check_requirements
     from outrider.training.team import Team
     from outrider.training.trainer import describe_training
@@ -73,6 +74,7 @@ def learn(
     from outrider.workflows.train import training_tasks
 
     check_requirements(settings, Search(**options))
+    check_vllm(settings)
     model = choose_model(model, settings)
     require_memory(model, settings, processes=1)
     language_model = load_model(model, settings, Team())
