@@ -25,7 +25,7 @@ import torch  # noqa: E402
 
 from outrider.policies.model import LanguageModel  # noqa: E402
 from outrider.policies.native import kernels_for  # noqa: E402
-from outrider.policies.runners import FastRunner, Stream  # noqa: E402
+from outrider.policies.runners import Stream, make_runner  # noqa: E402
 from outrider.training.config import TrainConfig  # noqa: E402
 from outrider.training.loss import imitate  # noqa: E402
 from outrider.training.optimizer import Optimizer  # noqa: E402
@@ -107,7 +107,7 @@ def measure(model, length=300, rounds=3):
         sequences = episodes(model, EPISODES, length, dice)
         record("training", EPISODES * length, seconds(model, train, model, optimizer, sequences), work=2)
     with torch.no_grad():
-        runner, running = FastRunner(model, 8 << 30), []
+        runner, running = make_runner(model, 8 << 30), []
         start(runner, episodes(model, EPISODES, length, dice), running)
         for _ in range(rounds):
             sequences = episodes(model, (STREAMS - EPISODES) // rounds, length, dice)
@@ -147,7 +147,7 @@ def step_memory(name, precision, length):
         first, second = episodes(model, 2, size, random.Random(0))
         sequences = [first, first[: size // 2] + second[size // 2 :]]
         with torch.no_grad():
-            start(runner := FastRunner(model, 8 << 30), sequences, running := [])
+            start(runner := make_runner(model, 8 << 30), sequences, running := [])
             decode(runner, running, 2)
         del runner
         train(model, Optimizer(model, 1.0), sequences)

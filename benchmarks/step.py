@@ -27,14 +27,15 @@ from outrider.cli.console import print_table
 TRL = "trl==1.20.0"
 EVERY_GROUP = "outrider, every group"
 _QUIET = {
+    "USE_HUB_KERNELS": "NO",
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TRL_EXPERIMENTAL_SILENCE": "1",
 }
 _COLUMNS = {
-    "seconds": ".1f",
-    "sampling_seconds": ".1f",
-    "training_seconds": ".1f",
+    "seconds": ".2f",
+    "sampling_seconds": ".2f",
+    "training_seconds": ".2f",
     "peak_mib": ",.0f",
     "signal": ".0%",
     "episode_tokens": ",.0f",
@@ -114,19 +115,14 @@ def training_config(given: argparse.Namespace) -> dict[str, Any]:
 
 def compare(given: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     python = None if given.no_trl else trl_python(given.trl_environment)
-    shared = {
-        name: getattr(given, name) for name in ("model", "random", "index", "questions", "device", "threads")
-    }
-    shared["config"] = training_config(given)
+    names = "model", "random", "index", "questions", "device", "threads", "turns", "result_tokens", "card_gib"
+    shared = {name: getattr(given, name) for name in names}
+    shared |= {"config": training_config(given), "takes_turns": bool(python)}
     if given.random:
-        shared["model"] = str(scratch / "model")
-        maker = [
-            sys.executable,
-            Path(__file__).parent / "peers/random_models.py",
-            given.random,
-            shared["model"],
-        ]
-        subprocess.run(maker, check=True, env=os.environ | _QUIET)
+        shared["model"] = str((given.models or scratch) / given.random)
+        maker = [sys.executable, Path(__file__).parent / "peers/random_models.py", given.random]
+        if not Path(shared["model"]).exists():
+            subprocess.run([*maker, shared["model"], given.device], check=True, env=os.environ | _QUIET)
     chosen = {name[4:]: value for name, value in vars(given).items() if name.startswith("trl_")}
     del chosen["environment"]
     with ExitStack() as stack:
@@ -147,10 +143,10 @@ def compare(given: argparse.Namespace, scratch: Path) -> dict[str, Any]:
                 side.steps.append(step := side.order(tasks=side is not ours and ours.steps[-1]["tasks"]))
                 if step["tasks"] != ours.steps[-1]["tasks"]:
                     sys.exit(f"{side.name} played other questions than outrider in step {number}")
-                print(f"step {number}, {side.name}: {step['seconds']:.1f} s", file=sys.stderr)
+                print(f"step {number}, {side.name}: {step['seconds']:.2f} s", file=sys.stderr)
         for side in sides[1:]:
             side.order(rates=False)
-        rates = ours.order(rates=not given.no_rates)["rates"]
+        rates = ours.order(rates=given.device == "cpu" and not given.no_rates)["rates"]
     rows = {side.name: summarise(side.steps[given.warm_up :]) for side in sides}
 
     def ratio(top: str, bottom: str, figure: str) -> float | None:
@@ -159,6 +155,8 @@ def compare(given: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     return {
         "speedup": ratio("TRL", "outrider", "seconds"),
         "speedup_on_every_group": ratio("TRL", EVERY_GROUP, "seconds"),
+        "trained_tokens_per_second": rows["outrider"]["trained_tokens"]
+        / rows["outrider"]["training_seconds"],
         "memory_ratio": ratio("outrider", "TRL", "peak_mib"),
         "bf16": ours.facts["bf16"],
         "processor": processor(given.device),
@@ -194,6 +192,9 @@ def arguments() -> argparse.Namespace:
     model, add = parser.add_mutually_exclusive_group(required=True), parser.add_argument
     model.add_argument("--model", metavar="RUN", help="a run or adapter, warm-started on search")
     model.add_argument("--random", choices=SHAPES, help="random weights, with synthetic results and rewards")
+    add("--models", type=Path, help="a folder that keeps random models for the next run")
+    add("--turns", type=int, default=3, help="replies in a random model's episode")
+    add("--result-tokens", type=int, default=200, help="the text between two of them")
     add("--index", help="with --questions; otherwise the built-in sample")
     add("--questions", help="a folder of split files")
     add("--steps", type=int, default=3, help="steps timed on each side")
@@ -207,7 +208,8 @@ def arguments() -> argparse.Namespace:
         help="each side's",
     )
     add("--device", default="cpu", help="cpu, cuda or cuda:N")
-    add("--precision", choices=["auto", "fp32", "bf16"], default="auto", help="each side's")
+    add("--precision", choices=["auto", "fp32", "bf16", "4bit"], default="auto", help="each side's")
+    add("--card-gib", type=float, help="hold each side to this much of the card")
     add("--set", action="append", metavar="KEY=VALUE", help="a setting of outrider's; limits reach TRL too")
     add("--no-trl", action="store_true", help="time outrider alone")
     add("--no-every-group", action="store_true", help="leave out the row that skips no group")
@@ -234,6 +236,8 @@ def arguments() -> argparse.Namespace:
         parser.error("steps and batch sizes must be at least 1")
     if given.groups * given.group_size % given.trl_micro_batch:
         parser.error("--trl-micro-batch must divide the episodes of a step")
+    if given.precision == "4bit" and not given.no_trl:
+        parser.error("TRL's side is not quantised: add --no-trl")
     return given
 
 

@@ -1,4 +1,5 @@
 import os
+import shutil
 from functools import cache
 
 import pytest
@@ -8,6 +9,9 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 # Only the tests that name a card use one.
 os.environ["OUTRIDER_DEVICE"] = "cpu"
+# Without a card, its kernels run in Triton's interpreter, which has to be chosen before Triton is imported.
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")

@@ -16,12 +16,14 @@ from outrider import Environment, Episode, Reward, Task
 
 
 class Synthetic(Environment):
-    """The shape of a search episode for a random model: a prompt, three replies, and results between them.
+    """The shape of a search episode for a random model: a prompt, replies, and results between them.
 
     Every group has signal, and rollouts share nothing but their prompt.
     """
 
-    max_turns = 3
+    turns: int = 3
+    result_tokens: int = 200
+    max_turns = 1000
 
     def tasks(self, split: str) -> Iterator[Task]:
         for number in range(1024):
@@ -29,7 +31,7 @@ class Synthetic(Environment):
 
     def user_reply(self, message: str) -> str | None:
         self.replies = getattr(self, "replies", 0) + 1
-        return _letters(200, self.rollout, self.replies) if self.replies < self.max_turns else None
+        return _letters(self.result_tokens, self.rollout, self.replies) if self.replies < self.turns else None
 
     def score(self, episode: Episode) -> Reward:
         return Reward(value=random.Random(repr(self.rollout)).random())
@@ -46,16 +48,24 @@ class Side:
         self.given: dict[str, Any] = json.loads(sys.argv[1])
         self._answers = os.fdopen(os.dup(1), "w", buffering=1)
         os.dup2(2, 1)
+        if gib := self.given["card_gib"]:
+            import torch
+
+            torch.cuda.set_per_process_memory_fraction(gib * 2**30 / torch.cuda.mem_get_info()[1])
 
     @property
-    def environment(self) -> tuple[type[Environment], dict[str, str]]:
+    def environment(self) -> tuple[type[Environment], dict[str, Any]]:
         if self.given["random"]:
-            return Synthetic, {}
+            return Synthetic, {name: self.given[name] for name in ("turns", "result_tokens")}
         from outrider.envs.search import Search
 
         return Search, {name: self.given[name] for name in ("index", "questions") if self.given[name]}
 
     def answer(self, **fields: Any) -> None:
+        if self._on_gpu and self.given["takes_turns"]:
+            import torch
+
+            torch.cuda.empty_cache()  # The other side needs the card's memory next.
         print(json.dumps(fields), file=self._answers)
 
     def next_order(self) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from typing import Literal
 
 import torch
 
-Precision = Literal["auto", "fp32", "bf16"]
+Precision = Literal["auto", "fp32", "bf16", "4bit"]
+"""With `4bit`, the weights are stored so, and multiplied in the format that `auto` has."""
 
 
 def best_dtype(device: torch.device | None = None) -> torch.dtype:
@@ -19,8 +20,4 @@ def best_dtype(device: torch.device | None = None) -> torch.dtype:
 
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
-    return (
-        best_dtype(device)
-        if precision == "auto"
-        else {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
-    )
+    return {"fp32": torch.float32, "bf16": torch.bfloat16}.get(precision) or best_dtype(device)

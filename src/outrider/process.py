@@ -4,6 +4,8 @@ import ctypes
 import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 _DEFAULTS = {
@@ -34,6 +36,18 @@ def share_heap_between_threads() -> None:
 def collect_garbage_less_often() -> None:
     """Episodes in flight outlive several collections at Python's default, and are walked by each."""
     gc.set_threshold(50_000, 20, 20)
+
+
+@contextmanager
+def old_objects_unwalked() -> Iterator[None]:
+    """A full collection walks all that PyTorch and Transformers define, for a tenth of a step on a card."""
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
 
 
 def release_free_memory() -> None:

@@ -1,6 +1,7 @@
 import asyncio
 import math
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -13,51 +14,30 @@ from support.models import (
     with_random_adapter,
 )
 from support.playing import Chatty, play, sampled_contexts
+from support.sampling import assert_exact, branching_prompts, generate
 
+from outrider.core.errors import PolicyError
 from outrider.policies import runners
+from outrider.policies.devices import Sizes
 from outrider.policies.engine import Engine, sample
 from outrider.policies.policy import Sampling
 from outrider.precision import best_dtype
 
 
-def generate(engine, prompts, lengths=None, temperature=1.0):
-    async def together():
-        samplings = [
-            Sampling(temperature, n, seed=seed) for seed, n in enumerate(lengths or [6] * len(prompts))
-        ]
-        return await asyncio.gather(*map(engine.generate, prompts, samplings))
-
-    return asyncio.run(together())
-
-
-def branching_prompts(seed, count=12):
-    """Prompts that share prefixes of every length, with repeats and prefixes of one another."""
-    dice, prompts = random.Random(seed), [[5]]
-    while len(prompts) < count:
-        stem = dice.choice(prompts)
-        stem = stem[: dice.choice([len(stem), dice.randint(1, len(stem))])]
-        prompts.append(stem + [dice.randrange(250) for _ in range(dice.choice([0, 1, 9, 150]))])
-    return prompts
-
-
-def assert_exact(stock, prompts, completions, temperature=1.0):
-    for prompt, completion in zip(prompts, completions, strict=True):
-        with torch.no_grad():
-            expected = stock_logprobs(stock, prompt + completion.ids, len(prompt), temperature)
-        torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=1e-3, atol=1e-4)
-
-
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize(
+    "architecture",
+    ["llama", "qwen2", "qwen3", "gpt2", "mistral", "gemma2", "gemma3_text", "qwen3_5_text", "lfm2"],
+)
 @pytest.mark.parametrize(
     "room", [{}, {"max_batch": 3}, {"cache_bytes": 400_000}], ids=["ample", "few", "tight"]
 )
 def test_log_probabilities_equal_a_plain_pass_as_requests_come_and_go(
     tiny, tmp_path, monkeypatch, architecture, room
 ):
-    monkeypatch.setattr(runners, "PREFILL_TOKENS", 200)
+    monkeypatch.setattr(runners, "sizes", lambda _: Sizes(64, 200, 0, 0))
     model = with_random_adapter(tiny(architecture))
-    assert model.is_fast
     engine, stock, prompts = Engine(model, **room), stock_copy(model, tmp_path), branching_prompts(1)
+    assert model.is_fast
     for turn in range(3):
         completions = generate(engine, prompts, [1 + (7 * n + turn) % 20 for n in range(len(prompts))], 0.7)
         assert_exact(stock, prompts, completions, 0.7)
@@ -82,17 +62,18 @@ def test_bf16_stays_near_fp32(tiny, tmp_path):
         assert_close(completion.logprobs, stock_logprobs(stock, prompt + completion.ids, len(prompt)), 0.03)
 
 
-@pytest.mark.parametrize(("architecture", "reason"), [("mistral", "sliding-window"), ("lfm2", "other than")])
+@pytest.mark.parametrize(("architecture", "reason"), [("gpt_oss", "sinks"), ("bloom", "attention interface")])
 def test_a_model_that_the_fast_path_cannot_serve_says_so_and_is_exact(
     tiny, tmp_path, caplog, architecture, reason
 ):
     model, prompts = with_random_adapter(tiny(architecture)), [list(range(40)), [3, 4]]
-    assert reason in caplog.text
     assert_exact(stock_copy(model, tmp_path), prompts, generate(Engine(model), prompts))
+    assert reason in caplog.text
 
 
-def test_a_group_shares_its_prompt_and_a_later_turn_finds_its_history(tiny):
-    engine, prompt = Engine(with_random_adapter(tiny())), list(range(100))
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5_text"])
+def test_a_group_shares_its_prompt_and_a_later_turn_finds_its_history(tiny, architecture):
+    engine, prompt = Engine(with_random_adapter(tiny(architecture))), list(range(100))
     first = generate(engine, [prompt] * 8)
     decoded = {tuple(each.ids[:end]) for each in first for end in range(1, len(each.ids))}
     assert engine.computed_tokens == 100 + len(decoded)
@@ -102,8 +83,9 @@ def test_a_group_shares_its_prompt_and_a_later_turn_finds_its_history(tiny):
 
 
 @pytest.mark.parametrize("room", [{}, {"max_batch": 5}], ids=["ample", "few"])
-def test_replies_share_their_work_until_they_part(tiny, tmp_path, room):
-    model, prompts = with_random_adapter(tiny("qwen3")), [[1, 2, 3]] * 8 + [[4, 5]] * 4
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_text"])
+def test_replies_share_their_work_until_they_part(tiny, tmp_path, architecture, room):
+    model, prompts = with_random_adapter(tiny(architecture)), [[1, 2, 3]] * 8 + [[4, 5]] * 4
     engine, stock = Engine(model, **room), stock_copy(model, tmp_path)
     for _ in range(3):
         completions = generate(engine, prompts, [4 + n % 5 for n in range(12)], temperature=0.2)
@@ -152,16 +134,26 @@ def test_a_stop_string_ends_a_reply_and_stays_in_its_ids(tiny):
 
 
 def test_fault_09_temperature_is_in_the_log_probability():
-    tokens, logprobs = sample(torch.tensor([[2.0, 1.0, 0.0]]), torch.tensor([[0.5]]), torch.tensor([[0.9]]))
-    assert tokens.tolist() == [0]
-    assert logprobs.item() == pytest.approx(-0.143, abs=5e-4)
+    assert sample(torch.tensor([[2.0, 1.0, 0.0]]), [(0.5, 0.9)]) == [(0, pytest.approx(-0.143, abs=5e-4))]
 
 
-def test_tokens_are_drawn_in_proportion_and_never_at_zero_probability():
-    logits = torch.tensor([[-math.inf, math.log(1), -math.inf, math.log(3), -math.inf]]).expand(1001, -1)
-    tokens, _ = sample(logits, torch.ones(1001, 1), torch.linspace(0, 1, 1001)[:, None])
-    assert tokens.bincount(minlength=5).tolist() == pytest.approx([0, 250, 0, 750, 0], abs=2)
-    assert set(tokens.tolist()) == {1, 3}
+@pytest.mark.parametrize(("vocabulary", "rare", "common"), [(5, 1, 3), (640, 127, 128), (700, 3, 699)])
+def test_tokens_are_drawn_in_proportion_and_never_at_zero_probability(vocabulary, rare, common):
+    logits = torch.full((1001, vocabulary), -math.inf)
+    logits[:, rare], logits[:, common] = math.log(1), math.log(3)
+    drawn = Counter(token for token, _ in sample(logits, [(1.0, n / 1000) for n in range(1001)]))
+    assert drawn == pytest.approx({rare: 250, common: 750}, abs=2)
+
+
+def test_a_draw_picks_what_one_running_sum_would_beside_greedy_rows():
+    dice = torch.Generator().manual_seed(0)
+    logits, draws = 3 * torch.randn(200, 1000, generator=dice), torch.rand(200, generator=dice)
+    expected = torch.searchsorted((logits.double() / 0.8).softmax(-1).cumsum(-1), 1 - draws[:, None])[:, 0]
+    expected[::2] = logits[::2].argmax(-1)
+    found = sample(logits, [(0.8 * (n % 2), draw) for n, draw in enumerate(draws.tolist())])
+    assert [token for token, _ in found] == expected.tolist()
+    with pytest.raises(PolicyError, match="not finite"):
+        sample(logits[:1] * math.nan, [(1.0, 0.5)])
 
 
 def test_fault_12_no_cache_outlives_its_weights(tiny):

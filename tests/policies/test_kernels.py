@@ -11,30 +11,14 @@ from support.models import (
     stock_logprobs,
     with_random_adapter,
 )
+from support.trees import attend_both_ways, gradient, random_tree
 
+from outrider.policies.attention import Layer
 from outrider.policies.fused.elementwise import gate
 from outrider.policies.native import Pieces, kernels_for, library
-from outrider.training.packing import Row, Target, pack_rows
-from outrider.training.tree_attention import TreePlan
 from outrider.training.tree_pass import target_logprobs
 
 needs_compiler = pytest.mark.skipif(not kernels_for(torch.zeros(1)), reason="there is no C compiler")
-
-
-def random_tree(seed, rows=5):
-    dice, sequences = random.Random(seed), [[1]]
-    for _ in range(rows):
-        stem = dice.choice(sequences)
-        added = dice.choice([1, 2, 21, 22, 64, 129, 140])
-        sequences.append(stem[: dice.randint(1, len(stem))] + [dice.randrange(250) for _ in range(added)])
-    rows = [Row(ids, [Target(len(ids) - 1, n, 0, 0, 0)]) for n, ids in enumerate(sequences)]
-    return sequences, pack_rows(rows, 10_000)[0]
-
-
-def gradient(model):
-    flat = torch.cat([weight.grad.flatten() for weight in model.trainable().values()])
-    model.network.zero_grad()
-    return flat
 
 
 @needs_compiler
@@ -46,13 +30,12 @@ def test_attention_in_c_equals_attention_in_pytorch(monkeypatch, seed):
     torch.manual_seed(seed)
     query, grad = torch.randn(2, len(pack.ids), heads, group, width).to(dtype).transpose(1, 2)
     key, value = torch.randn(2, heads, len(pack.ids), width).to(dtype)
-    plan = TreePlan(pack.chains, key.device)
+    layer = Layer(0, window=[0, 2, 20, 100][seed % 4])
 
-    def both_ways(query, key, value, grad):
-        plan.attend(0, query, key, value, output := torch.empty_like(query))
-        return output, *plan.attend_backward(0, query, key, value, grad)
+    def both_ways(*tensors):
+        return attend_both_ways(pack, layer, *tensors)
 
-    assert Pieces.can_serve(query, value)
+    assert Pieces.can_serve(layer, query, value)
     native = both_ways(query, key, value, grad)
     assert all(map(torch.equal, native, both_ways(query, key, value, grad)))
     monkeypatch.setenv("OUTRIDER_NATIVE", "0")
@@ -69,15 +52,16 @@ def test_the_gate_is_right_at_extremes_and_keeps_what_is_not_a_number():
     torch.testing.assert_close(opened, expected, rtol=1e-6, atol=1e-8, equal_nan=True)
 
 
-@pytest.mark.parametrize("native", ["1", "0"], ids=["c", "pytorch"])
+@pytest.mark.parametrize(("native", "merged"), [("1", True), ("0", True), ("1", False)])
 @pytest.mark.parametrize(
     ("architecture", "shape"),
     [("qwen3", {}), ("llama", {"head_dim": 32, "attention_bias": True, "mlp_bias": True})],
 )
 def test_fused_layers_equal_stock_ones_with_and_without_recomputing(
-    tmp_path, monkeypatch, architecture, shape, native
+    tmp_path, monkeypatch, architecture, shape, native, merged
 ):
     monkeypatch.setenv("OUTRIDER_NATIVE", native)
+    monkeypatch.setattr("outrider.policies.model.can_hold_twice", lambda *_: merged)
     model = with_random_adapter(save_tiny_model(tmp_path / "model", architecture, norm_spread=0.2, **shape))
     sequences, pack = random_tree(1)
     stock = stock_copy(model, tmp_path)

@@ -32,7 +32,7 @@ class Curious(Echo):
         yield "7"
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen3_5_text", "bloom"])
 def test_it_agrees_with_stock_transformers(tiny, tmp_path, architecture):
     model = with_random_adapter(tiny(architecture))
     stock = stock_copy(model, tmp_path)

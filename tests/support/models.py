@@ -20,6 +20,19 @@ TAG_CALL = (
     "<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
 )
 BARE_CALL = '{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}'
+_SLIDING = {"head_dim": 16, "sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+_SHAPES = {
+    "qwen3": {"head_dim": 16},
+    "mistral": {"sliding_window": 16, "head_dim": 16},
+    "gemma2": _SLIDING | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
+    "gemma3_text": _SLIDING | {"query_pre_attn_scalar": 16},
+    "gpt_oss": _SLIDING | {"num_local_experts": 2, "num_experts_per_tok": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
+    | {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "qwen3_moe": {"head_dim": 16, "moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2},
+}
 
 
 def qwen_style(call=JSON_CALL, opening=""):
@@ -62,8 +75,7 @@ def save_tiny_model(folder, architecture, tokenizer=None, norm_spread=0, **overr
     tokenizer = tokenizer or byte_tokenizer(qwen_style() if "qwen" in architecture else PLAIN)
     shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}
     shape |= {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 4096}
-    shape |= {"qwen3": {"head_dim": 16}, "mistral": {"sliding_window": 16}}.get(architecture, {})
-    shape |= {"layer_types": ["conv", "full_attention"]} if architecture == "lfm2" else {}
+    shape |= _SHAPES.get(architecture, {})
     end = tokenizer.eos_token_id
     ids = {"vocab_size": len(tokenizer), "bos_token_id": None, "eos_token_id": end, "pad_token_id": None}
     torch.manual_seed(0)
@@ -78,8 +90,8 @@ def save_tiny_model(folder, architecture, tokenizer=None, norm_spread=0, **overr
     return folder
 
 
-def with_random_adapter(source, precision="fp32", seed=0, size=0.05):
-    model = LanguageModel(source, precision)
+def with_random_adapter(source, precision="fp32", seed=0, size=0.05, device="auto"):
+    model = LanguageModel(source, precision, device)
     model.add_adapter(rank=4, alpha=8, seed=0)
     randomise_adapter(model, seed, size)
     return model
@@ -94,7 +106,7 @@ def randomise_adapter(model, seed, size=0.05):
 def stock_copy(model, folder):
     """The same weights in stock Transformers and PEFT, with none of our code in the path."""
     model.save_adapter(folder)
-    base = AutoModelForCausalLM.from_pretrained(model.base, dtype=torch.float32)
+    base = AutoModelForCausalLM.from_pretrained(model.base, dtype=torch.float32, attn_implementation="eager")
     return PeftModel.from_pretrained(base, folder, is_trainable=True).eval()
 
 

@@ -43,7 +43,7 @@ def make_learner(source, *settings, team=None):
 
 
 def update(learner, config, groups, rate=1e-3):
-    return learner.reinforce(make_batch(groups, config, learner.model.is_fast), rate)
+    return learner.reinforce(make_batch(groups, config, learner.model.shares_prefixes), rate)
 
 
 def momentum(learner):

@@ -51,7 +51,7 @@ def run(colour_model, tmp_path, monkeypatch):
 def demonstrations(model):
     episodes = make_group([1] * 4)
     return episodes, pack_rows(
-        [row for each in episodes for row in episode_rows(each, 1.0)], 100, model.is_fast
+        [row for each in episodes for row in episode_rows(each, 1.0)], 100, model.shares_prefixes
     )
 
 

@@ -26,7 +26,7 @@ def scored_group(model, rewards, temperature=1.0):
 
 def step(model, groups, reference=None, **rl):
     config = TrainConfig.load({"rl": rl})
-    batch = grpo.make_batch(groups, config, model.is_fast)
+    batch = grpo.make_batch(groups, config, model.shares_prefixes)
     return grpo.update(model, Optimizer(model, 1.0), batch, config, reference or {}, config.rl.learning_rate)
 
 

@@ -93,7 +93,7 @@ def test_a_memory_budget_splits_a_group_without_changing_the_gradient(adapter, m
     lengths = watch_passes(monkeypatch)
     metrics, expected, model = updated(adapter)
     assert len(lengths) == 2
-    kept = estimate_memory(model.network, TrainConfig(), model.device, model.dtype, 1).kept
+    kept = estimate_memory(model.skeleton(), TrainConfig(), model.device, model.dtype, 1).kept
     for tokens in 130, 10:
         lengths.clear()
         split_metrics, actual, model = updated(adapter, {"memory_gib": tokens * kept / GIB})
@@ -158,18 +158,23 @@ def test_the_engine_goes_on_in_smaller_batches_or_names_the_setting(adapter, tin
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize(
+    ("architecture", "full"), [("qwen3", False), ("qwen3", True), ("qwen3_5_text", False)]
+)
 def test_the_estimate_is_near_what_autograd_keeps_and_recomputing_keeps_less(
-    tmp_path, monkeypatch, precision, full
+    tmp_path, monkeypatch, precision, architecture, full
 ):
     monkeypatch.setattr("outrider.policies.model.can_fuse", lambda _: False)
-    monkeypatch.setattr("outrider.training.memory.attention.is_llama_like", lambda _: False)
-    source = save_tiny_model(tmp_path, "qwen3", hidden_size=64, intermediate_size=192, num_hidden_layers=8)
+    monkeypatch.setattr("outrider.policies.architectures.is_llama_like", lambda _: False)
+    shape = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 8}
+    if architecture == "qwen3_5_text":
+        shape["layer_types"] = 2 * [*3 * ["linear_attention"], "full_attention"]
+    source = save_tiny_model(tmp_path, architecture, **shape)
     learner, config = make_learner(
         source, {"precision": precision, "full": full}, {} if full else {"lora.rank": 1}
     )
-    model, tokens = learner.model, 200
-    estimate = estimate_memory(model.network, config, model.device, model.dtype, 1)
+    model, tokens = learner.model, 256
+    estimate = estimate_memory(model.skeleton(), config, model.device, model.dtype, 1)
     [pack] = pack_rows([Row([7] * tokens, [Target(tokens - 1, 0, 0, 0, 0)])], tokens)
 
     def kept_bytes():
@@ -192,7 +197,7 @@ def test_the_estimate_is_near_what_autograd_keeps_and_recomputing_keeps_less(
 def test_a_long_prompt_waits_while_streams_that_share_a_slot_may_need_one_each(tiny):
     model = with_random_adapter(tiny())
     runner, running = FastRunner(model, 1 << 30), [Stream([1, 2, 3], 64) for _ in range(4)]
-    runner._cache._budget_tokens = 4 * 64
+    runner._cache._budget = 4 * 64 * runner._cache._token_bytes
     assert runner.room(running, [], 4) == 4
     runner.prefill(running, [])
     assert {stream.slot for stream in running} == {0}
@@ -210,13 +215,18 @@ def test_pages_that_the_system_refuses_count_as_a_lack_of_memory():
 
 def test_on_a_card_passes_leave_room_for_the_cache_of_a_second_copy(tiny, monkeypatch):
     monkeypatch.setattr("outrider.training.memory.total_memory", lambda _: 80 * GIB)
-    card = {"network": with_random_adapter(tiny()).network, "device": torch.device("cuda")}
+    monkeypatch.setattr("outrider.policies.devices.total_memory", lambda _: 80 * GIB)
+    card = {"skeleton": with_random_adapter(tiny()).skeleton, "device": torch.device("cuda")}
 
-    def longest_pass(settings, is_sharded=False):
-        model = SimpleNamespace(**card, dtype=torch.bfloat16, is_sharded=is_sharded, recompute_above=4096)
-        limit_passes(model, TrainConfig.load(settings), 1)
+    def longest_pass(settings, processes=1):
+        model = SimpleNamespace(**card, dtype=torch.bfloat16, recompute_above=4096)
+        limit_passes(model, TrainConfig.load(settings), processes)
         return model.longest_pass
 
-    alone, servers = longest_pass({}), {"sampler.urls": ["http://localhost:8000"], "rl.max_lag": 1}
-    shares = longest_pass({"rl.max_lag": 1}), longest_pass({}, True), longest_pass(servers, True)
-    assert [share / alone for share in shares] == pytest.approx([0.4, 0.4, 1], abs=0.01)
+    servers, sharded = {"sampler.urls": ["http://localhost:8000"], "rl.max_lag": 1}, {"parallel": "fsdp"}
+    shares = (
+        longest_pass({"rl.max_lag": 1}) / longest_pass({}),
+        longest_pass(sharded, 2) / longest_pass(sharded | servers, 2),
+        longest_pass(servers) / longest_pass({}),
+    )
+    assert shares == pytest.approx([0.4, 0.4, 1], abs=0.01)

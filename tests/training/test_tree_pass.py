@@ -59,11 +59,14 @@ def take_gradient(model):
     return gradient
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gpt2", "mistral"])
+@pytest.mark.parametrize(
+    "architecture",
+    ["llama", "qwen2", "qwen3", "gpt2", "mistral", "gemma2", "gemma3_text", "qwen3_5_text", "bloom"],
+)
 def test_gradients_equal_those_of_plain_unpadded_passes(tiny, tmp_path, architecture):
     model, episodes = with_random_adapter(tiny(architecture)), branching_group()
     advantages, rl = [1.0, -0.5, 0.25, -1.5, 0.7, 0.4], Rl(temperature=0.8, kl=0.1)
-    packs = packs_of(episodes, advantages, share=model.is_fast)
+    packs = packs_of(episodes, advantages, share=model.shares_prefixes)
     reference, start = ([torch.full([len(p.targets)], value) for p in packs] for value in (-6.0, -5.5))
     drift = reinforce(model, packs, len(episodes), rl, reference, start)
     assert 0 < drift.clipped < 1
@@ -109,7 +112,7 @@ def test_packing_keeps_every_context_and_holds_each_prefix_once(sequences, max_t
     assert contexts == dict(enumerate(sequences))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral"], ids=["tree", "plain"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"], ids=["tree", "batch"])
 @pytest.mark.parametrize("objective", [imitate, lambda *arguments: reinforce(*arguments, Rl(clip_high=1e9))])
 def test_fault_05_only_the_eight_sampled_tokens_carry_loss(tiny, architecture, objective):
     class FewShot(Echo):
@@ -125,7 +128,7 @@ def test_fault_05_only_the_eight_sampled_tokens_carry_loss(tiny, architecture, o
     model.network.model.norm.register_forward_hook(
         lambda _, __, hidden: hidden.register_hook(output_gradients.append) and None
     )
-    objective(model, packs_of([episode], [1.0], share=model.is_fast), 1)
+    objective(model, packs_of([episode], [1.0], share=model.shares_prefixes), 1)
     [gradient] = output_gradients
     assert (gradient.abs().sum(-1) > 0).sum() == 8
 
@@ -158,7 +161,13 @@ def test_fault_11_the_gradient_does_not_depend_on_how_passes_are_cut(tiny, objec
         for n, count in enumerate([2, 10, 50, 200])
     ]
     gradients = []
-    for max_tokens, share, passes in (1000, True, 1), (410, True, 2), (210, True, 4), (1000, False, 4):
+    for max_tokens, share, passes in (
+        (1000, True, 1),
+        (410, True, 2),
+        (210, True, 4),
+        (1000, False, 1),
+        (410, False, 2),
+    ):
         packs = packs_of(episodes, [1, -1, 0.5, -0.5], max_tokens, share)
         assert len(packs) == passes
         objective(model, packs, 4)

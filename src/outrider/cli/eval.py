@@ -41,9 +41,9 @@ def command(
     context: arguments.ContextRule = None,
     tool_timeout: arguments.ToolTimeout = None,
     episode_timeout: arguments.EpisodeTimeout = None,
-    concurrency: Annotated[int, typer.Option(help="Episodes in flight.")] = 32,
+    concurrency: Annotated[int | None, typer.Option(help="Episodes in flight: 32, or 256 on a GPU.")] = None,
     seed: Annotated[int, typer.Option(help="The seed of sampling.")] = 0,
-    precision: Annotated[str, typer.Option(help="auto, fp32 or bf16.")] = "auto",
+    precision: Annotated[str, typer.Option(help="auto, fp32, bf16 or 4bit.")] = "auto",
     base_url: Annotated[str | None, typer.Option(help="An OpenAI-compatible endpoint, up to /v1.")] = None,
     api_key_env: Annotated[
         str, typer.Option(help="The variable that holds the endpoint's key.")

@@ -58,7 +58,7 @@ def command(
     context: arguments.ContextRule = None,
     tool_timeout: arguments.ToolTimeout = None,
     episode_timeout: arguments.EpisodeTimeout = None,
-    precision: Annotated[str, typer.Option(help="auto, fp32 or bf16.")] = "auto",
+    precision: Annotated[str, typer.Option(help="auto, fp32, bf16 or 4bit.")] = "auto",
     ray: arguments.Ray = None,
     ray_workers: arguments.RayWorkers = None,
     ray_slots: arguments.RaySlots = None,

@@ -2,6 +2,7 @@
 
 import os
 import re
+from typing import NamedTuple
 
 import torch
 
@@ -10,7 +11,24 @@ from outrider.core.errors import OutriderError
 VARIABLE = "OUTRIDER_DEVICE"
 _CPU_CACHE_BYTES = 2 << 30
 CACHE_SHARE = 0.6
+_WORKING_BYTES = 8 << 30
 _NO_MEMORY = "DefaultCPUAllocator: can't allocate memory", "MPS backend out of memory"
+
+
+class Sizes(NamedTuple):
+    """How much work a device takes at once. Memory may allow less."""
+
+    replies: int
+    prefill_tokens: int
+    pass_tokens: int
+    logits: int
+
+
+def sizes(device: torch.device) -> Sizes:
+    """A CPU does best with what its caches hold. A card needs enough to hide the launching of its kernels."""
+    if device.type == "cuda":
+        return Sizes(replies=256, prefill_tokens=8192, pass_tokens=32768, logits=1 << 28)
+    return Sizes(replies=64, prefill_tokens=1024, pass_tokens=2048, logits=1 << 24)
 
 
 def named_device(name: str = "auto") -> torch.device:
@@ -43,16 +61,28 @@ def is_present(device: torch.device) -> bool:
 
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
+        share = torch.cuda.get_per_process_memory_fraction(device.index)
+        return int(share * torch.cuda.get_device_properties(device).total_memory)
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def cache_budget(device: torch.device) -> int:
-    """Return the bytes for keys and values. On a card, the rest is left for prefill and for logits."""
+def can_hold_twice(weights: int, device: torch.device, memory: int | None = None) -> bool:
+    """Say whether a merged copy of the weights is worth its room. A larger model gains less from one."""
+    return device.type != "cuda" or 6 * weights <= (memory or total_memory(device))
+
+
+def free_memory(device: torch.device) -> int:
+    """Return what this process could still take of a card, beside any others."""
+    reachable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return int(min(reachable, total_memory(device)) - torch.cuda.memory_allocated(device))
+
+
+def cache_budget(device: torch.device, is_alone: bool = True) -> int:
+    """Return the bytes for the cache. The rest is for prefill and logits, and unless `is_alone`, training."""
     if device.type != "cuda":
         return _CPU_CACHE_BYTES
-    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int(CACHE_SHARE * (torch.cuda.mem_get_info(device)[0] + reusable))
+    free = free_memory(device)
+    return max(int(CACHE_SHARE * free), free - _WORKING_BYTES if is_alone else 0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

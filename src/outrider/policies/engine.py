@@ -7,6 +7,7 @@ than `patience` is not waited for. With no patience, requests join as they arriv
 
 import asyncio
 import logging
+import math
 import random
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,14 +19,18 @@ import torch
 from torch import Tensor
 
 from outrider.core.errors import PolicyError, explain
-from outrider.policies.devices import cache_budget, is_out_of_memory
+from outrider.policies.check import check_sampling
+from outrider.policies.cuda import sent
+from outrider.policies.cuda.graphs import Graphs
+from outrider.policies.devices import cache_budget, is_out_of_memory, sizes
 from outrider.policies.model import LanguageModel
 from outrider.policies.policy import DEFAULT_REPLY_TOKENS, Completion, Sampling, TokenPolicy
-from outrider.policies.runners import FastRunner, PlainRunner, Runner, Stream
+from outrider.policies.runners import Runner, Stream, make_runner
 from outrider.policies.scoring import continuation_logprobs
 from outrider.process import share_heap_between_threads
 
 logger = logging.getLogger(__name__)
+_STRETCH = 128
 
 
 @dataclass(eq=False, kw_only=True)
@@ -44,22 +49,25 @@ class _Request(Stream):
 class Engine(TokenPolicy):
     """Samples from a model in this process. Change the model's weights only while no request is running.
 
-    By default `cache_bytes` is 2 GiB on a CPU, and follows a card's free memory.
+    By default `max_batch` and `cache_bytes` follow the device.
     """
 
     def __init__(
         self,
         model: LanguageModel,
         *,
-        max_batch: int = 64,
+        max_batch: int | None = None,
         cache_bytes: int | None = None,
         patience: float = 3.0,
     ) -> None:
+        check_sampling(model)
         self.model, self.format, self.window = model, model.format, model.window
         self.number_format = str(model.dtype)
         self.computed_tokens = 0
         """Tokens that have gone through the model, as against those found in the cache."""
-        self._max_batch, self._cache_bytes, self._patience = max_batch, cache_bytes, patience
+        self._max_batch = max_batch or sizes(model.device).replies
+        self._cache_bytes, self._patience = cache_bytes, patience
+        self._graphs = Graphs(model.device) if model.device.type == "cuda" else None
         share_heap_between_threads()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="outrider-engine")
         self._runner: Runner | None = None
@@ -166,8 +174,9 @@ class Engine(TokenPolicy):
             if running:
                 raise PolicyError("the weights changed in the middle of a reply")
             self._runner = None  # Its cache counts as free.
-            budget = cache_budget(self.model.device) if self._cache_bytes is None else self._cache_bytes
-            self._runner = FastRunner(self.model, budget) if self.model.is_fast else PlainRunner(self.model)
+            # With patience, the cache goes before any update begins.
+            budget = self._cache_bytes or cache_budget(self.model.device, is_alone=self._patience > 0)
+            self._runner = make_runner(self.model, budget, self._graphs)
             self._runner_revision = self.model.revision
         runner, before = self._runner, self._runner.computed_tokens
         if running:
@@ -182,9 +191,7 @@ class Engine(TokenPolicy):
 
     def _sample(self, requests: Sequence[_Request], logits: Tensor) -> None:
         settings = [(request.sampling.temperature, request.dice.random()) for request in requests]
-        temperatures, draws = torch.tensor(settings, device=logits.device).T[:, :, None]
-        tokens, logprobs = sample(logits, temperatures, draws)
-        for request, token, logprob in zip(requests, tokens.tolist(), logprobs.tolist(), strict=True):
+        for request, (token, logprob) in zip(requests, sample(logits, settings), strict=True):
             request.tokens.append(token)
             request.logprobs.append(logprob)
             if token in self.format.end_ids:
@@ -201,19 +208,43 @@ class Engine(TokenPolicy):
         return any(stop in tail for stop in request.sampling.stop)
 
 
-def sample(logits: Tensor, temperatures: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """Pick a token for each row from its own uniform draw. Temperature 0 is greedy, and reports as 1."""
-    greedy = temperatures == 0
-    logprobs = (logits.float() / temperatures.masked_fill(greedy, 1)).log_softmax(-1)
-    tokens = logprobs.argmax(-1, keepdim=True) if greedy.any() else torch.zeros_like(draws, dtype=torch.long)
-    if not greedy.all():
-        cumulative = logprobs.exp().cumsum(-1)
-        drawn = torch.searchsorted(cumulative, (1 - draws).clamp(min=1e-9) * cumulative[:, -1:])
-        tokens = torch.where(greedy, tokens, drawn.clamp(max=logits.shape[-1] - 1))
-    chosen = logprobs.gather(-1, tokens)
-    if not chosen.isfinite().all():
+def sample(logits: Tensor, settings: Sequence[tuple[float, float]]) -> list[tuple[int, float]]:
+    """Pick a token for each row, by its temperature and uniform draw, and give its log-probability.
+
+    Temperature 0 is greedy, and reports as 1. All the results reach the host in one transfer.
+    """
+    kinds = {temperature for temperature, _ in settings}
+    temperatures, draws = sent(settings, logits.device, torch.float32).T[:, :, None]
+    if kinds - {0, 1}:
+        logits = logits / temperatures.masked_fill(temperatures == 0, 1)
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    tokens = logprobs.argmax(-1, keepdim=True) if kinds == {0} else _draw(logprobs.exp(), 1 - draws)
+    if 0 in kinds and len(kinds) > 1:
+        tokens = torch.where(temperatures == 0, logprobs.argmax(-1, keepdim=True), tokens)
+    found = torch.cat([tokens.float(), logprobs.gather(-1, tokens)], 1).tolist()
+    if not all(math.isfinite(logprob) for _, logprob in found):
         raise PolicyError("the model's output is not finite")
-    return tokens[:, 0], chosen[:, 0]
+    return [(int(token), logprob) for token, logprob in found]
+
+
+def _draw(probabilities: Tensor, shares: Tensor) -> Tensor:
+    """Find where each row's running sum reaches its share: first the stretch, since long sums are slow."""
+    rows, vocabulary = probabilities.shape
+    if vocabulary % _STRETCH:
+        probabilities = torch.nn.functional.pad(probabilities, (0, -vocabulary % _STRETCH))
+    stretches = probabilities.view(rows, -1, _STRETCH)
+    stretch, shares = _reach(stretches.sum(-1), shares)
+    place, _ = _reach(stretches.gather(1, stretch[:, :, None].expand(-1, 1, _STRETCH))[:, 0], shares)
+    return (stretch * _STRETCH + place).clamp(max=vocabulary - 1)
+
+
+def _reach(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the first weight at which each row has that share of its total, and the share of that weight."""
+    sums = weights.cumsum(-1)
+    goal = shares.clamp(1e-9, 1) * sums[:, -1:]
+    # A card adds in parallel, so its sums may rise by a rounding where a weight is 0.
+    index = ((sums >= goal) & (weights > 0)).byte().argmax(-1, keepdim=True)
+    return index, 1 - (sums.gather(1, index) - goal) / weights.gather(1, index)
 
 
 def _canonical_order(request: _Request) -> tuple[int, list[int], int]:

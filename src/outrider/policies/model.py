@@ -1,7 +1,8 @@
 """A Transformers model on its device: the weights that sampler and trainer share, and the passes over them.
 
-There are three paths. The fused one is for Llama and Qwen models with LoRA on a CPU. The generic one runs the
-stock modules with our attention. Both are fast: they take a flat row of tokens. The plain one is all stock.
+There are three paths. The fused one is for Llama and Qwen models with LoRA. The generic one runs the stock
+modules with our attention. Both are fast: they take a flat row of tokens, or if a layer is recurrent, a batch
+of rows. The plain one is all stock.
 """
 
 import logging
@@ -11,16 +12,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from peft import LoraConfig
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from outrider.policies import attention
-from outrider.policies.devices import open_device
+from outrider.policies import architectures, attention
+from outrider.policies.attention import AttentionPlan
+from outrider.policies.cache import Layout, StatesOnly
+from outrider.policies.cuda import sent
+from outrider.policies.devices import can_hold_twice, open_device
 from outrider.policies.fused import FusedDecoder, can_fuse
 from outrider.policies.origin import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Origin, Yarn, loading
+from outrider.policies.quantised import quantise
 from outrider.policies.tunable import TunableModel
 from outrider.precision import Precision, choose_dtype
 
@@ -28,7 +33,7 @@ __all__ = ["ADAPTER_CONFIG", "ADAPTER_WEIGHTS", "LanguageModel", "Precision"]
 logger = logging.getLogger(__name__)
 
 RECOMPUTE_ABOVE = 4096
-_OTHER_PLAIN_HEADS = "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"
+Numbers = Sequence[int] | np.ndarray | Tensor
 
 
 class LanguageModel(TunableModel):
@@ -45,61 +50,88 @@ class LanguageModel(TunableModel):
         yarn: Yarn | None = None,
         sharded: bool = False,
     ) -> None:
-        self.device, self.is_sharded = open_device(device), sharded
+        self.device, self.is_sharded, self.is_quantised = open_device(device), sharded, precision == "4bit"
         self.recompute_above = RECOMPUTE_ABOVE
         """A longer training pass keeps only each layer's input, and computes the rest twice."""
         self.longest_pass: int | None = None
         """A longer training pass is split, as far as its episodes allow."""
         self.run_pass: Callable[[Callable[[], Tensor]], Tensor] = lambda work: work()
         """Whatever reads the weights runs inside this. Sharding replaces it with one that gathers them."""
+        self.is_fast = self.is_checked = False
         self._fused: FusedDecoder | None = None
+        self._layout: Layout | None = None
         origin = Origin(source, yarn)
         with loading(source):
             super().__init__(origin, choose_dtype(precision, self.device))
+            if self.is_quantised:
+                quantise(self.network, self.dtype, self.device)
             if not sharded:
                 self.network.to(self.device)
+            self._stock_attention: str = self.network.config.get_text_config()._attn_implementation
             self._choose_path()
             if origin.adapter:
                 self._attach(LoraConfig.from_pretrained(str(origin.adapter)))
                 self.load_adapter(origin.adapter)
 
     @property
-    def has_plain_head(self) -> bool:
-        """Whether `hidden` can be used: the logits are its product with the head's weight."""
-        return has_plain_head(self.network)
+    def shares_prefixes(self) -> bool:
+        """Whether a pass can be a prefix tree in one flat row."""
+        return self.is_fast and not self.is_recurrent
 
-    def hidden(
-        self, ids: Sequence[int], positions: Sequence[int], keep: Sequence[int], plan: attention.AttentionPlan
-    ) -> Tensor:
-        """Run a flat row of tokens, and return what the head reads at `keep`. A plain row has no branches."""
-        tokens, places, rows = (torch.tensor(part, device=self.device) for part in (ids, positions, keep))
-        if self._fused:
-            return self._fused.hidden(tokens, places, rows, plan, len(ids) > self.recompute_above)
-        layout = {"position_ids": places[None], "plan": plan} if self.is_fast else {}
-        with self.recomputing(len(ids)):
-            output = self.network.model(tokens[None], use_cache=False, **layout)
-        hidden: Tensor = output.last_hidden_state[0, rows]
-        return hidden
+    def hidden(self, ids: Numbers, positions: Numbers, keep: Numbers, plan: AttentionPlan) -> Tensor:
+        """Return what a plain head reads, at the indexes in `keep` of all the tokens laid end to end.
 
-    def logits(
-        self, ids: Sequence[int], positions: Sequence[int], keep: Sequence[int], plan: attention.AttentionPlan
-    ) -> Tensor:
-        """Run a flat row of tokens on a fast path, and return the logits at the indexes in `keep`."""
-        if self._fused:
+        The tokens are a flat row or, unless the model `shares_prefixes`, a batch of rows.
+        """
+        tokens, places, rows = (sent(part, self.device) for part in (ids, positions, keep))
+        if self._fused and self.is_fast:
+            return self._fused.hidden(tokens, places, rows, plan, len(tokens) > self.recompute_above)
+        output = self._run_stock(self.network.model, tokens, places, plan)
+        return take_rows(output.last_hidden_state.flatten(0, 1), rows)
+
+    def logits(self, ids: Numbers, positions: Numbers, keep: Numbers, plan: AttentionPlan) -> Tensor:
+        """Take what `hidden` takes, and return the logits."""
+        if self._fused and self.is_fast:
             return self._fused.logits(self.hidden(ids, positions, keep, plan))
-        tokens, places, rows = (torch.tensor(part, device=self.device) for part in ([ids], [positions], keep))
-        with self.recomputing(len(ids)):
-            output = self.network(
-                tokens, position_ids=places, logits_to_keep=rows, use_cache=False, plan=plan
-            )
-        logits: Tensor = output.logits[0]
+        tokens, places, rows = (sent(part, self.device) for part in (ids, positions, keep))
+        if tokens.dim() == 1 and self._can_keep_logits:
+            logits: Tensor = self._run_stock(self.network, tokens, places, plan, logits_to_keep=rows).logits[
+                0
+            ]
+            return logits
+        return take_rows(self._run_stock(self.network, tokens, places, plan).logits.flatten(0, 1), rows)
+
+    def last_logits(self, ids: Tensor, positions: Tensor, plan: AttentionPlan, states: StatesOnly) -> Tensor:
+        """Go on from recurrent states with a batch of rows, and return the logits after each."""
+        output = self._run_stock(self.network, ids, positions, plan, cache=states, logits_to_keep=1)
+        logits: Tensor = output.logits[:, -1]
         return logits
 
+    @torch.no_grad()
+    def layout(self) -> Layout:
+        if self._layout is None:
+            layout = Layout(StatesOnly(config=self.network.config) if self.is_recurrent else None)
+            if layout.states is None:
+                self.logits([0], [0], [0], layout)
+            else:
+                first = sent([[0]], self.device)
+                self.last_logits(first, first, layout, layout.states)
+            self._layout = layout
+        return self._layout
+
+    def _run_stock(
+        self, module: Any, ids: Tensor, positions: Tensor, plan: AttentionPlan, **more: Any
+    ) -> Any:
+        if self.is_fast:
+            more |= {"position_ids": torch.atleast_2d(positions), "plan": plan, "windows": self._windows}
+        with self._recomputing(ids.numel()):
+            return module(input_ids=torch.atleast_2d(ids), use_cache="cache" in more, **more)
+
     @contextmanager
-    def recomputing(self, tokens: int) -> Iterator[None]:
+    def _recomputing(self, tokens: int) -> Iterator[None]:
         """Checkpoint the stock layers in a long pass. Transformers' own switch would turn dropout on too."""
         is_long = tokens > self.recompute_above and torch.is_grad_enabled()
-        layers = decoder_layers(self.network) if is_long else []
+        layers = architectures.decoder_layers(self.network) if is_long else []
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         try:
@@ -113,28 +145,57 @@ class LanguageModel(TunableModel):
         if self._fused:
             self._fused.weights_changed()
 
+    @contextmanager
+    def plainly(self) -> Iterator[None]:
+        """Take the plain path for a while. No other thread may use the model meanwhile."""
+        was_fast = self.is_fast
+        self._set_fast(False)
+        try:
+            yield
+        finally:
+            self._set_fast(was_fast)
+
+    def leave_fast_path(self, reason: str) -> None:
+        logger.warning("%s takes the slower, plain path, because %s.", self.base, reason)
+        self._set_fast(False)
+        self._layout_changed()
+
+    def _set_fast(self, is_fast: bool) -> None:
+        if is_fast != self.is_fast and architectures.attending_layers(self.network):
+            self.network.set_attn_implementation(attention.NAME if is_fast else self._stock_attention)
+        self.is_fast = is_fast
+
     def _choose_path(self) -> None:
-        reason = "it runs on MPS" if self.device.type == "mps" else attention.plain_path_reason(self.network)
-        self.is_fast = reason is None
-        if self.is_fast:
-            self.network.set_attn_implementation(attention.NAME)
+        network = self.network
+        self.is_recurrent = architectures.recurrent_layers(network) > 0
+        self.has_plain_head = architectures.has_plain_head(network)
+        self._can_keep_logits = network._supports_logits_to_keep()
+        if (
+            reason := "it runs on MPS"
+            if self.device.type == "mps"
+            else architectures.plain_path_reason(network)
+        ):
+            self.leave_fast_path(reason)
         else:
-            logger.warning("%s takes the slower, plain path, because %s.", self.base, reason)
-        self._fuse()
+            self._windows = architectures.windows(network)
+            self._set_fast(True)
+            self._fuse()
 
     def _layout_changed(self) -> None:
         super()._layout_changed()
         self._fuse()
 
     def _fuse(self) -> None:
-        is_suited = self.is_fast and self.device.type == "cpu" and not self.is_sharded
-        self._fused = FusedDecoder(self.network) if is_suited and can_fuse(self.network) else None
+        self._fused = None  # Its copy of the weights goes first.
+        if self.is_fast and not self.is_sharded and can_fuse(self.network):
+            size = sum(
+                weight.nbytes for name, weight in self.network.named_parameters() if "lora_" not in name
+            )
+            self._fused = FusedDecoder(
+                self.network, not self.is_quantised and can_hold_twice(size, self.device)
+            )
 
 
-def decoder_layers(network: nn.Module) -> list[Any]:
-    return [module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)]
-
-
-def has_plain_head(network: Any) -> bool:
-    is_known = attention.is_llama_like(network) or network.config.model_type in _OTHER_PLAIN_HEADS
-    return is_known and type(network.lm_head) is nn.Linear
+def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+    """Rows may repeat. Each device has its own operator whose backward pass adds them up in a fixed order."""
+    return tensor[rows] if tensor.is_cuda else tensor.index_select(0, rows)

@@ -56,6 +56,7 @@ class Origin:
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
+            use_kernels=False,  # On a card it would fetch code from the hub, and fail offline.
         )
         if missing := sorted(result[1]["missing_keys"]):
             raise OutriderError(f"{self.base} is not a whole causal language model: it lacks {missing[0]}")
@@ -92,7 +93,7 @@ def loading(source: str | Path) -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise OutriderError(
             f"the model {str(source)!r} does not fit in the card's free memory: "
-            "choose a smaller one, or another card with `device` or OUTRIDER_DEVICE"
+            'choose a smaller one, precision "4bit", or another card with `device` or OUTRIDER_DEVICE'
         ) from None
     except Exception as error:  # Transformers, the hub and safetensors each raise their own kinds.
         raise OutriderError(

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from outrider.policies.cache import SlotCache
+from outrider.policies.cuda import sent
+from outrider.policies.cuda.graphs import Graphs
+from outrider.policies.devices import sizes
 from outrider.policies.model import LanguageModel
 from outrider.policies.plans import DecodePlan, Fill, PrefillPlan
-
-PREFILL_TOKENS = 1024
 
 
 @dataclass(eq=False)
@@ -38,28 +40,33 @@ class Runner(Protocol):
         """Return the logits after each stream's newest token."""
 
 
+def make_runner(model: LanguageModel, cache_bytes: int, graphs: Graphs | None = None) -> Runner:
+    if not model.is_fast:
+        return PlainRunner(model)
+    return (RecurrentRunner if model.is_recurrent else FastRunner)(model, cache_bytes, graphs)
+
+
 class FastRunner:
     """Computes each distinct prefix once, and decodes all streams in one pass.
 
     Streams with the same tokens share a slot and a row of the pass, until they sample different ones.
     """
 
-    def __init__(self, model: LanguageModel, cache_bytes: int) -> None:
-        config = model.network.config
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        self._model = model
-        numbers = 2 * config.num_hidden_layers * heads * width
-        self._cache = SlotCache(numbers, cache_bytes, model.dtype, model.device)
+    def __init__(self, model: LanguageModel, cache_bytes: int, graphs: Graphs | None = None) -> None:
+        self._model, self._graphs = model, graphs
+        self._cache = SlotCache(model.layout(), cache_bytes, model.device)
+        self._prefill_tokens = sizes(model.device).prefill_tokens
         self._last_used: dict[int, int] = {}
         self._clock = count(1)
         self.computed_tokens = 0
 
     def room(self, joining: Sequence[Stream], running: Sequence[Stream], slots: int) -> int:
         # Streams that share a slot need one each as soon as they part.
-        keep = max([len(running), *(stream.slot + 1 for stream in running)])
+        keep, before = max([len(running), *(stream.slot + 1 for stream in running)]), self._cache.tokens
         if not self._cache.grow(slots, max(stream.limit for stream in joining), keep):
             return 0
+        if self._graphs and self._cache.tokens is not before:
+            self._graphs.forget()
         return len(self._cache.tokens) - len(running)
 
     def prefill(self, joining: Sequence[Stream], running: Sequence[Stream]) -> Tensor:
@@ -67,9 +74,65 @@ class FastRunner:
         self._choose_slots(leaders, running)
         for stream, row in zip(joining, rows, strict=True):
             stream.slot = leaders[row].slot
+        return self._read_prompts(leaders)[sent(rows, self._model.device)]
+
+    def decode(self, running: Sequence[Stream]) -> Tensor:
+        leaders, rows = _distinct(running, lambda stream: (stream.slot, stream.tokens[-1]))
+        self._part(leaders)
+        for stream, row in zip(running, rows, strict=True):
+            stream.slot = leaders[row].slot
+        table = np.array([(stream.tokens[-1], len(stream.tokens) - 1, stream.slot) for stream in leaders]).T
+        ids, positions, slots = table
+        self._cache.tokens[slots, positions] = ids
+        self.computed_tokens += len(leaders)
+        if self._graphs:
+            spare = len(self._cache.tokens)
+            padded = np.tile([[0], [0], [spare]], min(_graph_rows(len(leaders)), spare))
+            padded[:, : len(leaders)] = table
+            logits = self._graphs.run(self._step, torch.from_numpy(padded))
+        else:
+            logits = self._step(sent(table.copy(), self._model.device))
+        return logits[sent(rows, self._model.device)]
+
+    def _step(self, table: Tensor) -> Tensor:
+        ids, positions, slots = table
+        every = torch.arange(len(ids), device=ids.device)
+        return self._model.logits(ids, positions, every, DecodePlan(self._cache, slots, positions))
+
+    def _part(self, leaders: Sequence[Stream]) -> None:
+        """Where streams have shared a slot, all but the first go on in a copy of it."""
+        firsts = {stream.slot: stream for stream in reversed(leaders)}
+        if parting := [stream for stream in leaders if stream is not firsts[stream.slot]]:
+            sources = [stream.slot for stream in parting]
+            spare = self._longest_unused(set(range(len(self._cache.tokens))) - firsts.keys())
+            for stream in parting:
+                stream.slot = next(spare)
+                self._last_used[stream.slot] = next(self._clock)
+            self._cache.fork(sources, [stream.slot for stream in parting])
+
+    def _longest_unused(self, free: set[int]) -> Iterator[int]:
+        return iter(sorted(free, key=lambda slot: (self._last_used.get(slot, 0), slot)))
+
+    def _choose_slots(self, joining: Sequence[Stream], running: Sequence[Stream]) -> None:
+        """A stream returns to the slot that holds its history; the others take the longest unused."""
+        lengths = self._cache.lengths()
+        is_free = np.ones(len(lengths), dtype=bool)
+        is_free[[stream.slot for stream in running]] = False
+        for stream in joining:
+            held = lengths * (is_free & (self._cache.shared_lengths(stream.tokens) == lengths))
+            stream.slot = int(held.argmax()) if held.any() else -1
+            if stream.slot >= 0:
+                is_free[stream.slot] = False
+        spare = self._longest_unused(set(np.flatnonzero(is_free).tolist()))
+        for stream in joining:
+            if stream.slot < 0:
+                stream.slot = next(spare)
+            self._last_used[stream.slot] = next(self._clock)
+
+    def _read_prompts(self, streams: Sequence[Stream]) -> Tensor:
         passes: list[list[tuple[Stream, Fill]]] = []
         space = 0
-        for stream in leaders:
+        for stream in streams:
             shared = self._cache.shared_lengths(stream.tokens)
             source = stream.slot if shared[stream.slot] == shared.max() else int(shared.argmax())
             # The last token is always computed, since its logits are not kept.
@@ -78,49 +141,11 @@ class FastRunner:
             while start < len(stream.tokens):
                 if not space:
                     passes.append([])
-                    space = PREFILL_TOKENS
+                    space = self._prefill_tokens
                 end = min(len(stream.tokens), start + space)
                 passes[-1].append((stream, Fill(stream.slot, source, start, end)))
                 space, source, start = space - (end - start), stream.slot, end
-        return torch.cat([self._fill(fills) for fills in passes])[rows]
-
-    def decode(self, running: Sequence[Stream]) -> Tensor:
-        leaders, rows = _distinct(running, lambda stream: (stream.slot, stream.tokens[-1]))
-        taken = {stream.slot for stream in running}
-        spare, continued = self._longest_unused(set(range(len(self._cache.tokens))) - taken), set()
-        for stream in leaders:
-            if stream.slot in continued:
-                source, stream.slot = stream.slot, next(spare)
-                self._cache.fork(source, stream.slot, len(stream.tokens) - 1)
-                self._last_used[stream.slot] = next(self._clock)
-            continued.add(stream.slot)
-        for stream, row in zip(running, rows, strict=True):
-            stream.slot = leaders[row].slot
-        slots = [stream.slot for stream in leaders]
-        ids = [stream.tokens[-1] for stream in leaders]
-        positions = [len(stream.tokens) - 1 for stream in leaders]
-        self._cache.tokens[slots, positions] = ids
-        self.computed_tokens += len(ids)
-        plan = DecodePlan(self._cache, slots, positions)
-        return self._model.logits(ids, positions, range(len(ids)), plan)[rows]
-
-    def _longest_unused(self, free: set[int]) -> Iterator[int]:
-        return iter(sorted(free, key=lambda slot: (self._last_used.get(slot, 0), slot)))
-
-    def _choose_slots(self, joining: Sequence[Stream], running: Sequence[Stream]) -> None:
-        """A stream returns to the slot that holds its history; the others take the longest unused."""
-        lengths = self._cache.lengths()
-        free = set(range(len(lengths))) - {stream.slot for stream in running}
-        for stream in joining:
-            continues = (self._cache.shared_lengths(stream.tokens) == lengths) & (lengths > 0)
-            own = (slot for slot in sorted(free) if continues[slot])
-            stream.slot = max(own, key=lambda slot: lengths[slot], default=-1)
-            free.discard(stream.slot)
-        spare = self._longest_unused(free)
-        for stream in joining:
-            if stream.slot < 0:
-                stream.slot = next(spare)
-            self._last_used[stream.slot] = next(self._clock)
+        return torch.cat([self._fill(fills) for fills in passes])
 
     def _fill(self, fills: Sequence[tuple[Stream, Fill]]) -> Tensor:
         ids: list[int] = []
@@ -134,6 +159,69 @@ class FastRunner:
         self.computed_tokens += len(ids)
         plan = PrefillPlan(self._cache, [fill for _, fill in fills])
         return self._model.logits(ids, positions, ends or [0], plan)[: len(ends)]
+
+
+class RecurrentRunner(FastRunner):
+    """For a model with recurrent layers, whose pass is a batch of rows of one length.
+
+    A state can't be wound back, so a prompt goes on from a slot only if it begins with all of it.
+    """
+
+    def _step(self, table: Tensor) -> Tensor:
+        ids, positions, slots = table
+        with self._cache.states_of(slots) as states:
+            plan = DecodePlan(self._cache, slots, positions)
+            return self._model.last_logits(ids[:, None], positions[:, None], plan, states)
+
+    def _read_prompts(self, streams: Sequence[Stream]) -> Tensor:
+        starts = self._take_histories(streams)
+        left = np.array([len(stream.tokens) for stream in streams]) - starts
+        logits: dict[int, Tensor] = {}
+        self.computed_tokens += int(left.sum())
+        while left.any():
+            # Each round leaves every prompt less than a power of two to read, with no padding.
+            longer = np.flatnonzero(left >= min(1 << int(left.max()).bit_length() - 1, self._prefill_tokens))
+            length = min(int(left[longer].min()), self._prefill_tokens)
+            for at in range(0, len(longer), self._prefill_tokens // length):
+                batch = longer[at : at + self._prefill_tokens // length]
+                found = self._read_stretch([streams[each] for each in batch], starts[batch], length)
+                logits.update(zip(batch, found, strict=True))
+            starts[longer] += length
+            left[longer] -= length
+        return torch.stack([logits[number] for number in range(len(streams))])
+
+    def _take_histories(self, streams: Sequence[Stream]) -> np.ndarray:
+        """Put the longest usable history in each stream's slot, and return their lengths."""
+        lengths, starts, forks = self._cache.lengths(), [], []
+        for stream in streams:
+            held = lengths * (self._cache.shared_lengths(stream.tokens[:-1]) == lengths)
+            starts.append(held.max())
+            if held[stream.slot] < held.max():
+                forks.append((int(held.argmax()), stream.slot))
+        if forks:
+            self._cache.fork(*map(list, zip(*forks, strict=True)))
+        self._cache.clear_states(
+            [stream.slot for stream, start in zip(streams, starts, strict=True) if not start]
+        )
+        for stream in streams:
+            self._cache.assign(stream.slot, stream.tokens)
+        return np.array(starts)
+
+    def _read_stretch(self, streams: Sequence[Stream], starts: np.ndarray, length: int) -> Tensor:
+        device, pairs = self._model.device, list(zip(streams, starts.tolist(), strict=True))
+        ids = sent([stream.tokens[start : start + length] for stream, start in pairs], device)
+        plan = PrefillPlan(
+            self._cache, [Fill(each.slot, each.slot, start, start + length) for each, start in pairs]
+        )
+        with self._cache.states_of(sent([stream.slot for stream in streams], device)) as states:
+            return self._model.last_logits(
+                ids, sent(starts[:, None] + np.arange(length), device), plan, states
+            )
+
+
+def _graph_rows(rows: int) -> int:
+    """Round up to one of a few sizes, each with its graph. The spare rows cost little beside the weights."""
+    return next(size for size in (1, 8, 32, 64, -(-rows // 128) * 128) if size >= rows)
 
 
 def _distinct(streams: Sequence[Stream], key: Callable[[Stream], Hashable]) -> tuple[list[Stream], list[int]]:

@@ -11,10 +11,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from outrider.policies.attention import attend_causally
+from outrider.policies.attention import Layer, attend_causally
 from outrider.policies.model import LanguageModel
 
-BLOCK_TOKENS = 64
+BLOCK_TOKENS, _CARD_BLOCK_TOKENS = 64, 1024
 _CACHE_BYTES = 128 << 20
 
 _Block = dict[int, tuple[Tensor, Tensor]]
@@ -30,18 +30,11 @@ def continuation_logprobs(
 ) -> list[float]:
     """Return each token's log-probability at temperature 1. Call it on the thread that runs the model."""
     ids, first = [*prompt, *continuation[:-1]], len(prompt) - 1
-    if model.is_fast:
-        past = _whole_blocks(model, ids[:first])
-        start = len(past) * BLOCK_TOKENS
-        keep = range(first - start, len(ids) - start)
-        logits = model.logits(ids[start:], range(start, len(ids)), keep, _After(past))
-    else:
-        output = model.network(
-            input_ids=torch.tensor([ids], device=model.device),
-            use_cache=False,
-            logits_to_keep=len(ids) - first,
-        )
-        logits = output.logits[0, first - len(ids) :]
+    size = _CARD_BLOCK_TOKENS if model.device.type == "cuda" else BLOCK_TOKENS
+    past = _whole_blocks(model, ids[:first], size) if model.shares_prefixes else []
+    start = len(past) * size
+    keep = range(first - start, len(ids) - start)
+    logits = model.logits(ids[start:], range(start, len(ids)), keep, _After(past))
     return (
         logits.float()
         .log_softmax(-1)
@@ -50,19 +43,19 @@ def continuation_logprobs(
     )
 
 
-def _whole_blocks(model: LanguageModel, ids: Sequence[int]) -> list[_Block]:
+def _whole_blocks(model: LanguageModel, ids: Sequence[int], size: int) -> list[_Block]:
     if model not in _caches or _caches[model][0] != model.revision:
         _caches[model] = model.revision, OrderedDict()
     cache, past = _caches[model][1], list[_Block]()
-    for end in range(BLOCK_TOKENS, len(ids) + 1, BLOCK_TOKENS):
+    for end in range(size, len(ids) + 1, size):
         if (key := tuple(ids[:end])) not in cache:
-            plan, start = _After(past), end - BLOCK_TOKENS
+            plan, start = _After(past), end - size
             model.logits(ids[start:end], range(start, end), [0], plan)
             cache[key] = plan.block
         cache.move_to_end(key)
         past.append(cache[key])
     block_bytes = sum(keys.nbytes + values.nbytes for keys, values in past[0].values()) if past else 0
-    while len(cache) * block_bytes > _CACHE_BYTES:
+    while len(cache) * block_bytes > _CACHE_BYTES * size // BLOCK_TOKENS:
         cache.popitem(last=False)
     return past
 
@@ -74,8 +67,8 @@ class _After:
         self._past = past
         self.block: _Block = {}
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, output: Tensor) -> None:
-        self.block[layer] = key.clone(), value.clone()
-        pairs = [block[layer] for block in (*self._past, self.block)]
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, output: Tensor) -> None:
+        self.block[layer.number] = key.clone(), value.clone()
+        pairs = [block[layer.number] for block in (*self._past, self.block)]
         keys, values = (torch.cat(parts, dim=1) for parts in zip(*pairs, strict=True))
-        attend_causally(query.contiguous(), keys, values, output)
+        attend_causally(layer, query.contiguous(), keys, values, output)

@@ -39,6 +39,7 @@ class TunableModel:
         """Counts every change of weights in this process. No cache may outlive it."""
         self.is_fully_trained = False
         self.network: Any = origin.load(dtype)
+        self.skeleton = origin.skeleton
         self._peft: PeftModel | None = None
         end_ids = self.network.generation_config.eos_token_id or []
         tokenizer = AutoTokenizer.from_pretrained(self.base, trust_remote_code=False)

@@ -17,6 +17,8 @@ from outrider.rollouts.store import Run
 from outrider.training.trackers import TrackerName
 
 if TYPE_CHECKING:
+    import torch
+
     from outrider.policies.origin import Yarn
 
 DEFAULT_STEPS = 60
@@ -115,7 +117,7 @@ class TrainConfig(Settings):
     seed: int = Field(default=0, ge=0, lt=2**63)
     device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?)$")
     parallel: Literal["ddp", "fsdp"] | None = None
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "4bit"] = "auto"
     concurrency: int = Field(default=64, ge=1)
     pass_tokens: int = Field(default=2048, ge=1)
     memory_gib: float | None = Field(default=None, gt=0, le=1e6)
@@ -152,6 +154,13 @@ class TrainConfig(Settings):
             except ValidationError as error:
                 raise OutriderError(where + explain_setting(cls, error)) from None
         return cls.model_validate(merged)
+
+    def sized_for(self, device: "torch.device") -> Self:
+        """Let the device choose the sizes that the user has not set."""
+        from outrider.policies.devices import sizes
+
+        chosen = {"concurrency": sizes(device).replies, "pass_tokens": sizes(device).pass_tokens}
+        return self.model_copy(update={k: v for k, v in chosen.items() if k not in self.model_fields_set})
 
     def limits_at(self, step: int | None) -> Limits:
         """Return the limits of an RL step, or with None those of a measurement, which no oracle helps."""

@@ -13,8 +13,10 @@ from torch import Tensor
 from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError
 from outrider.policies import shards
+from outrider.policies.check import check_sampling
 from outrider.policies.model import LanguageModel
 from outrider.training import checkpoint, grpo
+from outrider.training.check import check_training
 from outrider.training.config import TrainConfig
 from outrider.training.loss import imitate
 from outrider.training.memory import limit_passes
@@ -68,6 +70,9 @@ class Learner:
             from outrider.training.sharding import shard
 
             shard(model, team.size)
+        else:
+            check_sampling(model)
+            check_training(model)
         self.optimizer = Optimizer(model, config.max_grad_norm, team)
         self._reference: Mapping[str, Tensor] = {}
 

@@ -79,16 +79,17 @@ def episode_rows(episode: Episode, advantage: float | Mapping[int, float]) -> It
 def pack_rows(rows: Iterable[Row], max_tokens: int, share: bool = True) -> list[Pack]:
     """Pack rows into passes of at most `max_tokens`; a longer row gets a pass to itself.
 
-    In sorted order, each row shares its longest prefix with the row before it. Without `share`, each row
-    is a pass, as the plain path needs.
+    In sorted order, each row shares its longest prefix with the row before it. Without `share`, a pass
+    will be a padded batch, so it takes rows of like lengths and counts their padding.
     """
     packs: list[Pack] = []
     previous: list[int] = []
     path: list[int] = []
-    for row in sorted(rows, key=lambda row: row.ids):
-        shared = sum(takewhile(bool, map(eq, previous, row.ids)))
+    for row in sorted(rows, key=lambda row: row.ids if share else [len(row.ids), *row.ids]):
+        shared = sum(takewhile(bool, map(eq, previous, row.ids))) if share else 0
         added = len(row.ids) - shared
-        if not packs or not share or (added and len(packs[-1].ids) + added > max_tokens):
+        held = 0 if not packs else len(packs[-1].ids) if share else len(packs[-1].chains) * added
+        if not packs or (added and held + added > max_tokens):
             packs.append(Pack())
             shared = 0
         pack, start = packs[-1], len(packs[-1].ids)
@@ -97,7 +98,7 @@ def pack_rows(rows: Iterable[Row], max_tokens: int, share: bool = True) -> list[
         previous, path = row.ids, [*path[:shared], *range(start, len(pack.ids))]
         if len(pack.ids) > start:
             pack.chains.append(Chain(start, len(pack.ids), path))
-        pack.targets += (target._replace(source=path[target.source]) for target in row.targets)
+        pack.targets += [Target(path[target.source], *target[1:]) for target in row.targets]
     return packs
 
 

@@ -17,6 +17,7 @@ from outrider.training.tree_pass import target_logprobs
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
+_RECOMPUTING = 1.4
 [_IDLE_PASS] = pack_rows([Row([0, 0], [Target(1, 0, 0.0, 0.0, 0.0)])], 2)
 
 
@@ -27,7 +28,8 @@ class Passes:
         self._model, self._optimizer, team = model, optimizer, optimizer.team
         # Dealing comes first, and is the same everywhere. A process's own limit may differ from the others'.
         own = deal(packs, team.size)[team.rank]
-        self._packs = split_packs(own, model.longest_pass) if model.longest_pass else own
+        own = split_packs(own, model.longest_pass) if model.longest_pass else own
+        self._packs = [part for pack in own for part in _cheaper(pack, model.recompute_above)]
         # A sharded pass needs every process's weights, so one with less work runs empty passes.
         self._idle = team.most(len(self._packs)) - len(self._packs) if model.is_sharded else 0
 
@@ -79,6 +81,15 @@ class Passes:
             model.recompute_above = longest // 2
         logger.warning("Out of memory at %d tokens a pass. Going on with smaller ones.", longest)
         self._packs, model.longest_pass = smaller, max(1, longest // 2)
+
+
+def _cheaper(pack: Pack, recompute_above: int) -> list[Pack]:
+    """Split a pack that would be recomputed, unless repeating its shared tokens costs more than that."""
+
+    def cost(packs: list[Pack]) -> float:
+        return sum(len(each.ids) * (_RECOMPUTING if len(each.ids) > recompute_above else 1) for each in packs)
+
+    return min([pack], split_packs([pack], recompute_above), key=cost)
 
 
 def deal(packs: Sequence[Pack], processes: int) -> list[list[Pack]]:

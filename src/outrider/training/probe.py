@@ -31,7 +31,9 @@ class Probe:
             rows += [Row(self.prompt + reply.ids[:-1], targets)] if targets else []
         distances = [
             abs(own - target.sampled_logprob)
-            for pack in pack_rows(rows, len(self.prompt) + _REPLIES * _TOKENS, self._learner.model.is_fast)
+            for pack in pack_rows(
+                rows, len(self.prompt) + _REPLIES * _TOKENS, self._learner.model.shares_prefixes
+            )
             for own, target in zip(self._learner.logprobs(pack, self._temperature), pack.targets, strict=True)
             if target.sampled_logprob is not None
         ]

@@ -23,6 +23,8 @@ def check_requirements(config: TrainConfig, environment: Environment | None) -> 
         raise OutriderError("rl.group_size = 1 leaves an episode nothing to be compared with: set 2 or more")
     if config.rl.guided and config.rl.process_rewards:
         raise OutriderError("rl.guided is for outcome rewards: leave out it or rl.process_rewards")
+    if config.precision == "4bit" and (config.full or config.parallel == "fsdp"):
+        raise OutriderError('precision = "4bit" is for LoRA on a whole model: leave out it, or full and fsdp')
     if config.full and config.lora.model_fields_set:
         raise OutriderError("full = true trains every weight, with no adapter: leave out it or [lora]")
     if environment:

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from outrider.policies.model import LanguageModel, decoder_layers
+from outrider.policies.architectures import decoder_layers
+from outrider.policies.model import LanguageModel
 
 
 class _WholePass(nn.Module):

@@ -11,6 +11,7 @@ from outrider.core.errors import OutriderError
 from outrider.core.progress import Progress
 from outrider.core.task import Task
 from outrider.policies.model import LanguageModel
+from outrider.process import old_objects_unwalked
 from outrider.rollouts.store import Run
 from outrider.training import checkpoint, grpo, schedule, step_metrics
 from outrider.training.collector import Collector
@@ -45,7 +46,7 @@ def run_training(
     progress: Progress,
 ) -> TrainState:
     """Train into a run, going on from its checkpoint, and close the source."""
-    with closing(source), tracking(run, config.trackers) as update_trackers:
+    with closing(source), tracking(run, config.trackers) as update_trackers, old_objects_unwalked():
         for split, found in tasks.items():
             run.add_tasks(split, found)
         state = learner.restore(run.folder)
@@ -103,7 +104,7 @@ def _step(training: Training, lookahead: Lookahead) -> dict[str, Any] | None:
     guides = (
         find_guides(training.source.demonstrate, harvest.tasks, harvest.groups, config.rl) if guided else []
     )
-    batch = grpo.make_batch(harvest.groups, config, model.is_fast, guides)
+    batch = grpo.make_batch(harvest.groups, config, model.shares_prefixes, guides)
     if batch.signal and _lacks_logprobs(episodes):
         raise OutriderError(NO_LOGPROBS)
     if state.trained_tokens + batch.tokens > (config.budget.tokens or math.inf):

@@ -2,19 +2,18 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from outrider.policies.model import LanguageModel
-from outrider.training.packing import Pack
+from outrider.policies import cuda
+from outrider.policies.devices import sizes
+from outrider.policies.model import LanguageModel, Numbers, take_rows
+from outrider.training.packing import Chain, Pack
 from outrider.training.tree_attention import TreePlan
 
-_CPU_LOGITS_AT_ONCE, _GPU_LOGITS_AT_ONCE = 1 << 24, 1 << 28
-
-
-def logits_at_once(device: torch.device) -> int:
-    return _GPU_LOGITS_AT_ONCE if device.type == "cuda" else _CPU_LOGITS_AT_ONCE
+_Inputs = tuple[Numbers, Numbers, Numbers, TreePlan]
 
 
 def target_logprobs(model: LanguageModel, pack: Pack, temperature: float = 1.0) -> Tensor:
@@ -23,20 +22,30 @@ def target_logprobs(model: LanguageModel, pack: Pack, temperature: float = 1.0) 
 
 
 def _target_logprobs(model: LanguageModel, pack: Pack, temperature: float) -> Tensor:
-    targets = torch.tensor([(target.source, target.token) for target in pack.targets], device=model.device)
-    distinct, repeats = targets.unique(dim=0, return_inverse=True)
-    sources, tokens = distinct.T
-    inputs = pack.ids, pack.positions, sources.tolist(), TreePlan(pack.chains, model.device)
+    distinct, repeats = np.unique(
+        [each.source << 32 | each.token for each in pack.targets], return_inverse=True
+    )
+    sources, tokens = distinct >> 32, cuda.sent(distinct & 0xFFFFFFFF, model.device)
+    if model.shares_prefixes:
+        inputs: _Inputs = pack.ids, pack.positions, sources, TreePlan(pack.chains, model.device)
+    else:
+        inputs = _as_batch(pack, sources, model.device)
     if model.has_plain_head:
         logprobs = _in_chunks(model.hidden(*inputs), model.network.lm_head.weight, tokens, temperature)
-    elif model.is_fast:
-        logprobs = _pick(model.logits(*inputs), tokens, temperature)
     else:
-        with model.recomputing(len(pack.ids)):
-            output = model.network(input_ids=torch.tensor([pack.ids], device=model.device), use_cache=False)
-        logprobs = _pick(output.logits[0].index_select(0, sources), tokens, temperature)
-    # Unlike indexing, `index_select` adds repeated entries' gradients in a fixed order.
-    return logprobs.index_select(0, repeats)
+        logprobs = _pick(model.logits(*inputs), tokens, temperature)
+    return take_rows(logprobs, cuda.sent(repeats, model.device))
+
+
+def _as_batch(pack: Pack, sources: np.ndarray, device: torch.device) -> _Inputs:
+    """Give each chain's path a row. Padding follows it, so no token sees any."""
+    length, pack_ids = max(len(chain.path) for chain in pack.chains), np.array(pack.ids)
+    ids, places = np.zeros((len(pack.chains), length), dtype=np.int64), np.empty_like(pack_ids)
+    for row, (start, end, path) in enumerate(pack.chains):
+        ids[row, : len(path)] = pack_ids[path]
+        places[start:end] = row * length + np.arange(len(path) - (end - start), len(path))
+    rows = [Chain(at, at + length, list(range(at, at + length))) for at in range(0, ids.size, length)]
+    return ids, np.tile(np.arange(length), (len(ids), 1)), places[sources], TreePlan(rows, device)
 
 
 def _pick(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
@@ -49,7 +58,7 @@ def _in_chunks(hidden: Tensor, head: Tensor, tokens: Tensor, temperature: float)
     def through_head(rows: Tensor, chosen: Tensor) -> Tensor:
         return _pick(rows @ head.T, chosen, temperature)
 
-    size = max(1, logits_at_once(head.device) // len(head))
+    size = max(1, sizes(head.device).logits // len(head))
     return torch.cat(
         [
             _FrozenHead.apply(rows, head, chosen, temperature)
@@ -65,13 +74,16 @@ class _FrozenHead(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-        logits = (hidden @ head.T).float()
-        logits = logits if temperature == 1 else logits.div_(temperature)
-        logprobs = torch._log_softmax(logits, -1, False, out=logits)
-        chosen = logprobs.gather(1, tokens[:, None])
-        excess = logprobs.exp_().scatter_(1, tokens[:, None], chosen.expm1())
+        logits = hidden @ head.T
+        if cuda.has_kernels(logits.device):
+            chosen, excess = cuda.elementwise.cross_entropy(logits, tokens, temperature), logits
+        else:
+            logits = logits.float() if temperature == 1 else logits.float().div_(temperature)
+            logprobs = torch._log_softmax(logits, -1, False, out=logits)
+            chosen = logprobs.gather(1, tokens[:, None])[:, 0]
+            excess = logprobs.exp_().scatter_(1, tokens[:, None], chosen.expm1()[:, None])
         ctx.save_for_backward((excess.to(head.dtype) @ head).div_(-temperature))
-        return chosen[:, 0]
+        return chosen
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

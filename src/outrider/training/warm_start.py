@@ -23,7 +23,7 @@ def warm_start(training: Training, tasks: Sequence[Task]) -> None:
     if next(run.episodes("warm_start"), None) is None:
         run.add("warm_start", 0, gather_demonstrations(training, tasks))
     demonstrations = list(run.episodes("warm_start"))
-    batches = plan_batches(demonstrations, config, model.is_fast)
+    batches = plan_batches(demonstrations, config, model.shares_prefixes)
     deadline = 60 * (config.budget.minutes or math.inf) * settings.budget_share
     while (number := state.warm_start_batches) < len(batches) and training.seconds < deadline:
         training.source.make_room()

@@ -1,5 +1,6 @@
 """Checking a training before it costs anything: its settings, its environment, and its memory."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -65,10 +66,10 @@ def _weigh(
 ) -> DryRun:
     is_here = not card_gib and is_present(device)
     # A card that is described is taken to have bf16.
-    precision = "bf16" if config.precision == "auto" and not is_here else config.precision
+    precision = "bf16" if config.precision != "fp32" and not is_here else config.precision
     origin, dtype = Origin(model, config.yarn_setting()), choose_dtype(precision, device)
-    estimate = estimate_memory(origin.skeleton(), config, device, dtype, processes)
     memory = total_memory(device) if is_here else int((card_gib or 0) * GIB)
+    estimate = estimate_memory(origin.skeleton(), config, device, dtype, processes, memory or sys.maxsize)
     if memory:
         estimate.require(memory, config)
     return DryRun(

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, ValidationError
 
@@ -25,6 +25,9 @@ from outrider.rollouts.store import RUN, Run, task_digest
 from outrider.workflows.describe import identify, locate, required_tasks
 from outrider.workflows.paid import charging, open_judge
 
+if TYPE_CHECKING:
+    import torch
+
 logger = logging.getLogger(__name__)
 CONCURRENCY = 32
 MAX_POLICY_ERRORS_IN_A_ROW = 64
@@ -37,15 +40,32 @@ class EvalSettings(Settings):
     temperature: float | None = Field(default=None, ge=0)
     seed: int = 0
     concurrency: int = Field(default=CONCURRENCY, ge=1, le=4096)
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "4bit"] = "auto"
     limits: Limits = Limits()
 
     @classmethod
-    def read(cls, limits: Mapping[str, Any] | None = None, **settings: Any) -> Self:
+    def read(
+        cls, limits: Mapping[str, Any] | None = None, concurrency: int | None = None, **settings: Any
+    ) -> Self:
+        settings |= {} if concurrency is None else {"concurrency": concurrency}
         try:
             return cls(limits=Limits(**limits or {}), **settings)
         except ValidationError as error:
             raise OutriderError(explain(error)) from None
+
+    def sized_for(self, model: str | Path | Policy) -> Self:
+        """Let the device of a model that is to be loaded choose the concurrency, unless the user has."""
+        if isinstance(model, Policy) or "concurrency" in self.model_fields_set:
+            return self
+        from outrider.policies.devices import named_device
+
+        return self.model_copy(update={"concurrency": episodes_at_once(named_device())})
+
+
+def episodes_at_once(device: "torch.device") -> int:
+    from outrider.policies.devices import sizes
+
+    return sizes(device).replies if device.type == "cuda" else CONCURRENCY
 
 
 def evaluate(
@@ -59,7 +79,7 @@ def evaluate(
     samples: int = 1,
     temperature: float | None = None,
     seed: int = 0,
-    concurrency: int = CONCURRENCY,
+    concurrency: int | None = None,
     precision: str = "auto",
     limits: Mapping[str, Any] | None = None,
     judge: Endpoint | None = None,
@@ -69,6 +89,7 @@ def evaluate(
     """Play a split and summarise it. The same call again plays only what is missing or failed.
 
     `temperature` defaults to 0 for one sample a task, and to 1 for more. With no `out`, nothing is kept.
+    `concurrency` defaults to 32, or to 256 for a model on a card.
     A `judge` and a model at an endpoint share one token budget, the smaller of theirs.
     With `ray`, which is `local` or a head's HOST:PORT, episodes are played on Ray workers.
     """
@@ -88,7 +109,8 @@ def evaluate(
         RUN.check_writable(folder)
         opened = stack.enter_context(OpenEnvironment(environment, options, open_judge(judge, folder)))
         tasks = required_tasks(opened, split, limit)
-        workers = stack.enter_context(open_workers(cluster, [opened], settings.limits, concurrency))
+        settings = settings.sized_for(model)
+        workers = stack.enter_context(open_workers(cluster, [opened], settings.limits, settings.concurrency))
         policy = load_policy(model, settings, tasks)
         if not isinstance(model, Policy):
             _warn_of_other_options(Path(model), opened)

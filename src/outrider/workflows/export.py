@@ -37,7 +37,9 @@ def export(run: str | Path, out: str | Path, *, merged: bool = False) -> Export:
             f"{run} is an evaluation, with no model: for its episodes, give FILE.jsonl as --out"
         )
     EXPORT.check_writable(folder)
-    model = LanguageModel(stored.folder, stored.manifest["config"]["precision"], "cpu")
+    precision = stored.manifest["config"]["precision"]
+    # An adapter that was trained over 4 bits is merged into the whole weights.
+    model = LanguageModel(stored.folder, "bf16" if precision == "4bit" else precision, "cpu")
     tokenizer, base, end_ids = model.format.tokenizer, model.base, sorted(model.format.end_ids)
     if stored.manifest["config"].get("full"):
         merged, base = True, stored.manifest["model"]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from outrider.core.errors import OutriderError
 from outrider.core.progress import Progress, no_progress
 from outrider.core.task import Task
+from outrider.policies.devices import named_device
 from outrider.policies.endpoint import Endpoint
 from outrider.policies.model import LanguageModel
 from outrider.rollouts.cluster import open_workers
@@ -50,7 +51,7 @@ def train(
     that it serves, and every episode is played there. Of several processes, only the first returns the state.
     """
     settings, folder = TrainConfig.load(config), Path(out)
-    model = choose_model(model, settings)
+    model, settings = choose_model(model, settings), settings.sized_for(named_device(settings.device))
     with joined_team(settings.parallel, settings.device) as team:
         if not team.is_leader:
             follow(team)

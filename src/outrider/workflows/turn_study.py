@@ -70,6 +70,7 @@ def study_turns(
         grader = open_judge(judge, _run(folder, turns[0]))
         opened = {key: stack.enter_context(OpenEnvironment(*each, grader)) for key, each in sources.items()}
         tasks = required_tasks(opened[True], base.split, base.limit)
+        base = base.sized_for(model)
         if cluster:
             stack.enter_context(joined(cluster))
         policy = load_policy(model, base, tasks)

@@ -1,4 +1,4 @@
-"""The layers of Llama and Qwen models, fused for a CPU, with a backward pass written by hand."""
+"""The layers of Llama and Qwen models, fused, with a backward pass written by hand."""
 
 from outrider.policies.fused.decoder import FusedDecoder, can_fuse
 

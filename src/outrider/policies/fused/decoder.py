@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outrider.policies.attention import AttentionPlan, is_llama_like
+from outrider.policies.architectures import is_llama_like, windows
+from outrider.policies.attention import AttentionPlan, Layer
 from outrider.policies.fused.elementwise import Rotation
 from outrider.policies.fused.layer import FusedLayer, Pass, Saved
 from outrider.policies.fused.matrix import Matrix
-from outrider.policies.fused.projection import Gradients, can_merge
+from outrider.policies.fused.projection import Gradients, Merged, Unmerged, is_plain_lora
 from outrider.policies.fused.workspace import Workspace
 from outrider.process import release_free_memory
 
@@ -21,23 +22,26 @@ def can_fuse(network: Any) -> bool:
         return False
     linears = [module for name, module in network.named_modules() if name.endswith(("_proj", "lm_head"))]
     trained = [name for name, weight in network.named_parameters() if weight.requires_grad]
-    return all(map(can_merge, linears)) and all("_proj.lora_" in name for name in trained)
+    return all(map(is_plain_lora, linears)) and all("_proj.lora_" in name for name in trained)
 
 
 class FusedDecoder:
     """Sampling keeps packed weights and training keeps activations, and each frees the other's."""
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, merged: bool) -> None:
         self._stock = network.model
-        self._layers = [FusedLayer(layer, number) for number, layer in enumerate(self._stock.layers)]
+        self._layers = [
+            FusedLayer(layer, Layer(number, window), Merged if merged else Unmerged)
+            for number, (layer, window) in enumerate(zip(self._stock.layers, windows(network), strict=True))
+        ]
         self._projections = [projection for layer in self._layers for projection in layer.projections]
         self._factors = [factor for projection in self._projections for factor in projection.factors]
         self._head = Matrix(network.lm_head.weight.detach())
-        self._is_merged = self._was_sampling = False
+        self._is_current = self._was_sampling = False
         self._spare_space: Workspace | None = None
 
     def weights_changed(self) -> None:
-        self._is_merged = False
+        self._is_current = False
 
     def hidden(
         self, ids: Tensor, positions: Tensor, rows: Tensor, plan: AttentionPlan, recompute: bool
@@ -49,7 +53,7 @@ class FusedDecoder:
             run = self._begin(x, positions, plan, sampling)
         if sampling:
             for layer, kept in self._stages(rows):
-                x, _ = layer.forward(x, kept, run, keep=False)
+                x = layer.forward(x, kept, run, keep=False)[0]
             self._spare_space = run.space
         else:
             x = _Layers.apply(self, x, rows, run, recompute, *self._factors)
@@ -63,13 +67,15 @@ class FusedDecoder:
     def _begin(self, x: Tensor, positions: Tensor, plan: AttentionPlan, sampling: bool) -> Pass:
         if sampling != self._was_sampling:
             self._was_sampling, self._spare_space = sampling, None
-            for matrix in self._head, *(projection.matrix for projection in self._projections):
-                matrix.drop_packed()
-            release_free_memory()
-        if not self._is_merged:
+            self._head.drop_packed()
             for projection in self._projections:
-                projection.merge()
-            self._is_merged = True
+                projection.drop_packed()
+            if x.is_cpu:
+                release_free_memory()
+        if not self._is_current:
+            for projection in self._projections:
+                projection.refresh()
+            self._is_current = True
         # The pass owns its workspace until its backward pass ends, so a second one cannot spoil it.
         space, self._spare_space = self._spare_space or Workspace(x.new_empty(0)), None
         cos, sin = (part[0, :, None].contiguous() for part in self._stock.rotary_emb(x, positions[None]))
@@ -91,6 +97,7 @@ class _Layers(torch.autograd.Function):
             before = x.clone() if recompute else None
             x, saved = layer.forward(x, wanted, run, keep=not recompute)
             kept.append(saved if before is None else before)
+            del saved
         ctx.state = decoder, rows, run, kept
         return x
 
@@ -102,7 +109,7 @@ class _Layers(torch.autograd.Function):
         grad = grad.clone(memory_format=torch.contiguous_format)
         for layer, wanted in reversed(decoder._stages(rows)):
             if isinstance(saved := kept.pop(), Tensor):
-                _, saved = layer.forward(saved, wanted, run, keep=False)
+                saved = layer.forward(saved, wanted, run, keep=False)[1]
             grad = layer.backward(grad, wanted, run, saved, gradients)
         decoder._spare_space = run.space
         return *[None] * 5, *(gradients[factor] for factor in decoder._factors)

@@ -1,10 +1,11 @@
-"""RMS norm, rotary position encoding and the gate: each by a C kernel, or else by PyTorch's operators."""
+"""RMS norm, rotary position encoding and the gate: each by a Triton or C kernel, or else by PyTorch."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from outrider.policies import cuda
 from outrider.policies.native import Kernels, kernels_for
 
 
@@ -17,46 +18,78 @@ class Normed(NamedTuple):
 
 def normalise(x: Tensor, epsilon: float, out: Tensor | None = None) -> Normed:
     x, out = x.contiguous(), x.new_empty(x.shape) if out is None else out
-    if kernels := _dense_kernels(x, out):
-        factor = x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
+    factor = x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
+    if cuda.has_kernels(x.device):
+        cuda.elementwise.normalise(x, epsilon, out, factor)
+    elif kernels := _dense_kernels(x, out):
         kernels.run("normalise", factor.numel(), x.shape[-1], x, out, factor, float(epsilon))
-        return Normed(out, factor)
-    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    factor = length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
-    return Normed(torch.mul(x, factor, out=out), factor)
+    else:
+        torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32, out=factor)
+        torch.mul(x, factor.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_(), out=out)
+    return Normed(out, factor)
 
 
 def normalise_backward(grad: Tensor, normed: Normed, add_to: Tensor) -> None:
     """Add the gradient of the norm's input to `add_to`. This may overwrite `grad`."""
-    if kernels := _dense_kernels(grad, *normed, add_to):
+    if cuda.has_kernels(grad.device):
+        cuda.elementwise.normalise_backward(grad, *normed, add_to)
+    elif kernels := _dense_kernels(grad, *normed, add_to):
         kernels.run("normalise_backward", normed.factor.numel(), grad.shape[-1], grad, *normed, add_to)
     else:
         along = (grad * normed.unit).sum(-1, keepdim=True)
         add_to.addcmul_(grad.addcmul_(normed.unit, along, value=-1 / grad.shape[-1]), normed.factor)
 
 
+class HeadNorm(NamedTuple):
+    """Qwen3 norms each head of the queries and keys before it rotates them."""
+
+    gain: Tensor
+    epsilon: float
+
+
 class Rotation(NamedTuple):
-    """Both are `[tokens, 1, width]`, and repeat themselves in their second half."""
+    """Both are `[tokens, 1, width]`, and repeat themselves in their second half.
+
+    It turns each pair of a head's first and second half, in `[heads, tokens, group, width]`.
+    """
 
     cos: Tensor
     sin: Tensor
 
-    def turn(self, x: Tensor, out: Tensor, backward: bool = False) -> Tensor:
-        """Rotate each pair of a head's first and second half, in `[heads, tokens, (group,) width]`."""
-        half, sign = x.shape[-1] // 2, -1.0 if backward else 1.0
-        source, turned = (each if each.dim() == 4 else each[:, :, None] for each in (x, out))
+    def turn(self, x: Tensor, out: Tensor, norm: HeadNorm | None, keep: bool) -> Normed | None:
+        """Return what the norm's backward pass needs, at least if it is to `keep` that."""
+        if cuda.has_kernels(x.device):
+            normed = None
+            if norm and keep:
+                normed = Normed(torch.empty_like(out), out.new_empty(out.shape[:-1], dtype=torch.float32))
+            cuda.elementwise.turn(x, out, self, norm, normed)
+            return normed
+        normed = normalise(x, norm.epsilon) if norm else None
+        self._rotate(normed.unit * norm.gain if norm and normed else x, out, 1.0)
+        return normed
+
+    def turn_backward(self, grad: Tensor, out: Tensor, norm: HeadNorm | None, normed: Normed | None) -> None:
+        if cuda.has_kernels(grad.device):
+            cuda.elementwise.turn(out, grad, self, norm, normed, backward=True)
+            return
+        self._rotate(grad, out, -1.0)
+        if norm and normed:
+            normalise_backward(out * norm.gain, normed, add_to=out.zero_())
+
+    def _rotate(self, x: Tensor, out: Tensor, sign: float) -> None:
+        half = x.shape[-1] // 2
         if (kernels := _dense_kernels(*self)) and x.stride(-1) == out.stride(-1) == 1:
-            strides = source.stride()[:3], turned.stride()[:3]
-            kernels.run("turn", *source.shape, source, *strides[0], turned, *strides[1], *self, sign)
+            kernels.run("turn", *x.shape, x, *x.stride()[:3], out, *out.stride()[:3], *self, sign)
         else:
-            torch.mul(source, self.cos, out=turned)
-            turned[..., :half].addcmul_(source[..., half:], self.sin[..., :half], value=-sign)
-            turned[..., half:].addcmul_(source[..., :half], self.sin[..., half:], value=sign)
-        return out
+            torch.mul(x, self.cos, out=out)
+            out[..., :half].addcmul_(x[..., half:], self.sin[..., :half], value=-sign)
+            out[..., half:].addcmul_(x[..., :half], self.sin[..., half:], value=sign)
 
 
 def gate(gate_and_up: Tensor, out: Tensor) -> Tensor:
-    if kernels := _dense_kernels(gate_and_up, out):
+    if cuda.has_kernels(out.device):
+        cuda.elementwise.gate(gate_and_up, out)
+    elif kernels := _dense_kernels(gate_and_up, out):
         kernels.run("gate", *out.shape, gate_and_up, out)
     else:
         closed, up = gate_and_up.chunk(2, 1)
@@ -66,7 +99,9 @@ def gate(gate_and_up: Tensor, out: Tensor) -> Tensor:
 
 def gate_backward(gate_and_up: Tensor, grad: Tensor) -> None:
     """Replace the gate's input with its gradient, and its output's gradient with that output."""
-    if kernels := _dense_kernels(gate_and_up, grad):
+    if cuda.has_kernels(grad.device):
+        cuda.elementwise.gate(gate_and_up, grad, backward=True)
+    elif kernels := _dense_kernels(gate_and_up, grad):
         kernels.run("gate_backward", *grad.shape, gate_and_up, grad)
     else:
         closed, up = gate_and_up.chunk(2, 1)

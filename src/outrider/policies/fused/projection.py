@@ -1,9 +1,6 @@
-"""Linear layers that read the same input, as one matrix with their adapters merged in.
+"""Linear layers that read the same input, with their adapters, as one product."""
 
-One multiply replaces up to nine, and the sampler and trainer use the very same weights. The matrix is
-rebuilt from the untouched base after each update, so rounding never accumulates.
-"""
-
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -12,6 +9,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from outrider.policies import quantised
 from outrider.policies.fused.matrix import Matrix
 
 Gradients = dict[Tensor, Tensor]
@@ -25,8 +23,8 @@ class _Adapter(NamedTuple):
     scale: float
 
 
-class Projection:
-    """`gain` is that of the norm before it, which then costs no pass of its own."""
+class Projection(ABC):
+    """`gain` is that of the norm before it. Call `refresh` after the adapters change."""
 
     def __init__(self, layers: Sequence[Any], gain: Tensor | None = None) -> None:
         bases = [getattr(layer, "base_layer", layer) for layer in layers]
@@ -42,38 +40,23 @@ class Projection:
         self._gain = gain
         self._bias = None if bases[0].bias is None else torch.cat([base.bias for base in bases])
         self.width = ends[-1]
-        self.matrix = Matrix(bases[0].weight.new_empty(self.width, bases[0].in_features))
         self.factors = [factor for adapter in self._adapters for factor in (adapter.down, adapter.up)]
 
-    def merge(self) -> None:
-        self.matrix.drop_packed()
-        weight = self.matrix.weight
-        merged = weight if weight.dtype == torch.float32 else torch.empty_like(weight, dtype=torch.float32)
-        for rows, base in self._bases:
-            merged[rows] = base.weight
-        for rows, down, up, scale in self._adapters:
-            merged[rows].addmm_(up, down, alpha=scale)
-        if self._gain is not None:
-            merged.mul_(self._gain)
-        weight.copy_(merged)
+    @abstractmethod
+    def refresh(self) -> None: ...
 
+    def drop_packed(self) -> None:  # noqa: B027
+        """Free what only sampling needs."""
+
+    @abstractmethod
     def apply(self, x: Tensor, out: Tensor, sampling: bool) -> Tensor:
         """Return the product, which may or may not be in `out`."""
-        product = self.matrix.multiply_few(x) if sampling else None
-        if product is None:
-            product = torch.mm(x, self.matrix.weight.T, out=out)
-        return product if self._bias is None else product.add_(self._bias)
 
-    def add_to(self, total: Tensor, x: Tensor, sampling: bool) -> None:
-        if sampling and (product := self.matrix.multiply_few(x)) is not None:
-            total.add_(product)
-        else:
-            total.addmm_(x, self.matrix.weight.T)
-        if self._bias is not None:
-            total.add_(self._bias)
+    @abstractmethod
+    def add_to(self, total: Tensor, x: Tensor, sampling: bool) -> None: ...
 
-    def input_gradient(self, grad: Tensor, out: Tensor) -> Tensor:
-        return torch.mm(grad, self.matrix.weight, out=out)
+    @abstractmethod
+    def input_gradient(self, grad: Tensor, out: Tensor) -> Tensor: ...
 
     def adapter_gradients(self, x: Tensor, grad: Tensor) -> Gradients:
         """Siblings share the two products that read `x`."""
@@ -90,10 +73,88 @@ class Projection:
         return gradients | dict(zip(self.factors[::2], grad_downs, strict=True))
 
 
-def can_merge(layer: nn.Module) -> bool:
+class Merged(Projection):
+    """One matrix, with the adapters and the gain merged in. One multiply replaces up to nine.
+
+    It is rebuilt from the untouched base after each update, so rounding never accumulates.
+    """
+
+    def __init__(self, layers: Sequence[Any], gain: Tensor | None = None) -> None:
+        super().__init__(layers, gain)
+        base = self._bases[0][1]
+        self.matrix = Matrix(base.weight.new_empty(self.width, base.in_features))
+
+    def drop_packed(self) -> None:
+        self.matrix.drop_packed()
+
+    def refresh(self) -> None:
+        self.matrix.drop_packed()
+        weight = self.matrix.weight
+        merged = weight if weight.dtype == torch.float32 else torch.empty_like(weight, dtype=torch.float32)
+        for rows, base in self._bases:
+            merged[rows] = base.weight
+        for rows, down, up, scale in self._adapters:
+            merged[rows].addmm_(up, down, alpha=scale)
+        if self._gain is not None:
+            merged.mul_(self._gain)
+        weight.copy_(merged)
+
+    def apply(self, x: Tensor, out: Tensor, sampling: bool) -> Tensor:
+        product = self.matrix.multiply_few(x) if sampling else None
+        if product is None:
+            product = torch.mm(x, self.matrix.weight.T, out=out)
+        return product if self._bias is None else product.add_(self._bias)
+
+    def add_to(self, total: Tensor, x: Tensor, sampling: bool) -> None:
+        if sampling and (product := self.matrix.multiply_few(x)) is not None:
+            total.add_(product)
+        else:
+            total.addmm_(x, self.matrix.weight.T)
+        if self._bias is not None:
+            total.add_(self._bias)
+
+    def input_gradient(self, grad: Tensor, out: Tensor) -> Tensor:
+        return torch.mm(grad, self.matrix.weight, out=out)
+
+
+class Unmerged(Projection):
+    """The base weights as they are, which may have 4 bits. It takes more multiplies, and no second copy."""
+
+    def refresh(self) -> None:
+        if not self._adapters:
+            return
+        downs = torch.cat([adapter.down for adapter in self._adapters])
+        ups, column = downs.new_zeros(self.width, len(downs)), 0
+        for rows, down, up, scale in self._adapters:
+            ups[rows, column : column + len(down)] = scale * up
+            column += len(down)
+        dtype = quantised.compute_dtype(self._bases[0][1])
+        self._downs, self._ups = downs.to(dtype), ups.to(dtype)
+
+    def apply(self, x: Tensor, out: Tensor, sampling: bool) -> Tensor:
+        x = x if self._gain is None else x * self._gain
+        for rows, base in self._bases:
+            quantised.multiply(x, base, out[:, rows])
+        if self._adapters:
+            out.addmm_(x @ self._downs.T, self._ups.T)
+        return out if self._bias is None else out.add_(self._bias)
+
+    def add_to(self, total: Tensor, x: Tensor, sampling: bool) -> None:
+        total.add_(self.apply(x, torch.empty_like(total), sampling))
+
+    def input_gradient(self, grad: Tensor, out: Tensor) -> Tensor:
+        for rows, base in self._bases:
+            out.addmm_(grad[:, rows], quantised.weight_of(base), beta=int(rows.start > 0))
+        if self._adapters:
+            out.addmm_(grad @ self._ups, self._downs)
+        return out if self._gain is None else out.mul_(self._gain)
+
+
+def is_plain_lora(layer: nn.Module) -> bool:
     """Say whether this is a frozen linear layer, with at most a plain LoRA adapter."""
     base = getattr(layer, "base_layer", layer)
-    if type(base) is not nn.Linear or any(weight.requires_grad for weight in base.parameters()):
+    is_linear = type(base) is nn.Linear or quantised.is_quantised(base)
+    if not is_linear or any(weight.requires_grad for weight in base.parameters()):
         return False
     return layer is base or (
         type(layer) is lora.Linear and not layer.lora_variant and not layer.lora_bias["default"]

@@ -14,6 +14,8 @@ class Workspace:
 
     def get(self, name: str, *shape: int, layer: int = -1) -> Tensor:
         """Return a buffer of this shape, with whatever was last written under its name and layer."""
+        if not self._like.is_cpu:  # A card's allocator does the same, and shares what is idle.
+            return self._like.new_empty(shape)
         size, buffer = math.prod(shape), self._buffers.get((name, layer))
         if buffer is None or len(buffer) < size:
             # Spare pages save growing again, and cost nothing until they are written.

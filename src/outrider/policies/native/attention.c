@@ -24,7 +24,7 @@ typedef float vector __attribute__((vector_size(LANES * sizeof(float)), aligned(
 typedef struct { count start, end, first, length; } Piece;
 typedef struct { stored *data; count head, row, member; } View;
 typedef struct {
-    count heads, group, width, pieces, longest;
+    count heads, group, width, window, pieces, longest;
     const Piece *piece;
     const count *paths;
     View query, key, value, output, grad_query; /* Going backward, `output` holds its gradient. */
@@ -123,10 +123,14 @@ static void mix(Tile t, const float *source, const float *weights, const float *
 /* Fill `weights` [seen, lanes] with the softmax's numerators, and `scale` with one over their sums. */
 static void weigh(Tile t, const float *keys, const float *queries, float *restrict weights, float *restrict scale) {
     count width = t.job->width, group = t.job->group, past = t.piece.length - (t.piece.end - t.piece.start);
+    count window = t.job->window;
     float highest[TILE], sums[TILE] = {0};
     multiply(t.seen, width, t.lanes, (Strided){keys, width, 1}, queries, weights, 0);
     EACH_WEIGHT(past + t.offset / group + 1)
         weights[j * t.lanes + l] = t.offset + l < (j - past) * group ? -INFINITY : weights[j * t.lanes + l];
+    if (window && t.seen > window) EACH_WEIGHT(0) /* Spare lanes stay unmasked, and so finite. */
+        weights[j * t.lanes + l] = l < t.queries && t.offset + l >= (j - past + window) * group
+            ? -INFINITY : weights[j * t.lanes + l];
     memcpy(highest, weights, t.lanes * sizeof(float));
     EACH_WEIGHT(1) highest[l] = weights[j * t.lanes + l] > highest[l] ? weights[j * t.lanes + l] : highest[l];
     EACH_WEIGHT(0) sums[l] += weights[j * t.lanes + l] = exponential(weights[j * t.lanes + l] - highest[l]);

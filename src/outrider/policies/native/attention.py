@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from outrider.policies.attention import Layer, cut_chains
 from outrider.policies.native.library import kernels_for
 
 _PIECE_TOKENS = 128
@@ -19,7 +20,7 @@ class _View(ctypes.Structure):
 
 class _Attention(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("heads", "group", "width", "pieces", "longest")),
+        *((name, ctypes.c_int64) for name in ("heads", "group", "width", "window", "pieces", "longest")),
         *((name, ctypes.c_void_p) for name in ("piece", "paths")),
         *((name, _View) for name in ("query", "key", "value", "output", "grad_query")),
         *((name, ctypes.c_void_p) for name in ("grad_key", "grad_value")),
@@ -27,47 +28,39 @@ class _Attention(ctypes.Structure):
 
 
 class Pieces:
-    """Chains `(start, end, first, length)`, cut up and sorted by cost so that threads finish together.
-
-    A chain's queries are the last of `length` keys: rows `first` onwards, or `paths[first]` onwards.
-    """
+    """A chain's keys are the rows from its `first`, or if there are `paths`, those from `paths[first]`."""
 
     def __init__(
         self, chains: Iterable[tuple[int, int, int, int]], paths: Sequence[int] | None = None
     ) -> None:
-        pieces = [
-            (begin, stop := min(end, begin + _PIECE_TOKENS), first, length - (end - stop))
-            for start, end, first, length in chains
-            for begin in range(start, end, _PIECE_TOKENS)
-        ]
-        pieces.sort(key=lambda piece: (piece[0] - piece[1]) * piece[3])
-        self._pieces = np.array(pieces, dtype=np.int64)
-        self._longest = max(length for *_, length in pieces)
+        self._pieces = cut_chains(chains, _PIECE_TOKENS)
+        self._longest = int(self._pieces[:, 3].max())
         self._paths = None if paths is None else np.array(paths, dtype=np.int64)
 
     @staticmethod
-    def can_serve(query: Tensor, value: Tensor) -> bool:
+    def can_serve(layer: Layer, query: Tensor, value: Tensor) -> bool:
         width = query.shape[-1]
-        return width == value.shape[-1] and width % _WIDTH_UNIT == 0 and kernels_for(query) is not None
+        is_suited = width == value.shape[-1] and width % _WIDTH_UNIT == 0 and not layer.softcap
+        return is_suited and kernels_for(query) is not None
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, output: Tensor) -> None:
-        self._run("attend", [query, key, value, output], [])
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, output: Tensor) -> None:
+        self._run("attend", layer, [query, key, value, output], [])
 
     def attend_backward(
-        self, query: Tensor, key: Tensor, value: Tensor, grad: Tensor
+        self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, grad: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         grad_query, key = torch.empty_like(query), key.contiguous()
         grad_key, grad_value = key.new_zeros(2, *key.shape, dtype=torch.float32)
         grad = grad if grad.stride(-1) == 1 else grad.contiguous()
-        self._run("attend_backward", [query, key, value, grad, grad_query], [grad_key, grad_value])
+        self._run("attend_backward", layer, [query, key, value, grad, grad_query], [grad_key, grad_value])
         return grad_query, grad_key.to(key.dtype), grad_value.to(key.dtype)
 
-    def _run(self, name: str, tensors: list[Tensor], sums: list[Tensor]) -> None:
+    def _run(self, name: str, layer: Layer, tensors: list[Tensor], sums: list[Tensor]) -> None:
         heads, _, group, width = (query := tensors[0]).shape
         kernels = kernels_for(query)
         assert kernels and all(each.stride(-1) == 1 and each.dtype == query.dtype for each in tensors)
         job = _Attention(
-            *(heads, group, width, len(self._pieces), self._longest),
+            *(heads, group, width, layer.window, len(self._pieces), self._longest),
             *(self._pieces.ctypes.data, None if self._paths is None else self._paths.ctypes.data),
             *(_View(each.data_ptr(), *each.stride()[:3]) for each in tensors),
             *(each.data_ptr() for each in sums),

@@ -64,6 +64,7 @@ def learn(
         baseline.check("--baseline-url")
 
     # Only now, since importing torch takes longer than all the checks above.
+    from outrider.policies.devices import named_device
     from outrider.training.learner import load_model
     from outrider.training.own_vllm import check_vllm
     from outrider.training.requirements import check_requirements
@@ -75,7 +76,7 @@ def learn(
 
     check_requirements(settings, Search(**options))
     check_vllm(settings)
-    model = choose_model(model, settings)
+    model, settings = choose_model(model, settings), settings.sized_for(named_device(settings.device))
     require_memory(model, settings, processes=1)
     language_model = load_model(model, settings, Team())
     with ExitStack() as stack:

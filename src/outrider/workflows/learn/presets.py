@@ -17,7 +17,6 @@ _PRESETS = {
         {
             "model": "Qwen/Qwen3-4B-Instruct-2507",
             "device": "cuda",
-            "pass_tokens": 8192,
             "warm_start": {"probe_tasks": 16, "learning_rate": 2e-4},
             "rl": {"tasks_per_step": 8, "group_size": 8, "learning_rate": 2e-5},
             "limits": {"max_reply_tokens": 512},

@@ -21,7 +21,7 @@ from outrider.storage import write_atomically
 from outrider.training import checkpoint
 from outrider.training.config import TrainConfig
 from outrider.workflows.baselines import evaluate_baselines
-from outrider.workflows.evaluate import CONCURRENCY, EvalSettings, evaluate_into
+from outrider.workflows.evaluate import EvalSettings, episodes_at_once, evaluate_into
 from outrider.workflows.learn.report import REPORT, LearnReport, ReportRow, report_row, verdict
 from outrider.workflows.train import train_into
 
@@ -74,7 +74,8 @@ class Stages:
     @property
     def _settings(self) -> EvalSettings:
         shared = {name: getattr(self.config, name) for name in ("seed", "limits", "precision")}
-        return EvalSettings(split=self.split, concurrency=min(self.config.concurrency, CONCURRENCY), **shared)
+        concurrency = min(self.config.concurrency, episodes_at_once(self.model.device))
+        return EvalSettings(split=self.split, concurrency=concurrency, **shared)
 
     def _announce(self, tasks: Mapping[str, Sequence[Task]]) -> None:
         generated = "generated " if tasks["train"][0].hidden.get("generated") else ""
