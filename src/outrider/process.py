@@ -41,13 +41,11 @@ def collect_garbage_less_often() -> None:
 @contextmanager
 def old_objects_unwalked() -> Iterator[None]:
     """A full collection walks all that PyTorch and Transformers define, for a tenth of a step on a card."""
-    was_frozen = gc.get_freeze_count()
     gc.freeze()
     try:
         yield
     finally:
-        if not was_frozen:
-            gc.unfreeze()
+        gc.unfreeze()
 
 
 def release_free_memory() -> None:
