@@ -89,9 +89,8 @@ def test_the_engine_agrees_with_transformers_over_turns(tiny, tmp_path, device, 
         for turn in range(2):
             replies = generate(engine, prompts, [3, 4, 4, 2])
             for prompt, reply in zip(prompts, replies, strict=True):
-                assert_close(
-                    reply.logprobs, stock_logprobs(stock, prompt + reply.ids, len(prompt)), tolerance
-                )
+                expected = stock_logprobs(stock, prompt + reply.ids, len(prompt))
+                assert_close(reply.logprobs, expected, min(tolerance, 0.15))
             prompts = [[*prompt, *reply.ids, turn, 5] for prompt, reply in zip(prompts, replies, strict=True)]
         scored = asyncio.run(engine.logprobs(prompts[0][:9], [5, 6]))
         assert_close(scored, stock_logprobs(stock, [*prompts[0][:9], 5, 6], 9), tolerance)
@@ -147,7 +146,7 @@ def test_the_count_of_operators_grows_with_neither_episodes_nor_branches(
 
     def counts(episodes):
         prompts = [[1, 2, 3, number // 2, *dice.choices(range(250), k=8)] for number in range(episodes)]
-        runner = make_runner(model, 1 << 30, Unrecorded())
+        runner = make_runner(model, 1 << 30, Unrecorded(model.device))
         streams = [Stream(list(prompt), 20) for prompt in prompts for _ in range(2)]
         with torch.no_grad():
             runner.room(streams, [], len(streams))

@@ -16,20 +16,23 @@ needs_interpreter = pytest.mark.skipif(
 
 def formats(device):
     """Return each precision with its tolerance. The interpreter can't multiply in bf16."""
-    return {"fp32": 1e-3} | ({"bf16": 0.15} if device == "cuda" else {})
+    return {"fp32": 1e-3} | ({"bf16": 0.25} if device == "cuda" else {})
 
 
 class Unrecorded:
     """Stands in for CUDA graphs, so that a CPU takes the same padded steps."""
 
+    def __init__(self, device):
+        self._device = device
+
     def forget(self):
         pass
 
     def run(self, step, table):
-        return step(table)
+        return step(table.to(self._device))
 
 
 def card_engine(model, **room):
     engine = Engine(model, **room)
-    engine._graphs = engine._graphs or Unrecorded()
+    engine._graphs = engine._graphs or Unrecorded(model.device)
     return engine

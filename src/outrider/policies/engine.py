@@ -31,6 +31,7 @@ from outrider.process import share_heap_between_threads
 
 logger = logging.getLogger(__name__)
 _STRETCH = 128
+_STEPS_AT_ONCE = 16
 
 
 @dataclass(eq=False, kw_only=True)
@@ -125,7 +126,9 @@ class Engine(TokenPolicy):
                 joining, self._waiting = sorted(self._waiting, key=_canonical_order), []
             try:
                 loop = asyncio.get_running_loop()
-                started = await loop.run_in_executor(self._thread, self._advance, running, joining)
+                started = await loop.run_in_executor(
+                    self._thread, self._advance_far, running, joining, admitting
+                )
             except Exception as error:
                 self._recover(error, running + joining)
                 running, admit_at = [], 0
@@ -166,6 +169,15 @@ class Engine(TokenPolicy):
             completion = Completion(request.sampled, request.logprobs, request.finish, self.model.version)
             request.result.set_result(completion)
         return request.result.done()
+
+    def _advance_far(self, running: list[_Request], joining: list[_Request], is_admitting: bool) -> int:
+        """Go on while the event loop has nothing to do here. A card idles through each trip to it."""
+        started = self._advance(running, joining)
+        for _ in range(0 if joining else _STEPS_AT_ONCE - 1):
+            if (is_admitting and self._waiting) or any(each.finish or each.result.done() for each in running):
+                break
+            self._advance(running, [])
+        return started
 
     @torch.no_grad()
     def _advance(self, running: list[_Request], joining: list[_Request]) -> int:

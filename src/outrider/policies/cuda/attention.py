@@ -20,7 +20,7 @@ from outrider.policies.cuda.launching import launch, padded, parts
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _SMALLEST_SIDE = 16
-_AMPLE_SHARED_MEMORY = 200 << 10
+_AMPLE_SHARED_MEMORY = 160 << 10
 
 
 class Tiling(NamedTuple):
@@ -33,15 +33,15 @@ class Tiling(NamedTuple):
 
 
 def tiling(query: Tensor, backward: bool = False) -> Tiling:
-    """Choose the largest blocks that the card's shared memory and registers hold."""
+    """Choose blocks that the card's shared memory and registers hold."""
     row_bytes = padded(query.shape[-1]) * query.itemsize
     if row_bytes > 512 or query.dtype == torch.float32:
         return Tiling(32, 16, 4, 1) if row_bytes <= 1024 and not backward else Tiling(16, 16, 4, 1)
     if row_bytes > 256:
         return Tiling(32, 32, 4, 1) if backward else Tiling(64, 32, 4, 2)
-    if _shared_memory(query.get_device()) < _AMPLE_SHARED_MEMORY:
-        return Tiling(64, 32, 4, 2) if backward else Tiling(64, 64, 4, 2)
-    return Tiling(128, 64, 8, 3)
+    return Tiling(
+        64, 64, 4, 2 if backward or _shared_memory(query.get_device()) < _AMPLE_SHARED_MEMORY else 3
+    )
 
 
 @cache
@@ -109,12 +109,19 @@ class Tree:
         )
 
     def _list_visits(self, queries: int, keys: int) -> Tensor:
-        """Return a row for each block of queries: how many blocks of keys it sees, and then their numbers."""
+        """Return a row for each block of queries: how many blocks of keys it sees, how many of those whole,
+        and then their numbers. The whole ones come first, and need no mask."""
         tokens, device = len(self._ends), self._ends.device
-        ends = torch.nn.functional.pad(self._ends, (0, -tokens % keys)).view(-1, keys).amax(1)
-        firsts = torch.arange(0, tokens, queries, device=device)[:, None]
-        unseen = (torch.arange(0, tokens, keys, device=device) >= firsts + queries) | (ends <= firsts)
-        return torch.cat([(~unseen).sum(1, keepdim=True), unseen.byte().argsort(dim=1, stable=True)], 1).int()
+        earliest, latest = (
+            torch.nn.functional.pad(self._ends, (0, -tokens % keys)).view(-1, keys).aminmax(dim=1)
+        )
+        i, j = (
+            torch.arange(0, tokens, queries, device=device)[:, None],
+            torch.arange(0, tokens, keys, device=device),
+        )
+        seen, whole = (j < i + queries) & (i < latest), (j + keys <= i) & (i + queries <= earliest)
+        order = (seen.byte() + whole).argsort(dim=1, descending=True, stable=True)
+        return torch.cat([seen.sum(1, keepdim=True), whole.sum(1, keepdim=True), order], 1).int()
 
 
 @triton.jit
@@ -139,15 +146,13 @@ def _times(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scores(
-    left: tl.tensor, right: tl.tensor, sees: tl.tensor, CAP: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Return the masked scores, and the slope of their cap."""
+def _scores(left: tl.tensor, right: tl.tensor, CAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return the scores, and the slope of their cap."""
     scores, slope = tl.dot(left, tl.trans(right), input_precision="ieee"), 1.0
     if CAP > 0:
         tanh = 2 * tl.sigmoid(scores * (2 / CAP)) - 1
         scores, slope = CAP * tanh, 1 - tanh * tanh
-    return tl.where(sees, scores * _LOG2_E, -float("inf")), slope
+    return scores * _LOG2_E, slope
 
 
 @triton.jit
@@ -207,7 +212,8 @@ def _attend_cache(
         sees = j[None, :] <= position
         if WINDOW:
             sees &= j[None, :] > position - WINDOW
-        scores, _ = _scores(queries, _load(keys + first, j, j < length, WIDTH, PADDED), sees, CAP)
+        scores, _ = _scores(queries, _load(keys + first, j, j < length, WIDTH, PADDED), CAP)
+        scores = tl.where(sees, scores, -float("inf"))
         mixed, highest, total = _mix(
             mixed, highest, total, scores, _load(values + first, j, j < length, WIDTH, PADDED)
         )
@@ -216,13 +222,19 @@ def _attend_cache(
 
 
 @triton.jit
-def _sees(
-    i: tl.tensor, j: tl.tensor, ends: tl.tensor, positions: tl.tensor, tokens: tl.tensor, WINDOW: tl.constexpr
+def _masked(
+    scores: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    ends: tl.tensor,
+    positions: tl.tensor,
+    tokens: tl.tensor,
+    WINDOW: tl.constexpr,
 ) -> tl.tensor:
     sees = (j <= i) & (i < tl.load(ends + j, j < tokens, 0))
     if WINDOW:
         sees &= tl.load(positions + i, i < tokens, 0) - tl.load(positions + j, j < tokens, 0) < WINDOW
-    return sees
+    return tl.where(sees, scores, -float("inf"))
 
 
 @triton.jit(do_not_specialize=["tokens", "visits_stride"])
@@ -252,10 +264,12 @@ def _attend_tree(
     queries = _load(query, own, inside, WIDTH, PADDED)
     mixed, highest, total = _start(HELD, PADDED)
     visits += tl.program_id(1) * visits_stride
+    whole = 0 if WINDOW else tl.load(visits + 1)
     for visit in range(tl.load(visits)):
-        j = tl.load(visits + 1 + visit) * PASSED + tl.arange(0, PASSED)
-        sees = _sees(i[:, None], j[None, :], ends, positions, tokens, WINDOW)
-        scores, _ = _scores(queries, _load(key + first, j, j < tokens, WIDTH, PADDED), sees, CAP)
+        j = tl.load(visits + 2 + visit) * PASSED + tl.arange(0, PASSED)
+        scores, _ = _scores(queries, _load(key + first, j, j < tokens, WIDTH, PADDED), CAP)
+        if visit >= whole:
+            scores = _masked(scores, i[:, None], j[None, :], ends, positions, tokens, WINDOW)
         mixed, highest, total = _mix(
             mixed, highest, total, scores, _load(value + first, j, j < tokens, WIDTH, PADDED)
         )
@@ -297,13 +311,14 @@ def _query_gradient(
     tl.store(along + own, product, inside)
     total, found = tl.load(totals + own, inside, 0), tl.zeros([HELD, PADDED], tl.float32)
     visits += tl.program_id(1) * visits_stride
+    whole = 0 if WINDOW else tl.load(visits + 1)
     for visit in range(tl.load(visits)):
-        j = tl.load(visits + 1 + visit) * PASSED + tl.arange(0, PASSED)
+        j = tl.load(visits + 2 + visit) * PASSED + tl.arange(0, PASSED)
         keys = _load(key + first, j, j < tokens, WIDTH, PADDED)
         values = _load(value + first, j, j < tokens, WIDTH, PADDED)
-        scores, slope = _scores(
-            queries, keys, _sees(i[:, None], j[None, :], ends, positions, tokens, WINDOW), CAP
-        )
+        scores, slope = _scores(queries, keys, CAP)
+        if visit >= whole:
+            scores = _masked(scores, i[:, None], j[None, :], ends, positions, tokens, WINDOW)
         grad_weights = tl.dot(grads, tl.trans(values), input_precision="ieee")
         found = _times(
             tl.exp2(scores - total[:, None]) * (grad_weights - product[:, None]) * slope, keys, found
@@ -339,14 +354,17 @@ def _key_gradients(
     own, inside = head * tokens + j, j < tokens
     keys, values = _load(key, own, inside, WIDTH, PADDED), _load(value, own, inside, WIDTH, PADDED)
     for_keys, for_values = tl.zeros([HELD, PADDED], tl.float32), tl.zeros([HELD, PADDED], tl.float32)
-    for step in range(tl.cdiv(tl.max(tl.load(ends + j, inside, 0)) - start, PASSED) * GROUP):
-        i, member = start + step // GROUP * PASSED + tl.arange(0, PASSED), step % GROUP
+    own_ends = tl.load(ends + j, inside, 0)
+    all_seen_until = 0 if WINDOW else tl.min(own_ends)
+    for step in range(tl.cdiv(tl.max(own_ends) - start, PASSED) * GROUP):
+        first, member = start + step // GROUP * PASSED, step % GROUP
+        i = first + tl.arange(0, PASSED)
         asking = (head * tokens + i) * GROUP + member
         queries = _load(query, asking, i < tokens, WIDTH, PADDED)
         grads = _load(grad, (i * HEADS + head) * GROUP + member, i < tokens, WIDTH, PADDED)
-        scores, slope = _scores(
-            keys, queries, _sees(i[None, :], j[:, None], ends, positions, tokens, WINDOW), CAP
-        )
+        scores, slope = _scores(keys, queries, CAP)
+        if (first < start + HELD) | (first + PASSED > all_seen_until):
+            scores = _masked(scores, i[None, :], j[:, None], ends, positions, tokens, WINDOW)
         weights = tl.exp2(scores - tl.load(totals + asking, i < tokens, 0)[None, :])
         for_values = _times(weights, grads, for_values)
         grad_weights = tl.dot(values, tl.trans(grads), input_precision="ieee")
