@@ -25,6 +25,7 @@ HEADS = [
     (torch.bfloat16, 256, Layer(0, window=512, softcap=50.0)),
     (torch.bfloat16, 512, Layer(0)),
     (torch.float32, 128, Layer(0)),
+    (torch.float32, 256, Layer(0)),
 ]
 
 
@@ -68,7 +69,6 @@ def build_for(card):
         print(f"{card} {kernel.__name__} {shape}: {shared:,} bytes, {verdict}, {seconds:.1f} s")
 
     attention.launch = elementwise.launch = build
-    attention._shared_memory = lambda _: memory
     call_the_rest()
     for head in HEADS:
         call_attention(*head)

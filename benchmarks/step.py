@@ -221,12 +221,13 @@ def arguments() -> argparse.Namespace:
     )
     add(
         "--trl-generation",
-        choices=["dynamic", "static", "continuous"],
+        choices=["dynamic", "static", "continuous", "vllm"],
         default="continuous",
-        help="continuous batching with a prefix cache across turns, or `generate` with that kind of cache",
+        help="continuous batching with a cache across turns, `generate` with that kind of cache, or vLLM",
     )
     add("--trl-generation-batch", type=int, default=16, help="replies generated at once")
     add("--trl-cached-tokens", type=int, default=768, help="continuous batching's cache, for each episode")
+    add("--trl-vllm-share", type=float, default=0.3, help="of the card, which vLLM keeps throughout")
     add("--trl-merge", action=switch, default=True, help="merge the adapter while generating")
     add("--trl-micro-batch", type=int, default=1, help="episodes in one training pass")
     add("--trl-logits", choices=["completion", "all"], default="completion", help="`all` is stock on a CPU")

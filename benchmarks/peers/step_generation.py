@@ -1,4 +1,4 @@
-"""Generation for TRL's side of `step.py`: stock Transformers, called once a turn as TRL calls it."""
+"""Generation for TRL's side of `step.py`: stock Transformers or TRL's vLLM, called once a turn."""
 
 import asyncio
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ class StockGeneration(TokenPolicy):
     def __init__(self, network: Any, format: ChatFormat, method: str, batch: int, cached_tokens: int) -> None:
         self.format, self._network, self._method, self._batch = format, network, method, batch
         self._cached_tokens, self._in_flight, self._manager = cached_tokens, 0, None
+        self.vllm: Any = None
         self._waiting: list[tuple[list[int], Sampling, asyncio.Future[Completion]]] = []
 
     def reserve(self, episodes: int) -> None:
@@ -71,6 +72,8 @@ class StockGeneration(TokenPolicy):
 
     @torch.no_grad()
     def _complete(self, prompts: Sequence[list[int]], config: GenerationConfig) -> list[list[int]]:
+        if self._method == "vllm":
+            return [list(ids) for ids in self.vllm.generate(list(prompts), None, 1)[1]]
         if self._method == "continuous":
             return self._continuously(prompts, config)
         replies, device = [], self._network.device

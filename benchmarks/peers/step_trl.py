@@ -45,7 +45,7 @@ class Steps(TrainerCallback):
         with ExitStack() as afterwards:
             afterwards.callback(model.train)
             model.eval()
-            if self._side.given["trl"]["merge"]:
+            if self._side.given["trl"]["merge"] and not trainer.use_vllm:
                 afterwards.callback(model.unmerge_adapter)
                 model.merge_adapter()
             self._episodes = self._player.play(jobs)
@@ -109,6 +109,15 @@ def main(side: Side) -> None:
         "disable_dropout": True,
         "use_cpu": given["device"] == "cpu",
     }
+    if chosen["generation"] == "vllm":
+        # At its fastest: never asleep, with no text made, and no second pass to correct its probabilities.
+        settings |= {"use_vllm": True, "vllm_mode": "colocate", "vllm_importance_sampling_correction": False}
+        settings |= {
+            "vllm_gpu_memory_utilization": chosen["vllm_share"],
+            "generation_kwargs": {"detokenize": False},
+        }
+        settings["max_completion_length"] = config.limits.max_reply_tokens
+        settings["vllm_max_model_length"] = config.limits.max_context_tokens
     quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
     arguments = trl.GRPOConfig(given["folder"], max_steps=config.budget.steps, **settings, **quiet)
     lora = json.loads((Path(given["adapter"]) / "adapter_config.json").read_text())
@@ -129,6 +138,7 @@ def main(side: Side) -> None:
             reward_funcs=reward,
             callbacks=[steps],
         )
+        policy.vllm = getattr(trainer, "vllm_generation", None)
         trainer.remove_callback(PrinterCallback)
         trainer.train()
     side.answer()

@@ -74,11 +74,12 @@ class SlotCache:
 
     def grow(self, slots: int, length: int, keep: int) -> bool:
         """Hold `length` tokens in up to `slots` slots. Refuse if that would cost one of the first `keep`."""
-        slots, capacity = max(slots, len(self.tokens)), self.capacity
+        # On a card, growing means recording the graphs again, so it is done by doubling.
+        held, capacity, doubles = len(self.tokens), self.capacity, self.device.type == "cuda"
+        slots = max(slots, 2 * held if doubles and slots > held else held)
         if length > capacity:
             capacity = -(-max(length, capacity * 5 // 4) // _ROUNDING) * _ROUNDING
-            # On a card, growing means recording the graphs again, so it is done seldom.
-            if self.device.type == "cuda" and self._slots_within_budget(2 * capacity) >= slots:
+            if doubles and self._slots_within_budget(2 * capacity) >= slots:
                 capacity *= 2
         slots = max(1, min(slots, self._slots_within_budget(capacity)))
         if slots < keep:

@@ -63,7 +63,7 @@ class Engine(TokenPolicy):
     ) -> None:
         check_sampling(model)
         self.model, self.format, self.window = model, model.format, model.window
-        self.number_format = str(model.dtype)
+        self.number_format = model.number_format
         self.computed_tokens = 0
         """Tokens that have gone through the model, as against those found in the cache."""
         self._max_batch = max_batch or sizes(model.device).replies

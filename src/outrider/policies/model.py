@@ -74,6 +74,10 @@ class LanguageModel(TunableModel):
                 self.load_adapter(origin.adapter)
 
     @property
+    def number_format(self) -> str:
+        return f"{self.dtype}{' over 4 bits' if self.is_quantised else ''}"
+
+    @property
     def shares_prefixes(self) -> bool:
         """Whether a pass can be a prefix tree in one flat row."""
         return self.is_fast and not self.is_recurrent

@@ -67,7 +67,7 @@ class FastRunner:
             return 0
         if self._graphs and self._cache.tokens is not before:
             self._graphs.forget()
-        return len(self._cache.tokens) - len(running)
+        return max(0, min(len(self._cache.tokens), slots) - len(running))
 
     def prefill(self, joining: Sequence[Stream], running: Sequence[Stream]) -> Tensor:
         leaders, rows = _distinct(joining, lambda stream: tuple(stream.tokens))

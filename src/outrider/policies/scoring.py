@@ -14,7 +14,7 @@ from torch import Tensor
 from outrider.policies.attention import Layer, attend_causally
 from outrider.policies.model import LanguageModel
 
-BLOCK_TOKENS, _CARD_BLOCK_TOKENS = 64, 1024
+BLOCK_TOKENS, _CARD_BLOCK_TOKENS = 64, 512
 _CACHE_BYTES = 128 << 20
 
 _Block = dict[int, tuple[Tensor, Tensor]]

@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 def describe_training(name: str, model: LanguageModel, config: TrainConfig) -> dict[str, Any]:
     """Return what a run records beside its identity."""
-    return {"model": name, "dtype": str(model.dtype), "config": config.model_dump(mode="json")}
+    return {"model": name, "dtype": model.number_format, "config": config.model_dump(mode="json")}
 
 
 def run_training(

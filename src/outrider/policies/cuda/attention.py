@@ -6,21 +6,18 @@ width]`. The output and its gradient are dense with the tokens first. Scores are
 In a tree's depth-first order, token i sees token j when `j <= i < ends[j]`, the end of j's subtree.
 """
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.runtime import driver
 
 from outrider.policies.attention import Attended, Layer
 from outrider.policies.cuda.launching import launch, padded, parts
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _SMALLEST_SIDE = 16
-_AMPLE_SHARED_MEMORY = 160 << 10
 
 
 class Tiling(NamedTuple):
@@ -33,20 +30,13 @@ class Tiling(NamedTuple):
 
 
 def tiling(query: Tensor, backward: bool = False) -> Tiling:
-    """Choose blocks that the card's shared memory and registers hold."""
+    """Choose blocks that fit a small card's shared memory. An H100 gains little from larger ones."""
     row_bytes = padded(query.shape[-1]) * query.itemsize
     if row_bytes > 512 or query.dtype == torch.float32:
         return Tiling(32, 16, 4, 1) if row_bytes <= 1024 and not backward else Tiling(16, 16, 4, 1)
     if row_bytes > 256:
         return Tiling(32, 32, 4, 1) if backward else Tiling(64, 32, 4, 2)
-    return Tiling(
-        64, 64, 4, 2 if backward or _shared_memory(query.get_device()) < _AMPLE_SHARED_MEMORY else 3
-    )
-
-
-@cache
-def _shared_memory(card: int) -> int:
-    return int(driver.active.utils.get_device_properties(card)["max_shared_mem"])
+    return Tiling(64, 64, 4, 2)
 
 
 def _constants(layer: Layer, query: Tensor, tiles: Tiling) -> dict[str, Any]:
@@ -68,7 +58,7 @@ def attend_cache(
     heads, tokens, group, _ = query.shape
     tiles, members = tiling(query), padded(group, _SMALLEST_SIDE) if decoding else 1
     if decoding:
-        tiles = tiles._replace(held=members, num_warps=4)
+        tiles = tiles._replace(held=members, num_stages=tiles.num_stages + 1)
     grid, constants = (len(pieces), heads * parts(group, members)), _constants(layer, query, tiles)
     arguments = query, keys, values, output, pieces, tokens, keys.shape[1]
     launch(_attend_cache, grid, *arguments, MEMBERS=members, **constants)
