@@ -123,7 +123,7 @@ def test_learn_takes_the_gpu_preset_under_the_users_settings_and_tunes_in_full(t
     assert "it needs the warm start" in caplog.text
     assert report.training.demonstrations == 1
     manifest = Run(tmp_path / "run").manifest
-    assert (manifest["identity"]["options"]["hits"], manifest["config"]["pass_tokens"]) == (5, 8192)
+    assert (manifest["identity"]["options"]["hits"], manifest["config"]["rl"]["learning_rate"]) == (5, 2e-5)
     assert LanguageModel(tmp_path / "run").fingerprint() != LanguageModel(tiny()).fingerprint()
 
 

@@ -159,7 +159,8 @@ def test_the_engine_goes_on_in_smaller_batches_or_names_the_setting(adapter, tin
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(
-    ("architecture", "full"), [("qwen3", False), ("qwen3", True), ("qwen3_5_text", False)]
+    ("architecture", "full"),
+    [("qwen3", False), ("qwen3", True), ("gemma3_text", False), ("qwen3_5_text", False)],
 )
 def test_the_estimate_is_near_what_autograd_keeps_and_recomputing_keeps_less(
     tmp_path, monkeypatch, precision, architecture, full
@@ -169,6 +170,8 @@ def test_the_estimate_is_near_what_autograd_keeps_and_recomputing_keeps_less(
     shape = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 8}
     if architecture == "qwen3_5_text":
         shape["layer_types"] = 2 * [*3 * ["linear_attention"], "full_attention"]
+    elif architecture == "gemma3_text":
+        shape["layer_types"] = None
     source = save_tiny_model(tmp_path, architecture, **shape)
     learner, config = make_learner(
         source, {"precision": precision, "full": full}, {} if full else {"lora.rank": 1}

@@ -68,7 +68,7 @@ def total_memory(device: torch.device) -> int:
 
 def can_hold_twice(weights: int, device: torch.device, memory: int | None = None) -> bool:
     """Say whether a merged copy of the weights is worth its room. A larger model gains less from one."""
-    return device.type != "cuda" or 6 * weights <= (memory or total_memory(device))
+    return (6 if device.type == "cuda" else 4) * weights <= (memory or total_memory(device))
 
 
 def free_memory(device: torch.device) -> int:

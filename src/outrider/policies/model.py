@@ -1,8 +1,8 @@
 """A Transformers model on its device: the weights that sampler and trainer share, and the passes over them.
 
 There are three paths. The fused one is for Llama and Qwen models with LoRA. The generic one runs the stock
-modules with our attention. Both are fast: they take a flat row of tokens, or if a layer is recurrent, a batch
-of rows. The plain one is all stock.
+modules with our attention and LoRA. Both are fast: they take a flat row of tokens, or if a layer is
+recurrent, a batch of rows. The plain one is all stock.
 """
 
 import logging
@@ -23,7 +23,7 @@ from outrider.policies.attention import AttentionPlan
 from outrider.policies.cache import Layout, StatesOnly
 from outrider.policies.cuda import sent
 from outrider.policies.devices import can_hold_twice, open_device
-from outrider.policies.fused import FusedDecoder, can_fuse
+from outrider.policies.fused import FusedAdapters, FusedDecoder, can_fuse
 from outrider.policies.origin import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Origin, Yarn, loading
 from outrider.policies.quantised import quantise
 from outrider.policies.tunable import TunableModel
@@ -59,6 +59,7 @@ class LanguageModel(TunableModel):
         """Whatever reads the weights runs inside this. Sharding replaces it with one that gathers them."""
         self.is_fast = self.is_checked = False
         self._fused: FusedDecoder | None = None
+        self._adapters: FusedAdapters | None = None
         self._layout: Layout | None = None
         origin = Origin(source, yarn)
         with loading(source):
@@ -128,6 +129,8 @@ class LanguageModel(TunableModel):
     ) -> Any:
         if self.is_fast:
             more |= {"position_ids": torch.atleast_2d(positions), "plan": plan, "windows": self._windows}
+            if self._adapters:
+                self._adapters.projections.prepare(sampling=not torch.is_grad_enabled())
         with self._recomputing(ids.numel()):
             return module(input_ids=torch.atleast_2d(ids), use_cache="cache" in more, **more)
 
@@ -146,8 +149,8 @@ class LanguageModel(TunableModel):
 
     def weights_changed(self) -> None:
         super().weights_changed()
-        if self._fused:
-            self._fused.weights_changed()
+        if fused := self._fused or self._adapters:
+            fused.projections.is_current = False
 
     @contextmanager
     def plainly(self) -> Iterator[None]:
@@ -167,6 +170,8 @@ class LanguageModel(TunableModel):
     def _set_fast(self, is_fast: bool) -> None:
         if is_fast != self.is_fast and architectures.attending_layers(self.network):
             self.network.set_attn_implementation(attention.NAME if is_fast else self._stock_attention)
+        if self._adapters:
+            self._adapters.switch(is_fast)
         self.is_fast = is_fast
 
     def _choose_path(self) -> None:
@@ -174,11 +179,8 @@ class LanguageModel(TunableModel):
         self.is_recurrent = architectures.recurrent_layers(network) > 0
         self.has_plain_head = architectures.has_plain_head(network)
         self._can_keep_logits = network._supports_logits_to_keep()
-        if (
-            reason := "it runs on MPS"
-            if self.device.type == "mps"
-            else architectures.plain_path_reason(network)
-        ):
+        reason = "it runs on MPS" if self.device.type == "mps" else architectures.plain_path_reason(network)
+        if reason:
             self.leave_fast_path(reason)
         else:
             self._windows = architectures.windows(network)
@@ -190,14 +192,18 @@ class LanguageModel(TunableModel):
         self._fuse()
 
     def _fuse(self) -> None:
-        self._fused = None  # Its copy of the weights goes first.
-        if self.is_fast and not self.is_sharded and can_fuse(self.network):
-            size = sum(
-                weight.nbytes for name, weight in self.network.named_parameters() if "lora_" not in name
-            )
-            self._fused = FusedDecoder(
-                self.network, not self.is_quantised and can_hold_twice(size, self.device)
-            )
+        if self._adapters:
+            self._adapters.switch(False)
+        self._fused = self._adapters = None  # Their copy of the weights goes first.
+        if not self.is_fast or self.is_sharded:
+            return
+        size = sum(weight.nbytes for name, weight in self.network.named_parameters() if "lora_" not in name)
+        merged = not self.is_quantised and can_hold_twice(size, self.device)
+        if can_fuse(self.network):
+            self._fused = FusedDecoder(self.network, merged)
+        else:
+            self._adapters = FusedAdapters(self.network, merged)
+            self._adapters.switch(True)
 
 
 def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:

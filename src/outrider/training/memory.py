@@ -105,14 +105,15 @@ def estimate_memory(
     shape, size, on_card = _Shape.of(network), dtype.itemsize, device.type == "cuda"
     parameters, is_sharded = _count(network), config.parallel == "fsdp" and processes > 1
     is_fast = architectures.plain_path_reason(network) is None and device.type != "mps"
-    is_fused = is_fast and architectures.is_llama_like(network) and not (config.full or is_sharded)
+    has_fused_adapter = is_fast and not (config.full or is_sharded)
+    is_fused = has_fused_adapter and architectures.is_llama_like(network)
     adapted = [widths for name, widths in linear_layers(network).items() if name != "lm_head"]
     trained = parameters if config.full else config.lora.rank * sum(map(sum, adapted))
     whole = weights = parameters * size
     if config.precision == "4bit":
         small = sum(getattr(*each).weight.numel() for each in quantised.quantisable(network))
         weights -= int(small * (size - quantised.BYTES_PER_WEIGHT))
-    elif is_fused and can_hold_twice(whole, device, memory):
+    elif has_fused_adapter and can_hold_twice(whole, device, memory):
         weights += size * sum(map(math.prod, adapted))
     # The optimizer has a master, a gradient and two moments, in fp32.
     one_copy, optimizer = weights, 16 * trained
@@ -129,7 +130,7 @@ def estimate_memory(
     sampler_weights = has_own_weights * (one_copy if config.sampler.kind == "embedded" else whole)
     cached = is_here * 2 * architectures.attending_layers(network) * shape.keys * size
 
-    layer = shape.fused_layer(size) if is_fused else shape.stock_layer(size, config.full)
+    layer = shape.fused_layer(size) if is_fused else shape.stock_layer(size, config.full, has_fused_adapter)
     chunked = architectures.has_plain_head(network)
     # Without the card's kernel, each logit also has its log-probability and that one's gradient in fp32.
     per_logit = size if on_card and not config.full else size + 8
@@ -177,6 +178,7 @@ class _Shape:
     keys: int
     inner: int
     vocabulary: int
+    norms: int
     has_head_norms: bool
     recurrent_layers: int
     recurrence: int
@@ -198,12 +200,19 @@ class _Shape:
         )
         inner = experts + size("shared_expert_intermediate_size") or size("intermediate_size", 4 * hidden)
         keys = size("num_key_value_heads", heads) * width
+        layers = architectures.decoder_layers(network)[-1:]
+        norms = sum("norm" in name for layer in layers for name, _ in layer.named_children())
         key, value = size("linear_key_head_dim"), size("linear_value_head_dim")
         # It works in fp32 on chunks of 64 tokens, and keeps a state for each.
         recurrence = 4 * size("linear_num_value_heads") * (10 * key + 8 * value + 5 * 64 + key * value // 64)
         return cls(
             *(size("num_hidden_layers", 1), hidden, heads, heads * width, keys, inner, size("vocab_size")),
-            *(config.model_type == "qwen3", architectures.recurrent_layers(network), recurrence),
+            *(
+                max(2, norms),
+                config.model_type == "qwen3",
+                architectures.recurrent_layers(network),
+                recurrence,
+            ),
         )
 
     def fused_layer(self, size: int) -> int:
@@ -211,11 +220,11 @@ class _Shape:
             2 * (self.hidden + self.inner) + (2 + self.has_head_norms) * (self.queries + self.keys)
         )
 
-    def stock_layer(self, size: int, is_full: bool) -> int:
-        """Norms keep their inputs in fp32. So does each adapter, which in bf16 takes a copy of its own."""
-        norms = (4 + (size if is_full else 0)) * (2 * self.hidden + self.queries + self.keys)
+    def stock_layer(self, size: int, is_full: bool, has_fused_adapter: bool) -> int:
+        """Norms keep their inputs in fp32. So do PEFT's adapters, and in bf16 each takes a copy."""
+        norms = (4 + (size if is_full else 0)) * (self.norms * self.hidden + self.queries + self.keys)
         inputs = size * (2 * self.hidden + self.queries + self.inner)
-        if size < 4 and not is_full:
+        if size < 4 and not (is_full or has_fused_adapter):
             inputs = 4 * (5 * self.hidden + self.queries + self.inner) + size * self.queries
         return norms + inputs + size * (self.queries + 2 * self.keys + 3 * self.inner)
 

@@ -11,7 +11,7 @@ from outrider.policies.attention import AttentionPlan, Layer
 from outrider.policies.fused.elementwise import Rotation
 from outrider.policies.fused.layer import FusedLayer, Pass, Saved
 from outrider.policies.fused.matrix import Matrix
-from outrider.policies.fused.projection import Gradients, Merged, Unmerged, is_plain_lora
+from outrider.policies.fused.projection import Gradients, Merged, Projections, Unmerged, is_plain_lora
 from outrider.policies.fused.workspace import Workspace
 from outrider.process import release_free_memory
 
@@ -34,14 +34,10 @@ class FusedDecoder:
             FusedLayer(layer, Layer(number, window), Merged if merged else Unmerged)
             for number, (layer, window) in enumerate(zip(self._stock.layers, windows(network), strict=True))
         ]
-        self._projections = [projection for layer in self._layers for projection in layer.projections]
-        self._factors = [factor for projection in self._projections for factor in projection.factors]
+        self.projections = Projections([each for layer in self._layers for each in layer.projections])
+        self._factors = [factor for each in self.projections.members for factor in each.factors]
         self._head = Matrix(network.lm_head.weight.detach())
-        self._is_current = self._was_sampling = False
         self._spare_space: Workspace | None = None
-
-    def weights_changed(self) -> None:
-        self._is_current = False
 
     def hidden(
         self, ids: Tensor, positions: Tensor, rows: Tensor, plan: AttentionPlan, recompute: bool
@@ -65,17 +61,11 @@ class FusedDecoder:
         return hidden @ self._head.weight.T if few is None else few
 
     def _begin(self, x: Tensor, positions: Tensor, plan: AttentionPlan, sampling: bool) -> Pass:
-        if sampling != self._was_sampling:
-            self._was_sampling, self._spare_space = sampling, None
+        if self.projections.prepare(sampling):
+            self._spare_space = None
             self._head.drop_packed()
-            for projection in self._projections:
-                projection.drop_packed()
             if x.is_cpu:
                 release_free_memory()
-        if not self._is_current:
-            for projection in self._projections:
-                projection.refresh()
-            self._is_current = True
         # The pass owns its workspace until its backward pass ends, so a second one cannot spoil it.
         space, self._spare_space = self._spare_space or Workspace(x.new_empty(0)), None
         cos, sin = (part[0, :, None].contiguous() for part in self._stock.rotary_emb(x, positions[None]))

@@ -150,6 +150,25 @@ class Unmerged(Projection):
         return out if self._gain is None else out.mul_(self._gain)
 
 
+class Projections:
+    """All of a model's, kept in step with its adapter."""
+
+    def __init__(self, members: Sequence[Projection]) -> None:
+        self.members = members
+        self.is_current = self._was_sampling = False
+
+    @torch.no_grad()
+    def prepare(self, sampling: bool) -> bool:
+        """Call this before each pass. Say whether it turns from sampling to training, or back."""
+        has_turned, self._was_sampling = sampling != self._was_sampling, sampling
+        for member in self.members if has_turned else ():
+            member.drop_packed()
+        for member in () if self.is_current else self.members:
+            member.refresh()
+        self.is_current = True
+        return has_turned
+
+
 def is_plain_lora(layer: nn.Module) -> bool:
     """Say whether this is a frozen linear layer, with at most a plain LoRA adapter."""
     base = getattr(layer, "base_layer", layer)
