@@ -59,18 +59,28 @@ class ChatFormat:
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool], *, prompt: bool = True) -> str:
         """Return the text that `encode` takes, ending with the opening of a reply if `prompt`."""
-        native = self._native_parser is not None
-        turns = [_native_turn(message) for message in messages] if native else _compact_turns(messages, tools)
+        return self.apply(self.turns(messages, tools), self.schemas(tools), prompt)
+
+    def turns(self, messages: Sequence[Message], tools: Sequence[Tool], *, opening: bool = True) -> list[Any]:
+        """Return messages as the template takes them. If not the `opening`, they start with a reply."""
+        if self._native_parser:
+            turns = [_native_turn(message) for message in messages]
+        else:
+            turns = _compact_turns(_with_listing(messages, tools) if opening else messages, tools)
         if not self._has_system and len(turns) > 1 and turns[0]["role"] == "system":
             system, first, *rest = turns
             turns = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        schemas = [tool.schema() for tool in tools] if native and tools else None
-        return self._apply(self.escape(turns), self.escape(schemas), prompt)
+        return [self.escape(turn) for turn in turns]
+
+    def schemas(self, tools: Sequence[Tool]) -> list[Any] | None:
+        return [self.escape(tool.schema()) for tool in tools] if self._native_parser and tools else None
 
     def escape(self, value: Any) -> Any:
         """Disarm control tokens in a string, or in all the strings of a JSON value."""
         if isinstance(value, str):
-            return self._control_start.sub(rf"\1{_BREAK}", value.replace(_BREAK, "\ufffd"))
+            text = value.replace(_BREAK, "\ufffd")
+            # The plain search is far quicker, and most text has nothing to find.
+            return self._control_start.sub(rf"\1{_BREAK}", text) if self._control.search(text) else text
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list) else value
@@ -104,19 +114,24 @@ class ChatFormat:
 
     def write_reply(self, messages: Sequence[Message], reply: Message, tools: Sequence[Tool]) -> list[int]:
         """Return the ids that a model would have to sample to give this reply."""
-        prompt, whole = self.render(messages, tools), self.render([*messages, reply], tools, prompt=False)
+        return self.reply_ids(
+            self.render(messages, tools), self.render([*messages, reply], tools, prompt=False)
+        )
+
+    def reply_ids(self, prompt: str, whole: str) -> list[int]:
+        """Return the ids of the reply that ends `whole`, which was rendered with no opening for another."""
         rest = _after_shared_start(prompt, whole)
         text = (self.split_reply(rest) or (rest,))[0]
         if _opens_reasoning(prompt) and _END_THINK not in text:
             text = self.force_start(prompt, "") + text
         return [*self.encode(text), self.end_id]
 
-    def _apply(self, turns: list[Any], schemas: list[Any] | None, prompt: bool) -> str:
+    def apply(self, turns: list[Any], schemas: list[Any] | None, prompt: bool, template: str = "") -> str:
         return str(
             self.tokenizer.apply_chat_template(
                 turns,
                 tools=schemas,
-                chat_template=self.template,
+                chat_template=template or self.template,
                 add_generation_prompt=prompt,
                 tokenize=False,
             )
@@ -124,7 +139,7 @@ class ChatFormat:
 
     def _try(self, turns: list[Any], schemas: list[Any] | None = None, prompt: bool = False) -> str:
         try:
-            return self._apply(turns, schemas, prompt)
+            return self.apply(turns, schemas, prompt)
         except (TemplateError, TypeError):
             return ""
 
@@ -148,6 +163,8 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 def _after_shared_start(prompt: str, whole: str) -> str:
     """Return what follows the prompt, or the point where they part, but never half of a tag."""
+    if whole.startswith(prompt):
+        return whole[len(prompt) :]
     shared = whole[: sum(takewhile(bool, map(str.__eq__, prompt, whole)))]
     return whole[len(re.sub(r"<[^<>]*$", "", shared)) :]
 
@@ -170,12 +187,16 @@ def _native_turn(message: Message) -> dict[str, Any]:
     return turn
 
 
+def _with_listing(messages: Sequence[Message], tools: Sequence[Tool]) -> Sequence[Message]:
+    if not tools:
+        return messages
+    leading = int(bool(messages) and messages[0].role == "system")
+    listing = Message(role="system", content=calls.describe_compact(tools))
+    return [*messages[:leading], listing, *messages[leading:]]
+
+
 def _compact_turns(messages: Sequence[Message], tools: Sequence[Tool]) -> list[dict[str, Any]]:
     """Write calls as text and results as user messages, since some templates know no other roles."""
-    if tools:
-        leading = int(bool(messages) and messages[0].role == "system")
-        listing = Message(role="system", content=calls.describe_compact(tools))
-        messages = [*messages[:leading], listing, *messages[leading:]]
     turns = []
     for role, run in groupby(messages, lambda message: "user" if message.role == "tool" else message.role):
         lines, turn = [], {"role": role}

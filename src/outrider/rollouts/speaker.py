@@ -155,7 +155,7 @@ class Speaker:
             self._estimate.learn(view, reply.prompt_tokens)
         else:
             reply = await self._demonstrate()
-        return reply, self._transcribe(view, reply.message, prompt_length, forced_start)
+        return reply, self._transcribe(reply.message, prompt_length, forced_start)
 
     async def _demonstrate(self) -> Reply:
         observation = self._episode.messages[-1].content if self._script else None
@@ -166,15 +166,15 @@ class Speaker:
         return reply
 
     def _transcribe(
-        self, view: Sequence[Message], message: Message, prompt_length: int, forced_start: str | None
+        self, message: Message, prompt_length: int, forced_start: str | None
     ) -> Completion | None:
         """Return the tokens that would have said a scripted message."""
-        if self._policy.format is None:
+        if self._policy.format is None or self._recorder is None:
             return None
         if forced_start:
             ids = _forced_reply(self._policy.format, message.content, forced_start)
         else:
-            ids = self._policy.format.write_reply(view, message, self._tools)
+            ids = self._recorder.write_reply(message)
         if prompt_length + len(ids) > self.window:
             raise ContextFullError
         return Completion(ids, None, "end")
