@@ -3,13 +3,15 @@ import json
 import shutil
 import signal
 import sqlite3
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
 
 import pytest
 from support.chat_server import chat_server, completion
-from support.playing import Echo, call
+from support.playing import Chatty, Echo, call
 
 from outrider import (
     Endpoint,
@@ -21,7 +23,8 @@ from outrider import (
     read_episodes,
     storage,
 )
-from outrider.rollouts.store import RUN
+from outrider.rollouts import committing
+from outrider.rollouts.store import RUN, Run
 
 PROMPTS = {"prompts": [str(number) for number in range(10)]}
 
@@ -74,6 +77,44 @@ def test_a_full_disk_is_explained_and_keeps_finished_episodes(tmp_path, monkeypa
         evaluate(Echo, policy, tmp_path, options=PROMPTS)
     assert 0 < len(list(read_episodes(tmp_path))) < 10
     assert evaluate(Echo, policy, tmp_path, options=PROMPTS).episodes == 10
+
+
+def test_episodes_and_paid_calls_share_commits(tmp_path, monkeypatch):
+    add, phases = Run.add, []
+    monkeypatch.setattr(Run, "add", lambda run, phase, *rest: (phases.append(phase), add(run, phase, *rest)))
+    monkeypatch.setattr(committing, "PAUSE_SECONDS", 1000)
+    with chat_server(lambda body: completion("7")) as server:
+        summary = evaluate(Chatty, Endpoint("m", server.url), tmp_path, options=PROMPTS, samples=5)
+    assert (summary.episodes, Run(tmp_path).metrics("spent")[0]["tokens"]) == (50, 100 * 100)
+    assert phases.count("eval") == 2
+    assert phases.count("spent") < 10
+
+
+def test_a_kill_keeps_finished_episodes_and_counts_no_fewer_tokens_than_were_spent(tmp_path):
+    script = (
+        "import sys, outrider; from support.playing import Echo;"
+        "model = outrider.Endpoint('m', sys.argv[1], token_budget=25_000);"
+        f"outrider.evaluate(Echo, model, sys.argv[2], options={PROMPTS}, concurrency=1)"
+    )
+
+    def respond(body):
+        if len(server.bodies) == 8:
+            # No later episode ends, so nothing but the passing of time commits these.
+            for _ in range(1000):
+                if len(Run(tmp_path).scored("eval")) < 7:
+                    time.sleep(0.02)
+            process.kill()
+            process.wait()
+        return completion("7")
+
+    with chat_server(respond) as server:
+        command = [sys.executable, "-c", f"import sys; sys.path[:0] = {sys.path}; {script}"]
+        process = subprocess.Popen([*command, server.url, tmp_path])
+        assert process.wait() == -signal.SIGKILL
+        counted = Run(tmp_path).metrics("spent")[0]["tokens"]
+        assert 700 <= counted <= 700 + 250
+        assert evaluate(Echo, Endpoint("m", server.url), tmp_path, options=PROMPTS).episodes == 10
+    assert (len(server.bodies), Run(tmp_path).metrics("spent")[0]["tokens"]) == (8 + 3, counted + 300)
 
 
 def test_a_write_that_fails_leaves_the_old_file(tmp_path, monkeypatch):

@@ -19,6 +19,7 @@ from outrider.policies.endpoint import Endpoint
 from outrider.policies.policy import Policy
 from outrider.rollouts.batch import Player, plan_jobs
 from outrider.rollouts.cluster import Cluster, ClusterPlayer, Workers, open_workers
+from outrider.rollouts.committing import committing
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.rollouts.store import RUN, Run, task_digest
@@ -188,7 +189,7 @@ def _play_missing(
 
     def keep(episode: Episode) -> None:
         nonlocal done, failures_in_a_row
-        run.add("eval", 0, [episode])
+        store(episode)
         done += 1
         progress("Evaluating", done, len(jobs))
         if episode.error and isinstance(player.policy, Endpoint):
@@ -200,7 +201,8 @@ def _play_missing(
             )
 
     progress("Evaluating", done, len(jobs))
-    player.stream(missing, keep)
+    with committing(run, "eval") as store:
+        player.stream(missing, keep)
 
 
 def _warn_of_trained_tasks(model: Path, tasks: Sequence[Task]) -> None:

@@ -29,12 +29,10 @@ def charging(run: Run, judge: EndpointJudge | None, *endpoints: Endpoint | None)
     Inside another such block, as when an evaluation is part of a larger run, the outer run keeps the books.
     """
     payees = [endpoint for endpoint in (judge and judge.endpoint, *endpoints) if endpoint]
-    budget = next((payee.budget for payee in payees if payee.budget.save), None) or TokenBudget(
-        limit=min((payee.budget.limit for payee in payees), default=DEFAULT_TOKEN_BUDGET),
-        spent=sum(record["tokens"] for record in run.metrics("spent")),
-        save=lambda spent: run.add("spent", 0, [], {"tokens": spent}),
-    )
+    limit = min((payee.budget.limit for payee in payees), default=DEFAULT_TOKEN_BUDGET)
     with ExitStack() as undo:
+        outer = next((payee.budget for payee in payees if payee.budget.save), None)
+        budget = outer or undo.enter_context(_remembered(run, limit))
         for payee in payees:
             undo.callback(setattr, payee, "budget", payee.budget)
             payee.budget = budget
@@ -42,3 +40,28 @@ def charging(run: Run, judge: EndpointJudge | None, *endpoints: Endpoint | None)
             undo.callback(setattr, judge, "verdicts", None)
             judge.verdicts = run
         yield budget
+
+
+@contextmanager
+def _remembered(run: Run, limit: int) -> Iterator[TokenBudget]:
+    """Store more than is spent, so that few calls wait for the disk, and the true count on leaving.
+
+    A kill leaves the count too high: by at most 1% of the limit, and at most what this process spent.
+    """
+    at_start = stored = sum(record["tokens"] for record in run.metrics("spent"))
+
+    def store(tokens: int) -> None:
+        nonlocal stored
+        run.add("spent", 0, [], {"tokens": tokens})
+        stored = tokens
+
+    def save(spent: int) -> None:
+        if spent > stored:
+            store(spent + min(limit // 100, spent - at_start))
+
+    budget = TokenBudget(limit, at_start, save)
+    try:
+        yield budget
+    finally:
+        if budget.spent != stored:
+            store(budget.spent)
