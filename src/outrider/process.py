@@ -41,6 +41,7 @@ def collect_garbage_less_often() -> None:
 @contextmanager
 def old_objects_unwalked() -> Iterator[None]:
     """A full collection walks all that PyTorch and Transformers define, for a tenth of a step on a card."""
+    gc.collect()
     gc.freeze()
     try:
         yield

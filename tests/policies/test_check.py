@@ -2,14 +2,25 @@
 
 import pytest
 import torch
-from support.models import PLAIN, REAL_MODEL, assert_close, byte_tokenizer, stock_copy, with_random_adapter
+from support.models import (
+    PLAIN,
+    REAL_MODEL,
+    assert_close,
+    byte_tokenizer,
+    save_tiny_model,
+    stock_copy,
+    stock_logprobs,
+    with_random_adapter,
+)
 from support.sampling import assert_exact, generate
 from support.updates import make_group, make_learner, momentum, update
 from transformers import AutoModelForCausalLM, Gemma3Config
 
 from outrider.policies.cache import SlotCache
 from outrider.policies.engine import Engine
+from outrider.policies.model import LanguageModel
 from outrider.policies.plans import DecodePlan
+from outrider.training.packing import Row, Target, pack_rows
 from outrider.training.tree_attention import TreePlan
 
 
@@ -44,11 +55,53 @@ def test_a_wrong_gradient_gives_way_to_the_plain_one(tiny, monkeypatch, caplog):
 
     was_fast, expected = updated()
     right = TreePlan.attend_backward
-    monkeypatch.setattr(TreePlan, "attend_backward", lambda *given: [2 * each for each in right(*given)])
+    monkeypatch.setattr(
+        TreePlan,
+        "attend_backward",
+        lambda *given: [each * kept for each, kept in zip(right(*given), (1, 0, 1), strict=True)],
+    )
     is_fast, found = updated()
     assert (was_fast, is_fast) == (True, False)
     assert "gradients" in caplog.text
     assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    "architecture", ["llama", "mistral", "gpt2", "gemma2", "qwen3_5_text", "lfm2", "qwen3_moe"]
+)
+@pytest.mark.parametrize("full", [False, True])
+def test_a_fast_path_that_is_right_passes(tiny, caplog, architecture, full):
+    assert make_learner(tiny(architecture), {"full": full})[0].model.is_fast, caplog.text
+
+
+def test_a_sharded_model_is_fast_only_if_it_needs_no_check(tiny):
+    kinds = "qwen3", "stablelm", "gpt_oss"
+    assert [LanguageModel(tiny(kind), sharded=True).is_fast for kind in kinds] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"sliding_window": 40},
+        {
+            "rope_parameters": {
+                "rope_type": "longrope",
+                "rope_theta": 1e4,
+                "original_max_position_embeddings": 45,
+            }
+            | {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "factor": 1.0}
+        },
+    ],
+    ids=["an unused window", "positions that depend on the length"],
+)
+def test_each_row_of_a_plain_pass_is_trained_as_if_alone(tmp_path, odd):
+    learner, _ = make_learner(save_tiny_model(tmp_path / "model", "llama", **odd))
+    sequences, stock = [list(range(44)), list(range(50))], stock_copy(learner.model, tmp_path)
+    packs = pack_rows(
+        [Row(ids[:-1], [Target(len(ids) - 2, ids[-1], None, 1, 1)]) for ids in sequences], 999, False
+    )
+    expected = -sum(stock_logprobs(stock, ids, len(ids) - 1) for ids in sequences).item()
+    assert learner.imitate(packs, 1, 0.0) == pytest.approx(expected, rel=1e-4)
 
 
 def test_rounding_alone_keeps_the_real_model_on_the_fast_path():

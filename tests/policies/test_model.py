@@ -4,10 +4,12 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
+from peft import LoraConfig, get_peft_model
 from support.models import randomise_adapter, save_tiny_model, with_random_adapter
 
 from outrider import OutriderError
 from outrider.policies.engine import Engine
+from outrider.policies.fused.projection import Merged
 from outrider.policies.model import ADAPTER_WEIGHTS, LanguageModel
 from outrider.policies.policy import Sampling
 
@@ -49,6 +51,20 @@ def test_merging_in_bf16_never_touches_the_base_or_the_fp32_adapter(tiny):
     assert replies[0] == replies[3] != replies[1]
     assert all(torch.equal(model.network.get_parameter(name), weight) for name, weight in frozen.items())
     assert {weight.dtype for weight in model.trainable().values()} == {torch.float32}
+
+
+def test_merging_in_bf16_keeps_an_update_that_is_smaller_than_a_rounding_step():
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Linear(1024, 512, bias=False, dtype=torch.bfloat16))
+    [layer] = get_peft_model(layers, LoraConfig(r=16, lora_alpha=32, target_modules=["0"])).base_model.model
+    projection = Merged([layer])
+    with torch.no_grad():
+        projection.refresh()
+        assert torch.equal(projection.matrix.weight, layer.weight)
+        layer.lora_B["default"].weight.normal_(std=1e-5)
+        projection.refresh()
+        change, update = (projection.matrix.weight - layer.weight).float(), layer.get_delta_weight("default")
+    assert ((change * update).sum() / update.square().sum()).item() == pytest.approx(1, abs=0.1)
 
 
 def test_what_is_not_a_model_is_refused_in_one_line(tiny, tmp_path):

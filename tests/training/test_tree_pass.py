@@ -112,6 +112,14 @@ def test_packing_keeps_every_context_and_holds_each_prefix_once(sequences, max_t
     assert contexts == dict(enumerate(sequences))
 
 
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=20))
+def test_a_batch_of_unshared_rows_is_at_most_a_quarter_padding(lengths):
+    packs = pack_rows([Row([1] * length, [Target(0, 0, 0, 0, 0)]) for length in lengths], 200, share=False)
+    assert count_tokens(packs) == sum(lengths)
+    for pack in packs:
+        assert len(pack.chains) * (max(pack.positions) + 1) <= 1.25 * len(pack.ids) <= 250
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"], ids=["tree", "batch"])
 @pytest.mark.parametrize("objective", [imitate, lambda *arguments: reinforce(*arguments, Rl(clip_high=1e9))])
 def test_fault_05_only_the_eight_sampled_tokens_carry_loss(tiny, architecture, objective):

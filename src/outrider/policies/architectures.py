@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 _LLAMA_LIKE = "llama", "mistral", "qwen2", "qwen3"
-_PLAIN_HEADS = (
+_WELL_KNOWN = (
     *_LLAMA_LIKE,
     *("gemma", "gemma3", "gemma3_text", "lfm2", "mixtral", "olmo3", "phi3", "smollm3"),
     *("qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe", "qwen3_next"),
@@ -26,10 +27,14 @@ def is_llama_like(network: Any) -> bool:
     return network.config.model_type in _LLAMA_LIKE
 
 
+def is_well_known(network: Any) -> bool:
+    return network.config.model_type in _WELL_KNOWN
+
+
 def has_plain_head(network: Any) -> bool:
     """Say whether the logits are just the last hidden state's product with the head's weight."""
     is_capped = getattr(network.config.get_text_config(), "final_logit_softcapping", None)
-    return network.config.model_type in _PLAIN_HEADS and type(network.lm_head) is nn.Linear and not is_capped
+    return is_well_known(network) and type(network.lm_head) is nn.Linear and not is_capped
 
 
 def layer_kinds(network: Any) -> list[str]:
@@ -57,11 +62,17 @@ def decoder_layers(network: nn.Module) -> list[Any]:
     return [module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def plain_path_reason(network: Any) -> str | None:
+def plain_path_reason(network: Any, device: torch.device, is_sharded: bool) -> str | None:
     """Say why plans could not serve this network exactly. None leaves that to `check.py`."""
     config = network.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     ropes = [each for each in (rope, *rope.values()) if isinstance(each, dict)]
+    if device.type == "mps":
+        return "it runs on MPS"
+    if is_sharded and not is_well_known(network):
+        return "the fast one can't be checked on a sharded model"
+    if network.config.model_type == "llama" and any(windows(network)):
+        return "its config has a sliding window, which its layers ignore"
     if unknown := set(layer_kinds(network)) - _ATTENDING - _RECURRENT - _STATELESS:
         return f"it has layers of the kind {min(unknown)}"
     if recurrent_layers(network) and config.model_type not in _RESUMABLE:

@@ -6,6 +6,7 @@ import torch
 
 from outrider.core.errors import OutriderError, explain
 from outrider.policies.architectures import is_llama_like
+from outrider.policies.cuda.graphs import graphs_for
 from outrider.policies.devices import is_out_of_memory
 from outrider.policies.model import LanguageModel
 from outrider.policies.runners import Stream, make_runner
@@ -13,14 +14,22 @@ from outrider.policies.runners import Stream, make_runner
 _TEXT = (
     "The ferry leaves the north quay at seven, calls at two islands, and is back before dark. In winter it "
     "sails only when the wind allows, and the harbour office posts the times on its door each morning. "
+    "Most of its passengers are farmers, nurses and children on their way to school, but in June the deck "
+    "fills with people who have come to count puffins. A ticket costs less than a loaf of bread. Bicycles "
+    "travel free, sheep by arrangement, and pianos not at all, since an accident that nobody will describe. "
+    "The present boat was built for a lake, far inland, and reached the coast on three lorries. Her engine "
+    "has been replaced twice and her name once. The captain, who took over from an aunt, keeps a notebook "
+    "of every whale that he has seen, with the date, the tide and a small drawing of its tail. Next spring "
+    "the council must decide whether to pay for a bridge instead. Opinion on the islands is divided. "
 )
-_LENGTH = 32
+_LENGTH, _CARD_LENGTH = 32, 192
 _TOLERANCES = {torch.float32: 0.01, torch.bfloat16: 0.25}
 
 
 def probe_tokens(model: LanguageModel) -> list[int]:
-    """Plain prose, on which rounding matters as little as it will in use."""
-    return (model.format.encode(_TEXT) * _LENGTH)[:_LENGTH]
+    """Plain prose, on which rounding matters as little as it will in use. On a card it spans many blocks."""
+    length = min(_CARD_LENGTH if model.device.type == "cuda" else _LENGTH, model.window or _CARD_LENGTH)
+    return (model.format.encode(_TEXT) * length)[:length]
 
 
 def check_sampling(model: LanguageModel) -> None:
@@ -50,12 +59,12 @@ def check_fast_path(model: LanguageModel, what: str, measure_gap: Callable[[], f
 @torch.no_grad()
 def _sampling_gap(model: LanguageModel) -> float:
     """Take two turns of two prompts. The second turn adds so little that a lost history would show."""
-    ids, runner = probe_tokens(model), make_runner(model, 1 << 40)
+    ids, runner = probe_tokens(model), make_runner(model, 1 << 40, graphs_for(model.device))
     with model.plainly():
         logits = model.network(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits
     gaps = []
-    for lengths in (_LENGTH - 8, _LENGTH // 2), (_LENGTH - 4, _LENGTH // 2 + 4):
-        streams = [Stream(ids[:length], _LENGTH) for length in lengths]
+    for lengths in (len(ids) - 8, len(ids) // 2), (len(ids) - 4, len(ids) // 2 + 4):
+        streams = [Stream(ids[:length], len(ids)) for length in lengths]
         runner.room(streams, [], 2)
         for step in range(3):
             found = (runner.decode(streams) if step else runner.prefill(streams, [])).float().log_softmax(-1)

@@ -21,7 +21,7 @@ from torch import Tensor
 from outrider.core.errors import PolicyError, explain
 from outrider.policies.check import check_sampling
 from outrider.policies.cuda import sent
-from outrider.policies.cuda.graphs import Graphs
+from outrider.policies.cuda.graphs import graphs_for
 from outrider.policies.devices import cache_budget, is_out_of_memory, sizes
 from outrider.policies.model import LanguageModel
 from outrider.policies.policy import DEFAULT_REPLY_TOKENS, Completion, Sampling, TokenPolicy
@@ -68,7 +68,7 @@ class Engine(TokenPolicy):
         """Tokens that have gone through the model, as against those found in the cache."""
         self._max_batch = max_batch or sizes(model.device).replies
         self._cache_bytes, self._patience = cache_bytes, patience
-        self._graphs = Graphs(model.device) if model.device.type == "cuda" else None
+        self._graphs = graphs_for(model.device)
         share_heap_between_threads()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="outrider-engine")
         self._runner: Runner | None = None

@@ -179,8 +179,7 @@ class LanguageModel(TunableModel):
         self.is_recurrent = architectures.recurrent_layers(network) > 0
         self.has_plain_head = architectures.has_plain_head(network)
         self._can_keep_logits = network._supports_logits_to_keep()
-        reason = "it runs on MPS" if self.device.type == "mps" else architectures.plain_path_reason(network)
-        if reason:
+        if reason := architectures.plain_path_reason(network, self.device, self.is_sharded):
             self.leave_fast_path(reason)
         else:
             self._windows = architectures.windows(network)

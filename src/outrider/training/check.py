@@ -19,22 +19,26 @@ def check_training(model: LanguageModel) -> None:
 def _gap(model: LanguageModel) -> float:
     """Train on two rows that part halfway. The first weights' gradient has come through every layer."""
     ids = probe_tokens(model)
-    # Both begin alike, and the shorter is packed first whether or not they share that.
-    first, second = sorted([ids[: len(ids) // 4], ids[-len(ids) // 4 :]])
-    sequences = [ids[: len(ids) // 2] + first, ids[: len(ids) // 2] + second + first]
+    half = len(ids) // 2
+    sequences = sorted([ids, ids[:half] + ids[: len(ids) - half]])  # As they are packed.
     rows = [
         Row(each[:-1], [Target(at, token, None, 0, 0) for at, token in enumerate(each[1:])])
         for each in sequences
     ]
     [pack] = pack_rows(rows, 2 * len(ids), model.shares_prefixes)
     layers = decoder_layers(model.network.get_decoder()) or [model.network]
-    inner = [weight for layer in layers for weight in layer.parameters() if weight.requires_grad]
+    inner = [
+        weight
+        for layer in layers
+        for weight in layer.parameters()
+        if weight.requires_grad and weight.dim() > 1
+    ]
 
-    def with_gradient(logprobs: Tensor) -> tuple[Tensor, Tensor]:
+    def with_gradient(logprobs: Tensor) -> tuple[Tensor, list[Tensor]]:
         parts = torch.autograd.grad(logprobs.mean(), inner[:_COMPARED_WEIGHTS], materialize_grads=True)
-        return logprobs.detach(), torch.cat([part.flatten().float() for part in parts])
+        return logprobs.detach(), [part.float() for part in parts]
 
-    found, gradient = with_gradient(target_logprobs(model, pack))
+    found, gradients = with_gradient(target_logprobs(model, pack))
     with model.plainly():
         inputs = (torch.tensor([each], device=model.device) for each in sequences)
         plain = [
@@ -45,7 +49,9 @@ def _gap(model: LanguageModel) -> float:
             .gather(1, each.T[1:])
             for each in inputs
         ]
-        expected, expected_gradient = with_gradient(torch.cat(plain)[:, 0])
-    slip = (gradient - expected_gradient).norm() / expected_gradient.norm().clamp(min=1e-30)
-    # Rounding moves a gradient more than it does a probability.
-    return torch.maximum((found - expected).abs().mean(), slip / 2).nan_to_num(torch.inf).item()
+        expected, wanted = with_gradient(torch.cat(plain)[:, 0])
+    errors = torch.stack([(one - other).norm() for one, other in zip(gradients, wanted, strict=True)])
+    sizes = torch.stack([each.norm() for each in wanted])
+    # Rounding moves a gradient more than it does a probability, and most of all a small one.
+    slip = (errors / sizes.clamp(min=0.01 * sizes.max() + 1e-30)).max() / 3
+    return torch.maximum((found - expected).abs().mean(), slip).nan_to_num(torch.inf).item()

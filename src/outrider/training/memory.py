@@ -104,7 +104,7 @@ def estimate_memory(
     """The network may have no storage. `memory` describes a card that is not here."""
     shape, size, on_card = _Shape.of(network), dtype.itemsize, device.type == "cuda"
     parameters, is_sharded = _count(network), config.parallel == "fsdp" and processes > 1
-    is_fast = architectures.plain_path_reason(network) is None and device.type != "mps"
+    is_fast = architectures.plain_path_reason(network, device, is_sharded) is None
     has_fused_adapter = is_fast and not (config.full or is_sharded)
     is_fused = has_fused_adapter and architectures.is_llama_like(network)
     adapted = [widths for name, widths in linear_layers(network).items() if name != "lm_head"]

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from outrider.core.episode import Episode
 
+_PADDED = 1.25
+
 
 class Target(NamedTuple):
     """A token to train, predicted from the input at index `source`.
@@ -80,7 +82,7 @@ def pack_rows(rows: Iterable[Row], max_tokens: int, share: bool = True) -> list[
     """Pack rows into passes of at most `max_tokens`; a longer row gets a pass to itself.
 
     In sorted order, each row shares its longest prefix with the row before it. Without `share`, a pass
-    will be a padded batch, so it takes rows of like lengths and counts their padding.
+    will be a padded batch, so it takes only rows of like lengths.
     """
     packs: list[Pack] = []
     previous: list[int] = []
@@ -88,8 +90,8 @@ def pack_rows(rows: Iterable[Row], max_tokens: int, share: bool = True) -> list[
     for row in sorted(rows, key=lambda row: row.ids if share else [len(row.ids), *row.ids]):
         shared = sum(takewhile(bool, map(eq, previous, row.ids))) if share else 0
         added = len(row.ids) - shared
-        held = 0 if not packs else len(packs[-1].ids) if share else len(packs[-1].chains) * added
-        if not packs or (added and held + added > max_tokens):
+        is_full = bool(packs and added) and len(packs[-1].ids) + added > max_tokens
+        if not packs or is_full or (not share and added > _PADDED * packs[-1].chains[0].end):
             packs.append(Pack())
             shared = 0
         pack, start = packs[-1], len(packs[-1].ids)

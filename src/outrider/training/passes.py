@@ -28,7 +28,9 @@ class Passes:
         self._model, self._optimizer, team = model, optimizer, optimizer.team
         # Dealing comes first, and is the same everywhere. A process's own limit may differ from the others'.
         own = deal(packs, team.size)[team.rank]
-        own = split_packs(own, model.longest_pass) if model.longest_pass else own
+        # The plain path takes one row at a time, since a model's positions may depend on its padded length.
+        if longest := model.longest_pass if model.is_fast else 1:
+            own = split_packs(own, longest)
         self._packs = [part for pack in own for part in _cheaper(pack, model.recompute_above)]
         # A sharded pass needs every process's weights, so one with less work runs empty passes.
         self._idle = team.most(len(self._packs)) - len(self._packs) if model.is_sharded else 0

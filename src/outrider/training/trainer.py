@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
 
 from outrider.core.episode import Episode
@@ -46,7 +46,8 @@ def run_training(
     progress: Progress,
 ) -> TrainState:
     """Train into a run, going on from its checkpoint, and close the source."""
-    with closing(source), tracking(run, config.trackers) as update_trackers, old_objects_unwalked():
+    unwalked = old_objects_unwalked() if learner.model.device.type == "cuda" else nullcontext()
+    with closing(source), tracking(run, config.trackers) as update_trackers, unwalked:
         for split, found in tasks.items():
             run.add_tasks(split, found)
         state = learner.restore(run.folder)

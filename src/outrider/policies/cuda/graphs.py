@@ -46,7 +46,7 @@ class Graphs:
         self._stream.wait_stream(main := torch.cuda.current_stream())
         try:
             with torch.cuda.stream(self._stream):
-                with WaitWatcher() if self._can_record is None else nullcontext() as watcher:
+                with _WaitWatcher() if self._can_record is None else nullcontext() as watcher:
                     result = step(given)
                 self._can_record = True
                 if refusal := (watcher and watcher.waited_in) or self._record(step, given):
@@ -79,7 +79,11 @@ class Graphs:
         return self._record(step, given, is_last_try=True)
 
 
-class WaitWatcher(TorchDispatchMode):
+def graphs_for(device: torch.device) -> Graphs | None:
+    return Graphs(device) if device.type == "cuda" else None
+
+
+class _WaitWatcher(TorchDispatchMode):
     """Notes an operator that makes the host wait for the card's numbers, which no graph can hold."""
 
     waited_in: str | None = None

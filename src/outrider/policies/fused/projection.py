@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
@@ -97,6 +99,8 @@ class Merged(Projection):
             merged[rows].addmm_(up, down, alpha=scale)
         if self._gain is not None:
             merged.mul_(self._gain)
+        elif self._adapters and merged is not weight:
+            _round_without_bias(merged)
         weight.copy_(merged)
 
     def apply(self, x: Tensor, out: Tensor, sampling: bool) -> Tensor:
@@ -167,6 +171,21 @@ class Projections:
             member.refresh()
         self.is_current = True
         return has_turned
+
+
+def _round_without_bias(matrix: Tensor) -> None:
+    """Round to bf16, up or down by a fixed dither.
+
+    With no gain the base weights are bf16 already, so rounding to the nearest would undo a small update.
+    """
+    rows, columns = _dither(*matrix.shape, matrix.device)
+    matrix.view(torch.int32).add_(rows[:, None] ^ columns).bitwise_and_(-(1 << 16))
+
+
+@cache
+def _dither(rows: int, columns: int, device: torch.device) -> tuple[Tensor, ...]:
+    numbers = np.random.default_rng(0).integers(1 << 16, size=rows + columns, dtype=np.int32)
+    return tuple(torch.from_numpy(numbers).to(device).split([rows, columns]))
 
 
 def is_plain_lora(layer: nn.Module) -> bool:
