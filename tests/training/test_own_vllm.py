@@ -182,7 +182,7 @@ def test_one_that_never_starts_is_one_error(run, program, tmp_path, monkeypatch,
 
 
 def test_it_ends_at_ctrl_c(run, engine, at_updates):
-    at_updates(lambda: signal.raise_signal(signal.SIGINT))
+    at_updates(lambda: signal.default_int_handler(signal.SIGINT, None))
     with pytest.raises(KeyboardInterrupt):
         run()
     assert_gone(engine)
