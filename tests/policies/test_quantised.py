@@ -58,5 +58,5 @@ def test_what_4_bits_can_not_do_is_refused(colour_model, tmp_path, monkeypatch):
     with pytest.raises(OutriderError, match="is for LoRA"):
         train(Colours, colour_model, out=tmp_path, config={"precision": "4bit", "full": True})
     monkeypatch.setitem(sys.modules, "bitsandbytes.nn", None)
-    with pytest.raises(OutriderError, match="needs bitsandbytes"):
+    with pytest.raises(OutriderError, match="need bitsandbytes"):
         LanguageModel(colour_model, "4bit")

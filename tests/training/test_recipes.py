@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -66,6 +67,7 @@ def test_a_recipe_fits_the_cards_that_it_names_and_is_refused_on_too_little(
     assert f"{cards} trainer cards of 80 GB" in text
     found = dry_run(Varied, model, config=RECIPES / recipe, processes=cards, card_gib=79)
     assert found.parameters / 1e9 == pytest.approx(billions, abs=0.1)
+    assert found.needed_gib < 0.95 * 79
     with pytest.raises(OutriderError, match=r"needs about .* The largest part is"):
         dry_run(Varied, model, config=RECIPES / recipe, card_gib=24)
 
@@ -74,8 +76,22 @@ def test_the_preset_fits_one_card_and_probes(tmp_path):
     preset = find_preset("gpu")
     found = dry_run(Varied, only_a_config(tmp_path, preset.config), config=preset.config, card_gib=23)
     assert found.parameters / 1e9 == pytest.approx(4.0, abs=0.1)
+    assert found.needed_gib < 0.9 * 23
     assert TrainConfig.load(preset.config).warm_start.probe_tasks
     Search(**preset.options)
+
+
+def test_only_what_is_sure_not_to_fit_is_refused(tmp_path, caplog):
+    model = only_a_config(tmp_path, RECIPES / SEARCH)
+    with pytest.raises(OutriderError, match=r'largest part is weights, at 27\.5 GiB: set precision = "4bit"'):
+        dry_run(Varied, model, card_gib=23)
+    assert dry_run(Varied, model, config={"precision": "4bit"}, card_gib=23).needed_gib < 20
+    assert "may not fit" not in caplog.text
+    long = {"precision": "4bit", "limits.max_context_tokens": 40_000}
+    assert dry_run(Varied, model, config=long, card_gib=23).needed_gib > 23
+    fitting = int(re.search(r"An episode of over (\d+) tokens may not fit", caplog.text)[1])
+    shorter = dry_run(Varied, model, config=long | {"limits.max_context_tokens": fitting}, card_gib=23)
+    assert shorter.needed_gib == pytest.approx(0.9 * 23, abs=0.01)
 
 
 def test_a_training_that_can_not_fit_is_refused_before_any_weights_are_read(tmp_path, monkeypatch):

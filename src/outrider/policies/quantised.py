@@ -17,7 +17,7 @@ def quantise(network: Any, dtype: torch.dtype, device: torch.device) -> None:
     try:
         from bitsandbytes.nn import Linear4bit, Params4bit
     except ImportError:
-        raise OutriderError('precision = "4bit" needs bitsandbytes: install outrider[4bit]') from None
+        raise OutriderError("4 bits need bitsandbytes: run `pip install '.[4bit]'` in a clone") from None
 
     for parent, name in quantisable(network):
         whole = getattr(parent, name)
