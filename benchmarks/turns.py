@@ -51,7 +51,9 @@ class Endless(Environment):
 class Instant(TokenPolicy):
     def __init__(self, format: ChatFormat, reply: Message) -> None:
         self.format = format
-        self._ids = format.write_reply([Message(role="user", content="Go.")], reply, Endless().list_tools())
+        asked, tools = [Message(role="user", content="Go.")], Endless().list_tools()
+        answered = format.render([*asked, reply], tools, prompt=False)
+        self._ids = format.reply_ids(format.render(asked, tools), answered)
 
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Completion:
         return Completion(self._ids, [-1.0] * len(self._ids), "end", 0)

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.models import BARE_CALL, PLAIN, REAL_MODEL, TAG_CALL, chat_format, qwen_style
+from support.models import BARE_CALL, PLAIN, REAL_MODEL, TAG_CALL, chat_format, qwen_style, write_reply
 from support.playing import Echo, call
 from transformers import AutoTokenizer
 
@@ -26,7 +26,7 @@ CONTROLS = QWEN.tokenizer.get_added_vocab()
 )
 def test_each_template_gets_a_call_syntax_that_reads_back(template, marker):
     format, reply = chat_format(template), Message(role="assistant", tool_calls=(call(text="hi", times=2),))
-    *ids, end = format.write_reply([QUESTION], reply, TOOLS)
+    *ids, end = write_reply(format, [QUESTION], reply, TOOLS)
     assert marker in format.decode(ids)
     assert end == format.end_id
     assert format.parse("", format.decode(ids), TOOLS) == reply

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 from jinja2 import TemplateError
-from support.models import BARE_CALL, PLAIN, REAL_MODEL, TAG_CALL, chat_format, qwen_style
+from support.models import BARE_CALL, PLAIN, REAL_MODEL, TAG_CALL, chat_format, qwen_style, write_reply
 from support.playing import Dictated, Echo, call, play
 from transformers import AutoTokenizer
 
@@ -171,7 +171,7 @@ def assert_exact(format, seed, turns=30):
         assert recorder.prompt(messages, start) == expected
         said = [7]
         with suppress(TemplateError):
-            said = format.write_reply(messages, reply, tools)
+            said = write_reply(format, messages, reply, tools)
         assert said == [7] or recorder.write_reply(reply) == said
         said = said[: dice.choice([None, None, 1])]
         recorder.record(Completion(said, None, "end"), reply)

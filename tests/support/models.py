@@ -71,6 +71,12 @@ def chat_format(template=PLAIN):
     return ChatFormat(byte_tokenizer(template))
 
 
+def write_reply(format, messages, reply, tools):
+    """The ids that would say a reply, from whole renderings."""
+    whole = format.render([*messages, reply], tools, prompt=False)
+    return format.reply_ids(format.render(messages, tools), whole)
+
+
 def save_tiny_model(folder, architecture, tokenizer=None, norm_spread=0, **overrides):
     tokenizer = tokenizer or byte_tokenizer(qwen_style() if "qwen" in architecture else PLAIN)
     shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}

@@ -110,6 +110,10 @@ class SlotCache:
             alike, start = alike[~parted], end
         return lengths
 
+    def histories(self, prompt: Sequence[int], lengths: np.ndarray) -> np.ndarray:
+        """Keep the `lengths` of the slots whose tokens all begin the prompt, and make the others 0."""
+        return np.where(self.shared_lengths(prompt) == lengths, lengths, 0)
+
     def lengths(self) -> np.ndarray:
         return np.asarray((self.tokens != _EMPTY).sum(axis=1))
 

@@ -100,9 +100,8 @@ class LanguageModel(TunableModel):
             return self._fused.logits(self.hidden(ids, positions, keep, plan))
         tokens, places, rows = (sent(part, self.device) for part in (ids, positions, keep))
         if tokens.dim() == 1 and self._can_keep_logits:
-            logits: Tensor = self._run_stock(self.network, tokens, places, plan, logits_to_keep=rows).logits[
-                0
-            ]
+            output = self._run_stock(self.network, tokens, places, plan, logits_to_keep=rows)
+            logits: Tensor = output.logits[0]
             return logits
         return take_rows(self._run_stock(self.network, tokens, places, plan).logits.flatten(0, 1), rows)
 

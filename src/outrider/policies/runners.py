@@ -119,7 +119,7 @@ class FastRunner:
         is_free = np.ones(len(lengths), dtype=bool)
         is_free[[stream.slot for stream in running]] = False
         for stream in joining:
-            held = lengths * (is_free & (self._cache.shared_lengths(stream.tokens) == lengths))
+            held = self._cache.histories(stream.tokens, lengths) * is_free
             stream.slot = int(held.argmax()) if held.any() else -1
             if stream.slot >= 0:
                 is_free[stream.slot] = False
@@ -194,7 +194,7 @@ class RecurrentRunner(FastRunner):
         """Put the longest usable history in each stream's slot, and return their lengths."""
         lengths, starts, forks = self._cache.lengths(), [], []
         for stream in streams:
-            held = lengths * (self._cache.shared_lengths(stream.tokens[:-1]) == lengths)
+            held = self._cache.histories(stream.tokens[:-1], lengths)
             starts.append(held.max())
             if held[stream.slot] < held.max():
                 forks.append((int(held.argmax()), stream.slot))

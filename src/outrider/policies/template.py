@@ -112,12 +112,6 @@ class ChatFormat:
             role="assistant", content=content.strip(), reasoning=reasoning.strip(), tool_calls=tuple(found)
         )
 
-    def write_reply(self, messages: Sequence[Message], reply: Message, tools: Sequence[Tool]) -> list[int]:
-        """Return the ids that a model would have to sample to give this reply."""
-        return self.reply_ids(
-            self.render(messages, tools), self.render([*messages, reply], tools, prompt=False)
-        )
-
     def reply_ids(self, prompt: str, whole: str) -> list[int]:
         """Return the ids of the reply that ends `whole`, which was rendered with no opening for another."""
         rest = _after_shared_start(prompt, whole)

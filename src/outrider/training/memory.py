@@ -206,13 +206,17 @@ class _Shape:
         # It works in fp32 on chunks of 64 tokens, and keeps a state for each.
         recurrence = 4 * size("linear_num_value_heads") * (10 * key + 8 * value + 5 * 64 + key * value // 64)
         return cls(
-            *(size("num_hidden_layers", 1), hidden, heads, heads * width, keys, inner, size("vocab_size")),
-            *(
-                max(2, norms),
-                config.model_type == "qwen3",
-                architectures.recurrent_layers(network),
-                recurrence,
-            ),
+            layers=size("num_hidden_layers", 1),
+            hidden=hidden,
+            heads=heads,
+            queries=heads * width,
+            keys=keys,
+            inner=inner,
+            vocabulary=size("vocab_size"),
+            norms=max(2, norms),
+            has_head_norms=config.model_type == "qwen3",
+            recurrent_layers=architectures.recurrent_layers(network),
+            recurrence=recurrence,
         )
 
     def fused_layer(self, size: int) -> int:

@@ -66,9 +66,7 @@ def _check_own_vllm(config: TrainConfig) -> None:
     obstacles = {
         "sleeps during updates, so it can't sample ahead: leave out rl.max_lag": config.rl.max_lag,
         "shares the card of a single process: leave out `parallel`": config.parallel,
-        f'would not have the same weights as precision = "{config.precision}": leave that out': (
-            config.precision not in ("auto", "fp32", "bf16")
-        ),
+        'would not have the same weights as precision = "4bit": leave that out': config.precision == "4bit",
         "needs no name or key: leave out sampler.model and sampler.key_env": (
             config.sampler.model or config.sampler.key_env
         ),
