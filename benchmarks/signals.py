@@ -1,6 +1,6 @@
-"""Four experiments on learning signals, and how often the search agent abstains.
+"""Four experiments on learning signals.
 
-    python benchmarks/signals.py --out runs/signals [turns] [sampler] [proof] [process] [abstention]
+    python benchmarks/signals.py --out runs/signals [turns] [sampler] [proof] [process]
 
 An experiment's two arms go on from one warm start, for the same trained tokens, by plain GRPO with no guides.
 The last checkpoint of each is scored on test. The same command resumes, and each experiment saves
@@ -10,21 +10,18 @@ OUT/NAME.json. The contracts are under OUTRIDER_DATA, by default ../shared/data.
 import argparse
 import json
 import sys
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
-from contracts import CUAD
 from plots import plot_success
-from search_report import abstentions, processor
+from suite import DATA
 
 import outrider
 from outrider.cli.arguments import pairs
 from outrider.cli.console import working
 from outrider.core.progress import Progress
 from outrider.corpus import build_index
-from outrider.corpus.questions import read_splits, write_splits
 from outrider.evaluation.intervals import resample_mean
 from outrider.rollouts.store import Run
 from outrider.training.checkpoint import LAST, WARM_START
@@ -32,7 +29,8 @@ from outrider.training.config import TrainConfig
 from outrider.workflows import DEFAULT_MODEL
 from outrider.workflows.turn_study import study_turns
 
-EXPERIMENTS = "turns", "sampler", "proof", "process", "abstention"
+CUAD = DATA / "cuad"
+EXPERIMENTS = "turns", "sampler", "proof", "process"
 TURNS = 1, 2, 4
 SOKOBAN = {"size": 5, "boxes": 1, "depth": 4, "brief": True}
 FOR_A_GAME = {"rl.tasks_per_step": 128, "rl.learning_rate": 4e-5}
@@ -101,23 +99,6 @@ class Experiments:
             "warm start": start,
             "training": costs(outcome, process),
         }
-
-    def abstention(self) -> dict:
-        """A test question has no answer once the test contracts are left out of the index."""
-        asked = read_splits(CUAD / "questions")["test"]
-        held_out = {name for question in asked for name in question.documents}
-        others = [
-            path for path in sorted((CUAD / "full_contract_txt").iterdir()) if path.name not in held_out
-        ]
-        build_index(others, index := self.out / "other-contracts", semantic=False, progress=self.progress)
-        absent = [replace(each, kind="absent", answer="", documents=(), evidence=()) for each in asked]
-        write_splits(questions := self.out / "absent-questions", {"test": absent})
-        trials = {"test": self.contracts, "absent": {"index": index, "questions": questions}}
-        episodes = []
-        for name, options in trials.items():
-            self.score(folder := self.out / f"plain-{name}", "search", options, self.plain / LAST)
-            episodes += (episode for episode in Run(folder).episodes() if episode.reward)
-        return abstentions(episodes)
 
     @cached_property
     def contracts(self) -> dict:
@@ -197,7 +178,7 @@ def main() -> None:
         with working() as progress:
             experiments = Experiments(given, progress)
             for name in given.experiments or EXPERIMENTS:
-                report = json.dumps({name: getattr(experiments, name)(), "processor": processor()}, indent=2)
+                report = json.dumps({name: getattr(experiments, name)()}, indent=2)
                 (given.out / f"{name}.json").write_text(report)
                 print(report)
     except outrider.OutriderError as error:

@@ -25,6 +25,7 @@ from outrider.training.config import TrainConfig
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = typer.main.get_command(app).commands
+UNTUNED = {"tuning": {"ranker_tokens": 0, "reader_tokens": 0}}
 QUICK = {
     "precision": "fp32",
     "limits.max_reply_tokens": 2,
@@ -91,7 +92,7 @@ def learned(tiny, tmp_path_factory):
                 print(json.dumps(row | {"evidence": law}), file=questions)
         learn, ask = commands(example("training.md", "outrider ask runs/contracts", "sh"))
         settings = (word for key, value in QUICK.items() for word in ("--set", f"{key}={value}"))
-        assert "After RL" in invoke(*learn, "--model", tiny(), "--no-semantic", *settings)
+        assert "Agent after RL" in invoke(*learn, "--model", tiny(), "--no-semantic", *settings)
         assert json.loads(invoke(*ask, "--json"))["question"] == ask[-1]
     return folder
 
@@ -102,7 +103,7 @@ def test_your_own_documents(learned, tiny, monkeypatch, capsys):
     run(example("diagnoses.md", "diagnose("))
     real = partial(outrider.learn, model=tiny(), semantic=False)
     monkeypatch.setitem(
-        vars(outrider), "learn", lambda path, **named: real(path, **named | {"config": QUICK})
+        vars(outrider), "learn", lambda path, **named: real(path, **named | {"config": QUICK | UNTUNED})
     )
     names = run(example("reference.md", "outrider.learn("))
     assert names["report"].verdict in capsys.readouterr().out

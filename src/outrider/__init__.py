@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from outrider.process import set_library_defaults
 
 if TYPE_CHECKING:
-    from outrider.core.environment import Environment, Script
+    from outrider.core.environment import Environment, Grammar, Script
     from outrider.core.episode import Episode, Reward
     from outrider.core.errors import OutriderError, ToolError
     from outrider.core.judge import Judge, JudgeError
@@ -34,6 +34,7 @@ __all__ = [
     "Endpoint",
     "Environment",
     "Episode",
+    "Grammar",
     "Judge",
     "JudgeError",
     "Message",
@@ -62,7 +63,7 @@ __all__ = [
 # Loaded on first use, so that `import outrider` and `--help` need neither torch nor Pydantic.
 # A name that is not listed here is in the workflow of that name.
 _HOMES = {
-    **dict.fromkeys(["Environment", "Script"], "core.environment"),
+    **dict.fromkeys(["Environment", "Grammar", "Script"], "core.environment"),
     **dict.fromkeys(["Episode", "Reward"], "core.episode"),
     **dict.fromkeys(["OutriderError", "ToolError"], "core.errors"),
     **dict.fromkeys(["Judge", "JudgeError"], "core.judge"),

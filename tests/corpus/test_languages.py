@@ -1,3 +1,5 @@
+import pytest
+
 from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import Question
 
@@ -25,3 +27,30 @@ def test_accents_do_not_matter(index_files):
     index, _ = index_files({"a.txt": "La re\u0301siliation à Zürich, Hà Nội et Łódź.", "b.txt": "Oil."})
     for query in ("résiliation", "RESILIATION", "zurich", "noi", "lodz"):
         assert [hit.document for hit in index.keyword_search(query)] == ["a.txt"]
+
+
+@pytest.mark.parametrize(
+    ("text", "language", "query"),
+    [
+        (
+            "Die Häuser werden von dem Vermieter an die Mieter übergeben, wenn sie fertig sind.",
+            "german",
+            "Haus",
+        ),
+        ("Les chevaux sont gardés dans la grange que le locataire loue pour un an.", "french", "cheval"),
+        ("The houses are handed to the tenants when they are finished.", "english", "house"),
+        ("x1 | y2 | 400 | pump | valve", "english", "pumps"),
+        (LEASE, "other", "租金"),
+    ],
+)
+def test_a_corpus_is_stemmed_in_its_own_language(index_files, text, language, query):
+    index, _ = index_files({"a.txt": text})
+    assert (index.language, index.keyword_search(query)[0].document) == (language, "a.txt")
+
+
+def test_an_identifier_is_found_as_typed_and_by_its_parts(index_files):
+    index, _ = index_files(
+        {"a.txt": "Work needs mem, and mem needs work.", "b.txt": "Raise work_mem to sort."}
+    )
+    assert index.keyword_search("work_mem")[0].document == "b.txt"
+    assert len(index.keyword_search("mem")) == 2

@@ -76,3 +76,17 @@ def test_a_slow_file_costs_only_itself(index_files, monkeypatch):
     index, report = index_files({"a.html": "<p>Oil.", "b.html": "<p>Oil." * 2_800_000, "c.html": "<p>Wick."})
     assert [document.name for document in index.documents()] == ["a.html", "c.html"]
     assert [(s.path, s.reason) for s in report.skipped] == [("b.html", "reading it took more than 1 seconds")]
+
+
+def test_a_manual_loses_its_navigation_and_each_setting_is_a_section(index_files):
+    words = "It is read when the server starts, and can be changed later for one session alone."
+    page = f"""<div class="navheader"><a href="a">Prev</a> <a href="b">Next</a></div><h1>Settings</h1>
+        <div class="toc"><a href="#m">Contents</a></div><div class="tip"><h3>Tip</h3><p>{words}</p></div>
+        <dl><dt id="a">sort_room</dt><dd>{words}</dd><dt id="b">log_room</dt><dd>{words}</dd></dl>
+        <h1>Terms</h1><dl><dt id="c">page</dt><dd>{words}</dd></dl><p>Other words follow.</p>
+        <div class="toc"><a href="#m">Here</a><p>This one is a wrapper of the text. {words}</p></div>"""
+    index, _ = index_files({"manual.html": page})
+    sections = [passage.section for passage in index.passages("d1")]
+    assert sections[-3:] == ["Settings > sort_room", "Settings > log_room", "Terms"]
+    assert not any(word in index.read("d1") for word in ("Prev", "Contents"))
+    assert "wrapper" in index.read("d1")

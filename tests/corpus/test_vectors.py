@@ -41,9 +41,9 @@ def test_hybrid_search_finds_by_either_words_or_meaning(tmp_path):
 
 def test_padding_and_order_do_not_change_a_vector():
     texts = ["A far longer sentence, about the lamp and its keeper. " * 60, "Oil.", "The horn sounds in fog."]
-    together = shared_embedder().embed(texts)
-    alone = np.concatenate([shared_embedder().embed([text]) for text in texts])
-    assert np.allclose((together * alone).sum(axis=1), 1, atol=2e-3)
+    together = shared_embedder("english").embed(texts)
+    alone = np.concatenate([shared_embedder("english").embed([text]) for text in texts])
+    assert np.array_equal(together, alone)
 
 
 def test_embedding_resumes_and_keywords_work_meanwhile(tmp_path, monkeypatch):

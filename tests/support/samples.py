@@ -29,6 +29,7 @@ SETTINGS = {
     "rl": {"tasks_per_step": 1, "group_size": 2, "kl": 0.01, "drop_equal_groups": False},
     "dev": {"tasks": 1},
     "limits": LIMITS,
+    "tuning": {"ranker_tokens": 0, "reader_tokens": 0},
 }
 
 

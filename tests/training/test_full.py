@@ -117,7 +117,7 @@ def test_learn_takes_the_gpu_preset_under_the_users_settings_and_tunes_in_full(t
     (tmp_path / "mine.jsonl").write_text("\n".join(rows))
     config = {"model": str(tiny()), "device": "cpu", "full": True, "budget.steps": 0, "dev.tasks": 0}
     config |= {"warm_start": {"demonstrations": 1, "probe_tasks": 1}, "rl.group_size": 2}
-    config |= {"limits": {"max_reply_tokens": 1}}
+    config |= {"limits": {"max_reply_tokens": 1}, "tuning": {"ranker_tokens": 0, "reader_tokens": 0}}
     material = {"questions": tmp_path / "mine.jsonl", "generate": False, "semantic": False}
     report = learn(documents, out=tmp_path / "run", preset="gpu", config=config, **material)
     assert "it needs the warm start" in caplog.text

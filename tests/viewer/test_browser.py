@@ -253,8 +253,11 @@ def test_learn_leaves_a_report_and_its_agent_is_watched_as_it_searches(
 
     from support.in_process import invoke
 
+    from outrider.rollouts.store import Run
+
     run, settings = tmp_path / "run", ("--set", "precision=fp32", "--set", "limits.max_reply_tokens=4")
     given = "--questions", folder / "asked.jsonl", "--no-generate", "--no-semantic", "--steps", 0
+    settings += "-o", "assist=false", "--set", "tuning.ranker_tokens=0", "--set", "tuning.reader_tokens=0"
     with ThreadPoolExecutor(1) as off_playwrights_loop:
         arguments = "learn", folder / "leases", "--out", run, "--model", tiny(), *given, *settings
         assert str(run / "report.html") in off_playwrights_loop.submit(invoke, *arguments).result()
@@ -270,7 +273,8 @@ def test_learn_leaves_a_report_and_its_agent_is_watched_as_it_searches(
         return f"Answer: Iceland {messages[-1].content.split()[0]}"
 
     # A tiny random model can't search, so once it has loaded, a script takes its seat.
-    monkeypatch.setattr("outrider.workflows.ask.Engine", lambda model: ScriptedPolicy(search))
+    monkeypatch.setattr("outrider.policies.engine.Engine", lambda model: ScriptedPolicy(search))
+    Run(run).update_manifest(kept="agent")
     with viewing(run) as http:
         page.own.append(f"{http.base_url}/")
         page.goto(f"{http.base_url}/runs/run")

@@ -53,12 +53,6 @@ def test_a_model_is_on_disk_only_with_its_weights(tmp_path, monkeypatch):
     assert found["other models"].detail == "someone/other"
 
 
-def test_it_looks_for_the_embedder_that_the_index_uses():
-    from outrider.corpus.embedder import MODEL
-
-    assert EMBEDDER == MODEL
-
-
 def test_the_command_prints_text_or_json_and_succeeds_whatever_is_missing(tmp_path):
     app = typer.Typer()
     app.command()(command)

@@ -5,8 +5,20 @@ from dataclasses import replace
 import pytest
 from support.chat_server import chat_server, completion
 from support.command import outrider, outrider_json, refusal
+from support.serving import serving
 
-from outrider import Endpoint, OutriderError, ask, compare, evaluate, learn, read_episodes, train
+from outrider import (
+    Agent,
+    Endpoint,
+    OutriderError,
+    ask,
+    compare,
+    evaluate,
+    export,
+    learn,
+    read_episodes,
+    train,
+)
 from outrider.corpus import Index
 from outrider.corpus.questions import read_questions, write_splits
 from outrider.envs.search import write_sample
@@ -23,6 +35,7 @@ QUICK = {
     "budget.steps": 1,
     "dev.tasks": 2,
     "limits.max_reply_tokens": 4,
+    "tuning": {"ranker_tokens": 0, "reader_tokens": 0},
 }
 
 
@@ -51,14 +64,11 @@ def test_learn_splits_by_document_and_reports_on_held_out_questions(learned):
     run, report = learned
     assert saved_documents(run, "test")
     assert not saved_documents(run, "test") & (saved_documents(run, "train") | saved_documents(run, "dev"))
-    assert [row.name for row in report.rows] == [
-        "One-shot retrieval, top passage",
-        "One-shot retrieval, top three",
-        "Untrained",
-        "Warm start",
-        "After RL",
-    ]
-    assert report.rows[0].success_rate < report.rows[1].success_rate
+    names = ["Stock pipeline", "Tuned pipeline", "Agent after SFT", "Agent after RL"]
+    assert [row.name for row in report.rows] == names
+    assert 0 == report.rows[2].success_rate < report.rows[0].success_rate < report.rows[1].success_rate
+    assert report.ladder[1].startswith("An agent on top of it, after SFT, did not help: -")
+    assert "pipeline, which was best on dev" in report.ladder[-1]
     assert report.verdict.startswith("RL did not help")
     held_out = {episode.task_id for episode in read_episodes(run / report.kept_evaluation)}
     trained = {
@@ -87,7 +97,43 @@ def test_a_run_copied_elsewhere_resumes_and_answers_and_refuses_other_documents(
         again()
     assert (run / "index/index.json").read_text() == index_before
     shutil.rmtree(documents)
-    assert ask(run, "Which law governs?").citations == []
+    question = read_questions(run / "questions/test.jsonl")[0]
+    assert ask(run, question.question).citations[0].document == question.documents[0]
+
+
+def test_eval_serve_and_export_use_the_kept_rung_and_the_adapter_is_still_the_agent(learned, tmp_path):
+    run, report = learned
+    options = {"index": run / "index", "questions": run / "questions"}
+    kept = next(row for row in report.rows if row.evaluation == report.kept_evaluation)
+    assert evaluate("search", run, options=options).success_rate == kept.success_rate > 0
+    evaluate(
+        "search",
+        run / "adapter",
+        tmp_path / "agent",
+        options=options,
+        limit=1,
+        limits={"max_reply_tokens": 2},
+    )
+    [episode] = read_episodes(tmp_path / "agent")
+    assert episode.completion_tokens and "\n\n[d" in episode.messages[1].content
+    question = read_questions(run / "questions/test.jsonl")[0].question
+    with serving(tmp_path / "state", str(run), model=None) as service:
+        served = json.loads(service.http.post("/v1/ask", json={"question": question}).text)
+    assert served == {"event": "answer", **ask(run, question).model_dump()}
+    assert {"pipeline", "adapter_config.json"} <= set(export(run, tmp_path / "export").files)
+    with Agent(run / "index", options={"pipeline": tmp_path / "export/pipeline"}) as agent:
+        assert agent.ask(question).citations
+
+
+def test_a_run_with_no_agent_answers_and_a_later_call_adds_one_without_tuning_again(inputs, tiny, tmp_path):
+    terms = {"questions": inputs[1], "out": tmp_path / "run", "semantic": False, "config": QUICK}
+    first = learn(inputs[0], agent=False, **terms)
+    assert [row.name for row in first.rows] == ["Stock pipeline", "Tuned pipeline"]
+    assert ask(tmp_path / "run", read_questions(inputs[1])[0].question).citations
+    assert export(tmp_path / "run", tmp_path / "export").files == ["export.json", "pipeline"]
+    assert learn(inputs[0], model=tiny(), **terms).rows[1].seconds == first.rows[1].seconds
+    with pytest.raises(OutriderError, match="leave out --no-agent"):
+        learn(inputs[0], agent=False, **terms)
 
 
 def test_train_saves_its_splits_and_eval_uses_the_file_whole(learned, inputs, tiny, tmp_path, caplog):
@@ -119,6 +165,7 @@ def test_with_no_questions_it_trains_and_reports_on_generated_ones(inputs, tiny,
     report = learn(inputs[0], out=tmp_path, model=tiny(), semantic=False, config=QUICK | {"budget.steps": 0})
     assert "All the questions are generated" in report.notes[0]
     assert report.training.demonstrations == 4
+    assert report.kept_evaluation.endswith("stock"), "generated questions can't show that tuning helps"
     assert not saved_documents(tmp_path, "test") & saved_documents(tmp_path, "train")
 
 
@@ -138,10 +185,11 @@ def test_a_few_questions_are_all_kept_for_the_test_with_their_documents(inputs, 
     assert [(row.name, row.questions) for row in report.rows[2:5]] == [
         ("large, plain RAG", 16),
         ("large, prompted agent", 16),
-        ("Untrained", 16),
+        ("Agent after SFT", 16),
     ]
     assert report.rows[2].lead.tasks == 16
     assert "generated questions about other documents" in report.notes[0]
+    assert "may teach little about how yours are worded" in caplog.text
     assert "at least 22 points either way" in caplog.text
     for split in "train", "dev":
         rows = list(map(json.loads, (run / f"questions/{split}.jsonl").read_text().splitlines()))
@@ -175,7 +223,7 @@ def test_a_run_on_generated_questions_reports_on_a_folders_dev_and_then_its_test
     terms = {"questions": tmp_path / "own", "out": tmp_path / "run", "semantic": False, "config": settings}
     for split, count in ("dev", 3), ("test", 2):
         report = learn(inputs[0], model=tiny(), split=split, **terms)
-        assert (report.rows[-1].questions, report.kept_evaluation) == (
+        assert (report.rows[-1].questions, report.rows[-1].evaluation) == (
             count,
             f"evaluations/{split}-warm-start",
         )
@@ -207,9 +255,10 @@ def test_a_missing_or_empty_folder_is_refused(inputs, tmp_path):
 
 def test_the_demo_prints_its_table_and_answers_and_ask_works_on_its_run(tiny, tmp_path):
     settings = ["warm_start.demonstrations=4", "budget.steps=1", "dev.tasks=2", "limits.max_reply_tokens=4"]
+    settings += ["tuning.ranker_tokens=0", "tuning.reader_tokens=0"]
     result = outrider("demo", "--model", tiny(), *(f"--set={setting}" for setting in settings), cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    for expected in "One-shot retrieval, top passage", "Untrained", "After RL", "RL did not help", "?\n":
+    for expected in "Stock pipeline", "Agent after RL", "No document matches", "RL did not help", "?\n":
         assert expected in result.stdout
     assert "step 1/1  reward" in result.stderr
     assert outrider_json("ask", tmp_path / "runs/demo", "Who pays?").keys() >= {"answer", "citations"}
@@ -218,9 +267,9 @@ def test_the_demo_prints_its_table_and_answers_and_ask_works_on_its_run(tiny, tm
 @pytest.mark.parametrize(
     ("difference", "interval", "kept", "start", "end"),
     [
-        (0.1, (0.02, 0.2), 10, "RL helped: +10.0 points", "keeps step 10."),
-        (0.02, (-0.03, 0.07), 10, "RL did not help measurably", "keeps step 10."),
-        (-0.1, (-0.2, -0.02), 0, "RL did not help: -10.0 points", "keeps the warm start."),
+        (0.1, (0.02, 0.2), 10, "RL helped: +10.0 points", "that of step 10."),
+        (0.02, (-0.03, 0.07), 10, "RL did not help measurably", "that of step 10."),
+        (-0.1, (-0.2, -0.02), 0, "RL did not help: -10.0 points", "that of SFT."),
     ],
 )
 def test_the_verdict_claims_only_what_the_interval_shows(difference, interval, kept, start, end):

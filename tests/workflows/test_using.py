@@ -31,6 +31,7 @@ from outrider import (
 from outrider.corpus import Index, build_index
 from outrider.envs.search import Search
 from outrider.policies.template import ChatFormat
+from outrider.rollouts.store import Run
 from outrider.workflows.export_template import export_template
 
 QUESTION = "Which law governs the lease of {}?"
@@ -38,7 +39,7 @@ QUESTION = "Which law governs the lease of {}?"
 
 @pytest.fixture(scope="module")
 def run(tiny, tmp_path_factory):
-    """A run whose documents have been deleted, in another place than where it was made."""
+    """An agent with the plain tools, whose documents have been deleted, away from where it was made."""
     folder = tmp_path_factory.mktemp("made")
     rows = (
         {"question": QUESTION.format(tenant), "answer": country, "document": name, "evidence": country}
@@ -46,7 +47,7 @@ def run(tiny, tmp_path_factory):
     )
     (folder / "questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
     config = {"precision": "fp32", "budget.steps": 0, "warm_start.learning_rate": 0.02}
-    config |= {"limits.max_reply_tokens": 8}
+    config |= {"limits.max_reply_tokens": 8, "tuning": {"ranker_tokens": 0, "reader_tokens": 0}}
     documents = write_leases(folder / "leases")
     learn(
         documents,
@@ -54,8 +55,10 @@ def run(tiny, tmp_path_factory):
         out=folder / "run",
         model=tiny(),
         semantic=False,
+        options={"assist": False},
         config=config,
     )
+    Run(folder / "run").update_manifest(kept="agent")
     copy = shutil.copytree(folder / "run", tmp_path_factory.mktemp("copied") / "run")
     shutil.rmtree(folder)
     return copy
@@ -179,7 +182,7 @@ def test_plain_transformers_gives_the_trained_prompt_and_the_engines_log_probabi
     evaluate("search", run, tmp_path / "played", options=options, **settings)
     [(context, span)] = sampled_contexts(next(read_episodes(tmp_path / "played")))
     assert_close(span.logprobs, stock_logprobs(model, context + span.ids, len(context)), relative=1e-4)
-    assert re.search(r"\(this model\) \| 0.0% \(95% interval", (out / "README.md").read_text())
+    assert re.search(r"Agent after SFT \| 0.0% \(95% interval", (out / "README.md").read_text())
 
 
 def test_export_overwrites_nothing_but_the_same_export(run, tmp_path):

@@ -155,10 +155,14 @@ def without_unset(**values: Any) -> dict[str, Any]:
 
 
 def train_config(
-    file: Path | None, overrides: Sequence[str] | None, seed: int | None = None, **budget: float | None
+    file: Path | None,
+    overrides: Sequence[str] | None,
+    seed: int | None = None,
+    kind: "type[TrainConfig] | None" = None,
+    **budget: float | None,
 ) -> "TrainConfig":
     """Flags win over `--set`, which wins over the file."""
     from outrider.training.config import TrainConfig
 
     flags = without_unset(seed=seed, budget=without_unset(**budget))
-    return TrainConfig.load(file, pairs(overrides, "--set"), flags)
+    return (kind or TrainConfig).load(file, pairs(overrides, "--set"), flags)

@@ -8,13 +8,16 @@ from typing import Annotated
 
 import typer
 
+from outrider.cli import arguments
 from outrider.cli.console import JsonFlag, print_json, printable, say, working
 from outrider.cli.figures import print_answer
 from outrider.core.errors import OutriderError
 
 
 def command(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run of learn, demo or `train search`.")],
+    run: Annotated[
+        Path, typer.Argument(metavar="RUN", help="A run of learn, demo or `train search`, or an index.")
+    ],
     question: Annotated[
         str | None, typer.Argument(metavar="[QUESTION]", help="Left out, questions are read one to a line.")
     ] = None,
@@ -22,13 +25,14 @@ def command(
         str | None, typer.Option(metavar="ID", help="Search only this file, document id or section id.")
     ] = None,
     index: Annotated[Path | None, typer.Option(help="Search this index instead of the run's own.")] = None,
+    options: arguments.Options = None,
     json: JsonFlag = False,
 ) -> None:
     """Answer questions, and quote the passages cited."""
     with working():
         from outrider.workflows.ask import Agent
 
-        agent = Agent(run, index=index)
+        agent = Agent(run, index=index, options=arguments.pairs(options))
     with agent:
         scope = None if within is None else agent.find(within)
         if question is not None:

@@ -16,7 +16,7 @@ def command(
     overrides: arguments.Overrides = None,
     json: JsonFlag = False,
 ) -> None:
-    """Train a search agent on fictional contracts, and show it at work."""
+    """Tune a pipeline and train an agent on fictional contracts, and show them at work."""
     with working() as progress:
         from outrider.workflows.demo import demo
 

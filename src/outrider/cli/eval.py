@@ -56,9 +56,10 @@ def command(
     judge_key_env: arguments.JudgeKeyEnv = None,
     token_budget: arguments.TokenBudget = None,
     baseline: Annotated[
-        Literal["rag", "prompted"] | None,
+        Literal["pipeline", "rag", "prompted"] | None,
         typer.Option(
-            "--as", help="For search: use the model as plain RAG, or as an agent with a full prompt."
+            "--as",
+            help="For search: the pipeline alone, or the model as plain RAG or a prompted agent.",
         ),
     ] = None,
     answers: Annotated[
@@ -74,9 +75,9 @@ def command(
     turns = _turn_limits(max_turns)
     is_study = len(turns) > 1
     limits = arguments.limits(command_line.params | {"max_turns": turns[0] if len(turns) == 1 else None})
-    if is_study and (answers or baseline == "rag"):
+    if is_study and (answers or baseline in ("rag", "pipeline")):
         raise OutriderError(
-            f"{'--answers' if answers else '--as rag'} takes no turns: give --max-turns no list"
+            f"{'--answers' if answers else f'--as {baseline}'} takes no turns: give --max-turns no list"
         )
     cluster = arguments.cluster(ray, ray_workers, ray_slots)
     if (answers or baseline) and environment != "search":
@@ -85,16 +86,21 @@ def command(
         )
     if answers and (model or base_url or baseline or samples != 1):
         raise OutriderError("--answers runs no model: leave out --model, --base-url, --as and --samples")
+    if baseline == "pipeline" and (model or base_url or samples != 1):
+        raise OutriderError(
+            "--as pipeline runs no language model: leave out --model, --base-url and --samples"
+        )
     grader = arguments.endpoint("judge", judge, judge_url, judge_key_env, token_budget)
     policy = (
         (model or DEFAULT_MODEL)
         if base_url is None
         else arguments.model_endpoint(model, base_url, api_key_env, token_budget)
     )
+    alone = {"no_agent": "true"} if baseline == "pipeline" else {}
     with working() as progress:
         result = _evaluator(environment, policy, baseline, answers, turns if is_study else None)(
             out,
-            options=arguments.pairs(options) | (_blanking(environment) if blank_evidence else {}),
+            options=arguments.pairs(options) | (_blanking(environment) if blank_evidence else {}) | alone,
             split=split,
             limit=limit,
             samples=samples,
@@ -144,12 +150,14 @@ def _evaluator(
     answers: Path | None,
     turns: list[int] | None,
 ) -> "partial[Any]":
-    from outrider.workflows.evaluate import evaluate
+    from outrider.workflows.evaluate import NoModel, evaluate
 
     if answers:
         from outrider.workflows.answers import evaluate_answers
 
         return partial(evaluate_answers, answers)
+    if baseline == "pipeline":
+        return partial(evaluate, environment, NoModel())
     source: EnvironmentSource = environment
     if baseline:
         from outrider.workflows.baselines import BASELINES

@@ -63,19 +63,19 @@ def print_report(report: "LearnReport") -> None:
         for row in report.rows
     )
     say()
-    print_table((f"Held out ({report.split})", "Success", "95% interval", "Kept model's lead", "N"), rows)
-    say("\nRetrieval succeeds if it finds the evidence. A model must cite it and answer rightly.")
+    print_table((f"Held out ({report.split})", "Success", "95% interval", "Kept rung's lead", "N"), rows)
+    say("\nA success answers rightly and cites the evidence.")
     for row in report.rows:
         if row.errors:
             say(f"{row.name}: {row.errors} episodes failed, and are left out.")
     for note in report.notes:
         say(note)
-    print_training(report.training)
-    say(report.verdict)
+    for sentence in report.ladder:
+        say(sentence)
 
 
 def print_answer(answer: "Answer") -> None:
-    say(answer.answer or "See this passage:")
+    say(fill(answer.answer, width=100))
     if not answer.citations and not answer.abstained:
         say("(It cites no passage of the index, so nothing supports this answer.)")
     for citation in answer.citations:

@@ -26,6 +26,7 @@ def command(
             help="Train on generated questions, and only score on yours. Default: if yours are few."
         ),
     ] = None,
+    agent: Annotated[bool, typer.Option(help="Train a language model on top of the tuned pipeline.")] = True,
     model: arguments.ModelOrConfigs = None,
     preset: Annotated[str, typer.Option(help="small, or gpu for a 4B model on one card.")] = "small",
     semantic: Annotated[bool, typer.Option(help="Embed the passages for semantic search.")] = True,
@@ -52,8 +53,12 @@ def command(
     token_budget: arguments.TokenBudget = None,
     json: JsonFlag = False,
 ) -> None:
-    """Index documents, train a search agent on them, and measure it."""
-    settings = arguments.train_config(config, overrides, seed, steps=steps, tokens=tokens, minutes=minutes)
+    """Index documents, tune a pipeline and train an agent on them, and keep whichever answers best."""
+    from outrider.workflows.learn.presets import LearnConfig
+
+    settings = arguments.train_config(
+        config, overrides, seed, LearnConfig, steps=steps, tokens=tokens, minutes=minutes
+    )
     with working() as progress:
         from outrider.workflows.learn import learn
 
@@ -67,6 +72,7 @@ def command(
             ocr=ocr,
             split=split,
             generate=generate,
+            agent=agent,
             writer=arguments.endpoint("writer", writer, writer_url, writer_key_env, token_budget),
             judge=arguments.endpoint("judge", judge, judge_url, judge_key_env, token_budget),
             baseline=arguments.endpoint("baseline", baseline, baseline_url, baseline_key_env, token_budget),

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, dataclass_transform
@@ -35,6 +35,15 @@ class TimeLimits:
 
     call: float = math.inf
     episode: float = math.inf
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """What a reply may be: a valid call, or `answer_prefix` and then a match of a regular expression."""
+
+    answer: str
+    arguments: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The only values that the arguments of these names may have."""
 
 
 @dataclass_transform(kw_only_default=True)
@@ -69,6 +78,8 @@ class Environment(metaclass=_WithOptions):
     """If set, an agent that runs out of turns gets one more reply, which starts so and can call no tool."""
     version = 1
     """Raise it when a change to tools or scoring makes earlier results incomparable."""
+    added_options: ClassVar[Mapping[str, Any]] = {}
+    """Options that stored runs may lack, each with the value that behaves as those runs did."""
     demonstration_rate: ClassVar[float] = 1.0
     """The share of tasks on which the audit expects the demonstration to succeed."""
     accepts_tasks: ClassVar[bool] = True
@@ -140,6 +151,10 @@ class Environment(metaclass=_WithOptions):
         Return None if the search budget ran out: that move then earns nothing and is not trained on.
         """
         raise NotImplementedError
+
+    def reply_grammar(self) -> Grammar | None:
+        """Constrain the next reply. The embedded engine keeps to it when it decodes greedily."""
+        return None
 
     def rewrite_history(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Choose what the model sees for its next reply. Changing what it has seen starts a new branch."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from outrider.core.progress import Progress, no_progress
 from outrider.corpus.keywords import write_keywords
+from outrider.corpus.language import detect_language, models_for
 from outrider.corpus.layout import EDITION_PREFIX, INDEX_FORMAT, Edition, Manifest
 from outrider.corpus.parsed import PARSED_FOLDER, KeepingReader
 from outrider.corpus.readers.isolation import IsolatedReader, check_tesseract
@@ -26,6 +27,8 @@ from outrider.corpus.sources import (
 from outrider.corpus.splitter import split
 from outrider.corpus.store import Record, Store, StoreWriter, name_passages
 from outrider.corpus.vectors import copy_vectors, embed_missing
+
+_LANGUAGE_SAMPLE = 200
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ def build_index(
                 FileWarning(r.path, line) for r in store.records() for line in r.warnings.splitlines()
             ]
             if semantic:
-                embed_missing(edition.vectors, store, manifest.passages, progress)
+                embed_missing(edition.vectors, store, manifest.passages, manifest.language, progress)
     return IndexReport(manifest.documents, manifest.passages, skipped, warnings)
 
 
@@ -117,15 +120,20 @@ def _update(
             for record in kept:
                 writer.add(record, old_store.passages(record.positions))
         writer.finish()
-    copy_vectors(old.vectors, new.vectors, [record.positions for record in kept])
     with closing(Store(new.store)) as store:
-        write_keywords(new.keywords, store.contents())
         records = store.records()
+        passages = records[-1].positions.stop
+        sample = range(0, passages, -(-passages // _LANGUAGE_SAMPLE))
+        language = detect_language(store.passage_at(position).text for position in sample)
+        if models_for(language).embedder == models_for(manifest.language).embedder:
+            copy_vectors(old.vectors, new.vectors, [record.positions for record in kept])
+        write_keywords(new.keywords, store.contents(), language)
         manifest = Manifest(
             edition=new.number,
             fingerprint=store.fingerprint(),
             documents=len(records),
-            passages=records[-1].positions.stop,
+            passages=passages,
+            language=language,
             last_number=last_number,
         )
     manifest.write(out)

@@ -1,56 +1,40 @@
-"""Text into unit vectors, with all-MiniLM-L6-v2. The one module of the corpus that loads torch."""
+"""Text into unit vectors."""
 
 import threading
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, lru_cache
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from transformers import AutoModel, AutoTokenizer
-from transformers.utils.logging import disable_progress_bar
+from transformers import AutoModel
 
-from outrider.core.errors import OutriderError, explain
-from outrider.precision import best_dtype
+from outrider.corpus.encoder import Encoder
+from outrider.corpus.language import models_for
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-_MAX_TOKENS = 256
-_BATCH = 16
+_MAX_TOKENS = 254
 _loading = threading.Lock()
 
 
 class Embedder:
-    def __init__(self) -> None:
-        disable_progress_bar()
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(MODEL)
-            self._model = AutoModel.from_pretrained(MODEL, dtype=best_dtype(), use_safetensors=True).eval()
-        except (OSError, ValueError) as error:
-            raise OutriderError(
-                f"can't load {MODEL} ({explain(error)}): connect to the model hub, or use --no-semantic"
-            ) from None
-        # A tokenizer keeps its padding settings between calls, and one pass already uses every core.
-        self._lock = threading.Lock()
+    def __init__(self, name: str) -> None:
+        self.encoder = Encoder(AutoModel, name)
+        self.embed_query = lru_cache(maxsize=16_384)(lambda query: self.embed([query])[0])
 
-    def embed(self, texts: list[str]) -> NDArray[np.float32]:
-        with self._lock, torch.inference_mode():
-            tokens = self._tokenizer(texts, truncation=True, max_length=_MAX_TOKENS)["input_ids"]
-            # Neighbours in length need little padding.
-            order = sorted(range(len(texts)), key=lambda at: len(tokens[at]))
-            vectors = np.empty((len(texts), self._model.config.hidden_size), np.float32)
-            for start in range(0, len(order), _BATCH):
-                rows = order[start : start + _BATCH]
-                batch = self._tokenizer.pad({"input_ids": [tokens[at] for at in rows]}, return_tensors="pt")
-                states = self._model(**batch).last_hidden_state.float()
-                # Once normalised, the sum over tokens is their mean.
-                sums = (states * batch["attention_mask"].unsqueeze(-1)).sum(dim=1)
-                vectors[rows] = torch.nn.functional.normalize(sums, dim=-1).numpy()
-            return vectors
+    def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        encodings = [self.encoder.encode(text, tokens=_MAX_TOKENS) for text in texts]
+        states = self.encoder.run(encodings, lambda output: output.last_hidden_state)
+        # Once normalised, the sum over tokens is their mean.
+        sums = np.stack(
+            [row[: len(each)].numpy().sum(0) for row, each in zip(states, encodings, strict=True)]
+        )
+        vectors: NDArray[np.float32] = sums / np.linalg.norm(sums, axis=1, keepdims=True)
+        return vectors
 
 
-def shared_embedder() -> Embedder:
-    """Load the model once for the process, however many threads ask at once."""
+def shared_embedder(language: str) -> Embedder:
+    """Load a language's model once for the process, however many threads ask at once."""
     with _loading:
-        return _load()
+        return _load(models_for(language).embedder)
 
 
 _load = cache(Embedder)

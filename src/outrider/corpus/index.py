@@ -39,8 +39,9 @@ class Hit:
 class Index:
     """A read-only view of an index as it was when opened. Any number of threads may share it."""
 
-    def __init__(self, path: Path | str) -> None:
+    def __init__(self, path: Path | str, *, favour_values: bool = False) -> None:
         self.path = Path(path)
+        self._value_terms = VALUE_TERMS.keys() if favour_values else set()
         manifest = Manifest.read(self.path)
         if not manifest.edition:
             raise OutriderError(f"indexing into {self.path} has not finished: run `outrider index` again")
@@ -48,13 +49,14 @@ class Index:
         edition.check_whole()
         self.fingerprint: str = manifest.fingerprint
         self.passage_count: int = manifest.passages
+        self.language: str = manifest.language
         self.has_vectors: bool = count_vectors(edition.vectors) >= manifest.passages
-        self._vectors = map_vectors(edition.vectors, manifest.passages) if self.has_vectors else None
-        self._keywords = Keywords(edition.keywords)
-        self._store = Store(edition.store)
+        self.vectors = map_vectors(edition.vectors, manifest.passages) if self.has_vectors else None
+        self.keywords = Keywords(edition.keywords)
+        self.store = Store(edition.store)
 
     def close(self) -> None:
-        self._store.close()
+        self.store.close()
 
     def __enter__(self) -> Self:
         return self
@@ -63,7 +65,7 @@ class Index:
         self.close()
 
     def documents(self) -> list[Document]:
-        return [record.document() for record in self._store.records()]
+        return [record.document() for record in self.store.records()]
 
     def find_documents(self, name: str) -> list[Document]:
         """Find by file name, relative path or JSON Lines id, and more loosely if nothing has it exactly.
@@ -80,23 +82,23 @@ class Index:
 
     def shown_name(self, id: str) -> str:
         """Name an id's document for a person: by its path, if another has the same name."""
-        document = self._store.record_at(self._store.positions(id).start).document()
+        document = self.store.record_at(self.store.positions(id).start).document()
         return self.label(document) or document.name
 
     def copies(self, id: str) -> list[Document]:
         """List the other documents with exactly the same passages. Their ids differ in the first segment."""
-        first = self._store.positions(id).start
-        id = self._store.record_at(first).id
+        first = self.store.positions(id).start
+        id = self.store.record_at(first).id
         openings, alike = self._openings
         return [
-            self._store.record_at(self._store.positions(other).start).document()
+            self.store.record_at(self.store.positions(other).start).document()
             for other in alike[openings[id]]
             if other != id and self._wording(other) == self._wording(id)
         ]
 
     def passages(self, id: str) -> list[Passage]:
         """List the passages under a document, section or passage id, in reading order."""
-        return self._store.passages(self._store.positions(id))
+        return self.store.passages(self.store.positions(id))
 
     def read(self, id: str) -> str:
         """Return the text under an id, a passage to a line."""
@@ -104,18 +106,24 @@ class Index:
 
     def terms(self, text: str) -> list[str]:
         """List the stemmed terms that keyword search sees in a text."""
-        return analyser.terms(text)
+        return analyser.terms(text, self.language)
+
+    def embed(self, query: str) -> NDArray[np.float32]:
+        from outrider.corpus.embedder import shared_embedder
+
+        vector: NDArray[np.float32] = shared_embedder(self.language).embed_query(analyser.normalise(query))
+        return vector
 
     def passage_frequency(self, term: str) -> int:
         """Count the passages that hold a stemmed term."""
-        return self._keywords.frequency(term)
+        return self.keywords.frequency(term)
 
     def keyword_search(
         self, query: str, *, within: str | None = None, k: int = 3, snippet_chars: int = 200
     ) -> list[Hit]:
         """Rank passages by BM25. Over the whole corpus, their documents' names and openings count too."""
         self._scope(within)
-        rarities = self._rarities(query, within)
+        rarities = self.rarities(query, within)
         if not rarities or k < 1:
             return []
         return self._hits(self._by_keyword(rarities, within, k), rarities, snippet_chars)
@@ -127,8 +135,8 @@ class Index:
         vectors, scope = self._whole_vectors(), self._scope(within)
         if not query.strip() or k < 1:
             return []
-        ranked = best_of(cosines(vectors, analyser.normalise(query), scope), scope, k)
-        return self._hits(ranked, self._rarities(query, within), snippet_chars)
+        ranked = best_of(cosines(vectors, self.embed(query), scope), scope, k)
+        return self._hits(ranked, self.rarities(query, within), snippet_chars)
 
     def hybrid_search(
         self,
@@ -143,53 +151,54 @@ class Index:
         vectors, scope = self._whole_vectors(), self._scope(within)
         if not query.strip() or k < 1:
             return []
-        rarities = self._rarities(query, within)
+        rarities = self.rarities(query, within)
         by_keyword = self._by_keyword(rarities, within, max(k, KEYWORD_CANDIDATES)) if rarities else []
-        ranked = fuse(by_keyword, cosines(vectors, analyser.normalise(query), scope), scope, k, vector_share)
+        ranked = fuse(by_keyword, cosines(vectors, self.embed(query), scope), scope, k, vector_share)
         return self._hits(ranked, rarities, snippet_chars)
 
     def _by_keyword(self, rarities: dict[str, float], within: str | None, k: int) -> list[Scored]:
         if within is None:
-            return rank_corpus(self._keywords, self._store, rarities, k)
+            return rank_corpus(self.keywords, self.store, rarities, k)
         scope = self._scope(within)
-        scores = dict(self._keywords.passages(rarities, within, max(k, CANDIDATES)))
-        texts = {position: self._store.passage_at(position).text for position in scores}
+        scores = dict(self.keywords.passages(rarities, within, max(k, CANDIDATES)))
+        texts = {position: self.store.passage_at(position).text for position in scores}
         # A value that is asked for may have none of the query's words beside it.
-        for position in (
-            {*scope[:_ENDS], *scope[-_ENDS:]} - set(scores) if VALUE_TERMS.keys() & rarities else ()
-        ):
-            if asked_values(text := self._store.passage_at(position).text, rarities):
+        asked = rarities.keys() & self._value_terms
+        for position in {*scope[:_ENDS], *scope[-_ENDS:]} - set(scores) if asked else ():
+            if asked_values(text := self.store.passage_at(position).text, asked):
                 scores[position], texts[position] = 0.0, text
-        return rerank(scores.items(), texts, self._store.record_at(scope.start).first, rarities)[:k]
+        return rerank(
+            scores.items(), texts, self.store.record_at(scope.start).first, rarities, self.language, asked
+        )[:k]
 
     def _whole_vectors(self) -> NDArray[np.float32]:
-        if self._vectors is None:
+        if self.vectors is None:
             raise OutriderError(
                 f"{self.path} lacks vectors: run `outrider index` again without --no-semantic, to its end"
             )
-        return self._vectors
+        return self.vectors
 
     def _wording(self, document: str) -> list[tuple[str, str]]:
         return [(passage.id.partition(":")[2], passage.text) for passage in self.passages(document)]
 
     def _scope(self, within: str | None) -> range:
-        return range(self.passage_count) if within is None else self._store.positions(within)
+        return range(self.passage_count) if within is None else self.store.positions(within)
 
-    def _rarities(self, query: str, within: str | None) -> dict[str, float]:
+    def rarities(self, query: str, within: str | None) -> dict[str, float]:
         """Weigh the query's terms. A party's name is rare in the corpus, but not in its own contract."""
         document = within.partition(":")[0] if within else None
-        terms = sorted(list(dict.fromkeys(analyser.terms(query)))[:MAX_QUERY_TERMS])
-        return {term: self._keywords.rarity(term, document) for term in terms}
+        terms = sorted(list(dict.fromkeys(self.terms(query)))[:MAX_QUERY_TERMS])
+        return {term: self.keywords.rarity(term, document) for term in terms}
 
     def _hits(self, ranked: list[Scored], rarities: dict[str, float], snippet_chars: int) -> list[Hit]:
-        hits = []
+        hits, asked = [], rarities.keys() & self._value_terms
         for position, score in ranked:
-            passage = self._store.passage_at(position)
-            snippet = choose_snippet(passage.text, rarities, snippet_chars)
+            passage = self.store.passage_at(position)
+            snippet = choose_snippet(passage.text, rarities, snippet_chars, self.language, asked)
             hits.append(
                 Hit(
                     passage.id,
-                    self._store.record_at(position).name,
+                    self.store.record_at(position).name,
                     snippet,
                     score,
                     passage.section,
@@ -201,7 +210,7 @@ class Index:
     @cached_property
     def _openings(self) -> tuple[dict[str, tuple[int, int]], dict[tuple[int, int], list[str]]]:
         """How each document opens, and the documents that open in each way."""
-        openings, alike = self._store.openings(), defaultdict(list)
+        openings, alike = self.store.openings(), defaultdict(list)
         for id, opening in openings.items():
             alike[opening].append(id)
         return openings, alike

@@ -11,7 +11,7 @@ import tantivy
 from tantivy import Occur, Query
 
 from outrider.core.errors import OutriderError
-from outrider.corpus.analyser import ANALYSER, searchable
+from outrider.corpus.analyser import analyser, searchable
 from outrider.corpus.store import Passage, Record
 
 Scored = tuple[int, float]
@@ -24,11 +24,11 @@ _WRITER_BYTES = 64_000_000
 _CASE_CHANGE = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=\d)")
 
 
-def write_keywords(folder: Path, contents: Iterable[tuple[Record, list[Passage]]]) -> None:
+def write_keywords(folder: Path, contents: Iterable[tuple[Record, list[Passage]]], language: str) -> None:
     try:
         with (
-            _writer(folder / "passages", _PASSAGE_WEIGHTS) as passage_writer,
-            _writer(folder / "documents", _DOCUMENT_WEIGHTS) as document_writer,
+            _writer(folder / "passages", _PASSAGE_WEIGHTS, language) as passage_writer,
+            _writer(folder / "documents", _DOCUMENT_WEIGHTS, language) as document_writer,
         ):
             for record, passages in contents:
                 for position, passage in zip(record.positions, passages, strict=True):
@@ -38,14 +38,18 @@ def write_keywords(folder: Path, contents: Iterable[tuple[Record, list[Passage]]
                         entry.add_text("under", ":".join(segments[: depth + 1]))
                     passage_writer.add_document(entry)
                 text = " ".join(passage.text for passage in passages)
-                # File names run words together: AcmeSupplyAgreement2019.
-                name = f"{record.title} {_CASE_CHANGE.sub(' ', record.name)} {record.name}"
+                name = f"{record.title} {spaced_name(record.name)} {record.name}"
                 opening = text[:_OPENING_CHARACTERS]
                 document_writer.add_document(_entry(record.first, name=name, opening=opening, text=text))
     except ValueError as error:  # This is how tantivy reports a full disk.
         raise OutriderError(
             f"can't write {folder} ({error}): mend this, then run the command again"
         ) from None
+
+
+def spaced_name(name: str) -> str:
+    """File names run words together: AcmeSupplyAgreement2019."""
+    return _CASE_CHANGE.sub(" ", name)
 
 
 class Keywords:
@@ -67,14 +71,32 @@ class Keywords:
             count = searcher.search(holding, 1).count  # type: ignore[attr-defined]
         return log(1 + (total - count + 0.5) / (count + 0.5))
 
-    def passages(self, rarities: Mapping[str, float], within: str, limit: int) -> list[Scored]:
-        """Rank the passages under an id, with the given rarity for each term in place of the corpus's."""
-        boosts = {term: rarity / self.rarity(term) for term, rarity in rarities.items()}
-        return self._passages.best(self._under(within, self._passages.any_of(boosts)), limit)
+    def passages(self, rarities: Mapping[str, float], within: str | None, limit: int) -> list[Scored]:
+        """Rank passages, perhaps under an id, with these rarities in place of the corpus's."""
+        query = self._passages.any_of({term: rarity / self.rarity(term) for term, rarity in rarities.items()})
+        return self._passages.best(self._under(within, query) if within else query, limit)
 
     def documents(self, terms: Iterable[str], limit: int) -> list[Scored]:
         """Rank documents, each known by the position of its first passage."""
         return self._documents.best(self._documents.any_of(dict.fromkeys(terms, 1.0)), limit)
+
+    def document_frequency(self, term: str) -> int:
+        return self._documents.searcher.doc_freq("text", term)
+
+    def documents_with(
+        self, terms: Iterable[str], fields: Iterable[str], limit: int
+    ) -> tuple[int, list[int]]:
+        """Count the documents that have every term in one of these fields, and give some of them."""
+        table = self._documents
+        each = ([Query.term_query(table.schema, field, term, "basic") for field in fields] for term in terms)
+        query = Query.boolean_query([(Occur.Must, Query.disjunction_max_query(one)) for one in each])
+        count = table.searcher.search(query, 1).count  # type: ignore[attr-defined]
+        return count, [position for position, _ in table.best(query, limit)] if limit else []
+
+    def has_near(self, term: str) -> bool:
+        """Say whether a document has a term that is one slip of the finger away."""
+        query = Query.fuzzy_term_query(self._documents.schema, "text", term, 1, True)
+        return bool(self._documents.searcher.search(query, 1, count=False).hits)
 
     def _under(self, id: str, query: Query) -> Query:
         scope = Query.const_score_query(Query.term_query(self._passages.schema, "under", id, "basic"), 0)
@@ -122,7 +144,7 @@ class _Table:
 
 
 @contextmanager
-def _writer(folder: Path, fields: Iterable[str]) -> Iterator[tantivy.IndexWriter]:
+def _writer(folder: Path, fields: Iterable[str], language: str) -> Iterator[tantivy.IndexWriter]:
     schema = tantivy.SchemaBuilder()
     schema.add_unsigned_field("position", fast=True)
     schema.add_text_field("under", tokenizer_name="raw", index_option="basic")
@@ -131,7 +153,7 @@ def _writer(folder: Path, fields: Iterable[str]) -> Iterator[tantivy.IndexWriter
     folder.mkdir(parents=True)
     index = tantivy.Index(schema.build(), str(folder))
     index.config_reader("manual")
-    index.register_tokenizer("terms", ANALYSER)
+    index.register_tokenizer("terms", analyser(language))
     with index.writer(_WRITER_BYTES, num_threads=1) as writer:
         yield writer
 

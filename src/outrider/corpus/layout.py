@@ -22,6 +22,8 @@ class Manifest(BaseModel):
     fingerprint: str = ""
     documents: int = 0
     passages: int = 0
+    language: str = "english"
+    """It decides the stemmer and the embedder."""
     last_number: int = 0
     """The highest document number ever given, so that none is given twice."""
 

@@ -2,9 +2,10 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from outrider.corpus.analyser import word_terms
+from outrider.corpus.language import ENGLISH
 from outrider.corpus.reranking import VALUE_WORTH, asked_values
 from outrider.corpus.unspaced import LETTER
 
@@ -21,7 +22,13 @@ _SENTENCE_END = re.compile(r"[.!?] [A-Z]")
 _WORD = re.compile(f"(?:{LETTER}{{1,40}}[，。；：、！？]?|(?:(?!{LETTER})[^ ])+)")
 
 
-def choose_snippet(text: str, weights: Mapping[str, float], length: int) -> str:
+def choose_snippet(
+    text: str,
+    weights: Mapping[str, float],
+    length: int,
+    language: str = ENGLISH,
+    value_terms: Collection[str] = (),
+) -> str:
     """Return `length` characters or fewer of whole words, exactly as the passage has them.
 
     It may run on by half as much again, to reach a value that the query asks for in the same sentence.
@@ -31,9 +38,12 @@ def choose_snippet(text: str, weights: Mapping[str, float], length: int) -> str:
     spans = [word.span() for word in _WORD.finditer(text)]
     words, ends = [text[start:end] for start, end in spans], [end for _, end in spans]
     matches = [
-        (*spans[at], term) for at, word in enumerate(words) for term in word_terms(word) if term in weights
+        (*spans[at], term)
+        for at, word in enumerate(words)
+        for term in word_terms(word, language)
+        if term in weights
     ]
-    values = asked_values(text, weights)
+    values = asked_values(text, value_terms)
     best_worth, best = 0.0, (0, 0)
     for at, (start, _) in enumerate(spans):
         end = ends[bisect_right(ends, start + length) - 1]

@@ -24,18 +24,18 @@ def count_vectors(path: Path) -> int:
     return path.stat().st_size // _ROW_BYTES if path.exists() else 0
 
 
-def embed_missing(path: Path, store: Store, total: int, progress: Progress) -> None:
+def embed_missing(path: Path, store: Store, total: int, language: str, progress: Progress) -> None:
     if (done := count_vectors(path)) >= total:
         return
     from outrider.corpus.embedder import shared_embedder
 
-    embedder = shared_embedder()
+    embedder = shared_embedder(language)
     with path.open("ab") as file:
         file.truncate(done * _ROW_BYTES)  # A kill may have left part of a row.
         for start in range(done, total, PASSAGES_PER_SAVE):
             progress("Embedding passages", start, total)
             passages = store.passages(range(start, min(start + PASSAGES_PER_SAVE, total)))
-            file.write(embedder.embed(list(map(_with_headings, passages))).astype(_NUMBER).tobytes())
+            file.write(embedder.embed(list(map(with_headings, passages))).astype(_NUMBER).tobytes())
             file.flush()
             os.fsync(file.fileno())
     progress("Embedding passages", total, total)
@@ -57,16 +57,15 @@ def map_vectors(path: Path, count: int) -> NDArray[np.float32]:
     return np.memmap(path, _NUMBER, "r", shape=(count, DIMENSIONS))
 
 
-def cosines(vectors: NDArray[np.float32], query: str, among: range) -> NDArray[np.float32]:
-    from outrider.corpus.embedder import shared_embedder
-
-    [direction] = shared_embedder().embed([query])
+def cosines(
+    vectors: NDArray[np.float32], direction: NDArray[np.float32], among: range
+) -> NDArray[np.float32]:
     # Unlike a BLAS product, einsum sums every row alike, so equal passages tie exactly.
     scores: NDArray[np.float32] = np.einsum("pd,d->p", vectors[among.start : among.stop], direction)
     return scores
 
 
-def _with_headings(passage: Passage) -> str:
+def with_headings(passage: Passage) -> str:
     """Tell a passage from the middle of a section what the section is about."""
     missing = [label for label in passage.section.split(" > ") if label not in passage.text]
     return " ".join([*missing[-2:], passage.text])

@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -84,6 +84,29 @@ def write_compact(call: ToolCall, tools: Sequence[Tool]) -> str:
         for position, (name, value) in enumerate(call.arguments.items())
     ]
     return f"call {call.name}({', '.join(arguments)})"
+
+
+def compact_pattern(tools: Sequence[Tool], choices: Mapping[str, Sequence[str]]) -> str:
+    """Return a regular expression for one call as `write_compact` writes it, with only these choices."""
+
+    def value(name: str, schema: dict[str, Any]) -> str:
+        if name in choices:
+            return f"(?:{'|'.join(re.escape(_literal(choice)) for choice in choices[name])})"
+        is_text = any(option.get("type") == "string" for option in schema.get("anyOf", [schema]))
+        return r'"[^"\\\n]+"' if is_text else r"[^\n]+"
+
+    patterns = []
+    for tool in tools:
+        required, arguments = tool.parameters.get("required", ()), ""
+        properties = tool.parameters.get("properties", {})
+        if any(not choices.get(name, True) for name in required):
+            continue
+        for at, (name, schema) in enumerate(properties.items()):
+            if choices.get(name, True):
+                argument = (f", {re.escape(name)}=" if at else "") + value(name, schema)
+                arguments += argument if name in required else f"(?:{argument})?"
+        patterns.append(rf"call {re.escape(tool.name)}\({arguments}\)")
+    return "|".join(patterns)
 
 
 def describe_compact(tools: Sequence[Tool]) -> str:

@@ -1,14 +1,13 @@
 """Where a model runs, and how much memory there is."""
 
 import os
-import re
 from typing import NamedTuple
 
 import torch
 
 from outrider.core.errors import OutriderError
+from outrider.precision import VARIABLE, named_device
 
-VARIABLE = "OUTRIDER_DEVICE"
 _CPU_CACHE_BYTES = 2 << 30
 CACHE_SHARE = 0.6
 _WORKING_BYTES = 8 << 30
@@ -29,17 +28,6 @@ def sizes(device: torch.device) -> Sizes:
     if device.type == "cuda":
         return Sizes(replies=256, prefill_tokens=8192, pass_tokens=32768, logits=1 << 28)
     return Sizes(replies=64, prefill_tokens=1024, pass_tokens=2048, logits=1 << 24)
-
-
-def named_device(name: str = "auto") -> torch.device:
-    """Read a device's name. `auto` is the variable's value, or else CUDA if there is a card, or the CPU."""
-    if name == "auto":
-        name = os.environ.get(VARIABLE, "").strip() or "auto"
-        if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9]\d?))?", name):
-            raise OutriderError(f"{VARIABLE} is {name!r}: set it to auto, cpu, cuda, cuda:N or mps")
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    return torch.device(name)
 
 
 def open_device(name: str = "auto") -> torch.device:

@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
+import regex
 import torch
 from torch import Tensor
 
@@ -203,7 +204,11 @@ class Engine(TokenPolicy):
 
     def _sample(self, requests: Sequence[_Request], logits: Tensor) -> None:
         settings = [(request.sampling.temperature, request.dice.random()) for request in requests]
-        for request, (token, logprob) in zip(requests, sample(logits, settings), strict=True):
+        for row, (request, (token, logprob)) in enumerate(
+            zip(requests, sample(logits, settings), strict=True)
+        ):
+            if request.sampling.pattern and not self._is_allowed(request, token):
+                token, logprob = self._best_allowed(request, logits[row])
             request.tokens.append(token)
             request.logprobs.append(logprob)
             if token in self.format.end_ids:
@@ -212,6 +217,18 @@ class Engine(TokenPolicy):
                 request.finish = "stop"
             elif len(request.tokens) >= request.limit:
                 request.finish = "length"
+
+    def _is_allowed(self, request: _Request, token: int) -> bool:
+        is_end = token in self.format.end_ids
+        text = self.format.decode(request.sampled if is_end else [*request.sampled, token])
+        return bool(regex.fullmatch(str(request.sampling.pattern), text, partial=not is_end))
+
+    def _best_allowed(self, request: _Request, logits: Tensor) -> tuple[int, float]:
+        logprobs = logits.log_softmax(-1, dtype=torch.float32)
+        # A token with no text would be allowed for ever.
+        tokens = (each for each in logprobs.argsort(descending=True).tolist() if self.format.decode([each]))
+        token = next((each for each in tokens if self._is_allowed(request, each)), self.format.end_id)
+        return token, float(logprobs[token])
 
     def _reached_stop(self, request: _Request) -> bool:
         # A token holds at least one byte, so this many tokens cover the longest stop string.

@@ -22,6 +22,8 @@ class Sampling:
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     seed: int = 0
+    pattern: str | None = None
+    """A regular expression for the whole reply. Only greedy decoding has one, so RL is not biased."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 
+from outrider.core.environment import Grammar
 from outrider.core.errors import OutriderError
 from outrider.core.messages import Message, ToolCall
 from outrider.core.tools import Tool
@@ -100,6 +101,15 @@ class ChatFormat:
     def force_start(self, prompt: str, prefix: str) -> str:
         """Return the text that makes the reply to this prompt begin with `prefix`."""
         return (f"\n{_END_THINK}\n\n" if _opens_reasoning(prompt) else "") + str(self.escape(prefix))
+
+    def reply_pattern(self, grammar: Grammar, prefix: str, tools: Sequence[Tool]) -> str:
+        """Return a regular expression for a reply. A model's own call syntax and reasoning are free."""
+        answer = f"{re.escape(prefix)}(?:{grammar.answer})"
+        if self._thinks:
+            return f"{answer}|(?!{re.escape(prefix)})(?s:.*)"
+        if self._native_parser:
+            return f"{answer}|[<{{](?s:.*)"
+        return "|".join(filter(None, [answer, calls.compact_pattern(tools, grammar.arguments)]))
 
     def parse(self, prompt: str, text: str, tools: Sequence[Tool]) -> Message:
         """Read the text that was sampled after a prompt, which may itself have opened the reasoning."""

@@ -144,8 +144,9 @@ class Speaker:
         if isinstance(policy, TokenPolicy):
             assert self._recorder is not None
             default = self._environment.max_reply_tokens
+            sampling = replace(sampling, seed=seed, pattern=self._pattern(policy.format, forced_start))
             with _blaming_policy():
-                completion = await self._recorder.sample(policy, replace(sampling, seed=seed), default)
+                completion = await self._recorder.sample(policy, sampling, default)
             message = self._recorder.read(completion, sampling.stop)
             return Reply(message, cut_off=completion.finish == "length"), completion
         if isinstance(policy, ChatPolicy):
@@ -156,6 +157,13 @@ class Speaker:
         else:
             reply = await self._demonstrate()
         return reply, self._transcribe(reply.message, prompt_length, forced_start)
+
+    def _pattern(self, format: ChatFormat, forced_start: str | None) -> str | None:
+        if self._sampling.temperature or not (grammar := self._environment.reply_grammar()):
+            return None
+        if forced_start:
+            return grammar.answer
+        return format.reply_pattern(grammar, self._environment.answer_prefix or "", self._tools)
 
     async def _demonstrate(self) -> Reply:
         observation = self._episode.messages[-1].content if self._script else None

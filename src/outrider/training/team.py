@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from outrider.core.errors import OutriderError
-from outrider.policies.devices import named_device, open_device
+from outrider.policies.devices import open_device
+from outrider.precision import named_device
 
 logger = logging.getLogger(__name__)
 # Followers wait for orders through all the sampling. A process that dies closes its connections at once.

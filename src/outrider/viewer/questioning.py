@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from outrider.core.errors import OutriderError, explain
 from outrider.core.messages import Message
+from outrider.rollouts.store import RUN
 from outrider.viewer.records import Stamp, stamp_of
 from outrider.viewer.runs import ShownRun
 from outrider.workflows.asking import Answer
@@ -41,7 +42,7 @@ class Questioning:
     def __init__(self) -> None:
         self.exchanges: dict[int, Exchange] = {}
         self._numbers, self._turn = count(1), threading.Lock()
-        self._agent: tuple[tuple[Path, Stamp], Agent] | None = None
+        self._agent: tuple[tuple[Path, Stamp, Stamp], Agent] | None = None
 
     def close(self) -> None:
         if self._agent and not self._turn.locked():
@@ -72,8 +73,8 @@ class Questioning:
     def _load(self, run: Path, index: Path) -> "Agent":
         from outrider.workflows.ask import Agent
 
-        # A training that is still going may have kept a better adapter since.
-        version = run, stamp_of(run / "adapter")
+        # A training that is still going may have kept a better rung since.
+        version = run, stamp_of(run / "adapter"), stamp_of(RUN.manifest_path(run))
         if self._agent and self._agent[0] != version:
             self._agent[1].close()
             self._agent = None

@@ -90,7 +90,7 @@ class ShownRun:
 
     @property
     def can_answer(self) -> bool:
-        return self.is_search and self.holds("adapter")
+        return self.is_search and (self.holds("adapter") or self.holds("evaluations"))
 
     @property
     def main_phase(self) -> str:

@@ -1,18 +1,22 @@
-"""Putting questions to a trained search agent."""
+"""Putting questions to a run of `learn`, or to a bare index."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+from outrider.core.errors import OutriderError
 from outrider.core.messages import Message
 from outrider.core.task import Task
+from outrider.corpus.layout import INDEX_FORMAT
 from outrider.envs.search.serving import ServedSearch
-from outrider.policies.engine import Engine
-from outrider.policies.model import LanguageModel
+from outrider.policies.policy import Policy
 from outrider.rollouts.batch import Player, plan_jobs
+from outrider.rollouts.limits import Limits
+from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.store import Run
 from outrider.workflows.asking import Answer, Asking, open_trained_search, trained_limits
+from outrider.workflows.evaluate import NoModel
 
 
 class _WatchedSearch(ServedSearch):
@@ -23,16 +27,32 @@ class _WatchedSearch(ServedSearch):
 
 
 class Agent:
-    """A trained search agent, loaded once, on the run's own index or another. Use it in a `with` block."""
+    """The rung that a run keeps, or for an index the stock pipeline, loaded once. Use it in a `with` block.
 
-    def __init__(self, run: str | Path, *, index: str | Path | None = None) -> None:
-        stored = Run(run)
-        config = stored.manifest["config"]
+    A run may search another `index`. For a bare index, `options` may name a `pipeline`, `ranker` or `reader`.
+    """
+
+    def __init__(
+        self, run: str | Path, *, index: str | Path | None = None, options: Mapping[str, Any] | None = None
+    ) -> None:
+        policy: Policy = NoModel()
         with ExitStack() as resources:
-            search = resources.enter_context(open_trained_search(stored, index, _WatchedSearch))
+            if INDEX_FORMAT.holds(Path(run)):
+                given = {**(options or {}), "index": index or run, "no_agent": True}
+                search, limits = resources.enter_context(OpenEnvironment(_WatchedSearch, given)), Limits()
+            elif options:
+                raise OutriderError("a run answers as it was trained: options are for a bare index")
+            else:
+                stored = Run(run)
+                search = resources.enter_context(open_trained_search(stored, index, _WatchedSearch))
+                limits = trained_limits(stored)
+                if not search.options["no_agent"]:
+                    from outrider.policies.engine import Engine
+                    from outrider.policies.model import LanguageModel
+
+                    policy = Engine(LanguageModel(stored.folder, stored.manifest["config"]["precision"]))
             self._asking = Asking(search)
-            engine = Engine(LanguageModel(stored.folder, config["precision"]))
-            self._player = Player(search, engine, trained_limits(stored), scored=False)
+            self._player = Player(search, policy, limits, scored=False)
             self._resources = resources.pop_all()
 
     def __enter__(self) -> Self:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import nullcontext
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -21,6 +22,7 @@ from outrider.rollouts.pool import Pool
 from outrider.service.routes import JSON_LINES
 from outrider.service.schema import RequestError, Storable, json_line
 from outrider.workflows.asking import Asking
+from outrider.workflows.evaluate import NoModel
 
 MAX_QUESTIONS_AT_ONCE = 256
 
@@ -46,7 +48,7 @@ def ask_router(search: OpenEnvironment, pool: Pool, limits: Limits) -> APIRouter
 
     async def play(task: Task, passage: _Watched) -> None:
         try:
-            with pool.lease() as policy:
+            with nullcontext(NoModel()) if search.options["no_agent"] else pool.lease() as policy:
                 environment = search.instance(task, Rollout())
                 episode = await run_episode(environment, policy, limits, 0.0, scored=False, passage=passage)
             answer = await asyncio.to_thread(asking.answer, task, episode)

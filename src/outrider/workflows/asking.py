@@ -10,12 +10,15 @@ from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError
 from outrider.core.task import Task
 from outrider.corpus import Index, UnknownIdError
+from outrider.corpus.names import Naming
 from outrider.envs.search import parse_answer
-from outrider.envs.search.results import is_under
+from outrider.envs.search.results import is_under, missing_name
 from outrider.envs.search.serving import ServedSearch
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.store import Run
+from outrider.search.rungs import pipeline_options
+from outrider.workflows.reopen import inherited_options
 
 logger = logging.getLogger(__name__)
 NO_ANSWER = "I don't know."
@@ -32,7 +35,7 @@ class Citation(BaseModel):
 
 
 class Answer(BaseModel):
-    """`answer` is empty where the cited passage is the whole answer."""
+    """`answer` is a few words, or the sentences of the first citation that answer."""
 
     question: str
     answer: str
@@ -44,6 +47,7 @@ class Asking:
     def __init__(self, search: OpenEnvironment) -> None:
         assert isinstance(search.prototype, ServedSearch)
         self._index: Index = search.prototype.corpus
+        self._pipeline = search.prototype.helper if search.prototype.assist else None
 
     def task(self, question: str, within: str | None, number: int = 0) -> Task:
         if not question.strip():
@@ -73,9 +77,15 @@ class Asking:
         question, scope = str(task.prompt), task.hidden["within"]
         parsed = parse_answer(episode.answer)
         citations = [found for id in parsed.citations if is_under(id, scope) and (found := self._cited(id))]
-        if parsed.abstained or not (parsed.text or citations):
-            return Answer(question=question, answer=NO_ANSWER, citations=[], abstained=True)
-        return Answer(question=question, answer=parsed.text, citations=citations, abstained=False)
+        naming = self._pipeline.name(question, scope) if self._pipeline else Naming((), question)
+        if naming.missing or parsed.abstained or not (parsed.text or citations):
+            reason = f" {missing_name(naming.missing)}" if naming.missing else ""
+            return Answer(question=question, answer=NO_ANSWER + reason, citations=[], abstained=True)
+        words = parsed.text[1:-1] if parsed.text[:1] + parsed.text[-1:] == "“”" else parsed.text
+        if not words:
+            quote = citations[0].quote
+            words = self._pipeline.sentences(naming.query, quote) if self._pipeline else quote
+        return Answer(question=question, answer=words, citations=citations, abstained=False)
 
     def _cited(self, id: str) -> Citation | None:
         """Return None for an id that was made up, or that names more than a passage."""
@@ -92,11 +102,14 @@ class Asking:
 def open_trained_search(
     run: Run, index: str | Path | None = None, environment: type[ServedSearch] = ServedSearch
 ) -> OpenEnvironment:
-    """Open `search` with the options and tools that a run was trained with."""
+    """Open `search` for the rung that a run keeps, with the options and tools that it was trained with."""
     manifest = run.manifest
     if manifest["kind"] == "eval" or manifest["identity"]["environment"] != "search":
         raise OutriderError(f"{run.folder} is not a trained search agent: make one with `outrider learn`")
     options = manifest["identity"]["options"] | {"index": index or _find_index(run)}
+    options |= inherited_options("search", None, None, run.folder)
+    if kept := pipeline_options(run.folder):
+        return OpenEnvironment(environment, options | kept)
     if tools := manifest.get("interface", {}).get("tools"):
         options["known_tools"] = [tool["function"]["name"] for tool in tools]
     search = OpenEnvironment(environment, options)

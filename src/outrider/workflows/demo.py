@@ -4,43 +4,55 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from outrider.core.progress import Progress, no_progress
+from outrider.corpus.questions import read_splits
 from outrider.envs.search import write_sample
-from outrider.rollouts.store import Run
-from outrider.training.config import ConfigSource, TrainConfig
-from outrider.training.order import shuffled
+from outrider.envs.search.sample_clauses import CASUAL, MEDIATOR_TOPIC, UNANSWERABLE
+from outrider.rollouts.store import RUN, has_work
+from outrider.training.config import ConfigSource
 from outrider.workflows.ask import Agent
 from outrider.workflows.asking import Answer
 from outrider.workflows.learn import learn
+from outrider.workflows.learn.presets import LearnConfig
 from outrider.workflows.learn.report import LearnReport
 
 SETTINGS = {
-    "warm_start": {"demonstrations": 144, "batch_size": 2},
-    "rl": {"tasks_per_step": 4, "group_size": 6},
-    "budget": {"steps": 5},
-    "dev": {"every": 5},
+    "tuning": {"ranker_tokens": 60_000, "reader_tokens": 25_000},
+    "warm_start": {"demonstrations": 200, "batch_size": 2},
+    "rl": {"tasks_per_step": 4},
+    "budget": {"steps": 3},
 }
-QUESTIONS_SHOWN = 3
 
 
 def demo(
     out: Path, model: str, config: ConfigSource = None, progress: Progress = no_progress
 ) -> tuple[LearnReport, list[Answer]]:
-    """Return the report, and the answers to a few held-out questions picked at random."""
+    """Return the report, and the answers to a few questions about held-out contracts."""
+    stored = RUN.read(out) if has_work(out) else None
+    # A run that was begun with the plain tools goes on with its own sample and settings.
+    is_plain = stored is not None and not stored["identity"]["options"].get("assist")
     with TemporaryDirectory(prefix="outrider-") as scratch:
-        documents, questions = write_sample(Path(scratch))
-        settings = TrainConfig.load(SETTINGS, config)
+        documents, questions = write_sample(Path(scratch), mediators=not is_plain)
+        settings = LearnConfig.load(stored["config"] if stored and is_plain else SETTINGS, config)
         report = learn(
             documents,
             questions=questions,
             out=out,
             model=model,
-            semantic=False,
+            semantic=not is_plain,
             config=settings,
             progress=progress,
         )
-    episodes = shuffled(list(Run(out / report.kept_evaluation).episodes()), "shown")[:QUESTIONS_SHOWN]
-    asked = [
-        next(message.content for message in each.messages if message.role == "user") for each in episodes
-    ]
     with Agent(out) as agent:
-        return report, agent.ask_all(asked)
+        return report, agent.ask_all(showcase(out / "questions"))
+
+
+def showcase(questions: Path) -> list[str]:
+    """Choose casual questions that training never had, one that takes two steps, and two with no answer."""
+    test = read_splits(questions)["test"]
+    files = list(dict.fromkeys(question.documents[0] for question in test))
+    # A file is named for its two parties.
+    casual = [
+        wording.format(*Path(file).stem.split("-")) for wording, file in zip(CASUAL, files, strict=False)
+    ]
+    two_steps = [question.question for question in test if question.topic == MEDIATOR_TOPIC]
+    return [*casual, *two_steps[:1], *UNANSWERABLE]

@@ -29,7 +29,11 @@ def identify(
     }
     return {
         "environment": environment.name,
-        "options": environment.plain_options(paths=False),
+        "options": {
+            name: value
+            for name, value in environment.plain_options(paths=False).items()
+            if (name, value) not in environment.cls.added_options.items()
+        },
         **({"judge": environment.judge.endpoint.name} if environment.judge else {}),
         "fingerprints": {**environment.fingerprints(), **tasks, "model": model},
     }

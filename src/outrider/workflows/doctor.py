@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from outrider.core.errors import OutriderError, explain
+from outrider.corpus.language import ENGLISH, models_for
 from outrider.sandbox import apptainer, require_sandbox
 from outrider.workflows import DEFAULT_MODEL
 
-# Named here too, since importing the embedder would load Transformers and double the wait.
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _GIGABYTE = 10**9
 _LEAST_DISK_GB, _LEAST_MEMORY_GB = 5, 8
 
@@ -119,7 +118,7 @@ def _models() -> Iterator[Finding]:
         if repo.repo_type == "model"
         and any(f.file_name.endswith((".safetensors", ".gguf")) for r in repo.revisions for f in r.files)
     }
-    for name, model in (("default model", DEFAULT_MODEL), ("embedder", EMBEDDER)):
+    for name, model in {"default model": DEFAULT_MODEL, **models_for(ENGLISH)._asdict()}.items():
         size = sizes.pop(model, None)
         detail = f"{model} is " + ("not on disk" if size is None else f"on disk ({size / 1e6:,.0f} MB)")
         mend = f"the first use fetches it; to work offline, run `hf download {model}` beforehand"

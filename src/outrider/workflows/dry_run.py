@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 
-from outrider.policies.devices import is_present, named_device, open_device, total_memory
+from outrider.policies.devices import is_present, open_device, total_memory
 from outrider.policies.origin import Origin
-from outrider.precision import choose_dtype
+from outrider.precision import choose_dtype, named_device
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.training.config import ConfigSource, TrainConfig
 from outrider.training.memory import GIB, estimate_memory

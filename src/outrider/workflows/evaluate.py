@@ -17,14 +17,17 @@ from outrider.core.task import Task
 from outrider.evaluation.summary import Summary, summarise
 from outrider.policies.endpoint import Endpoint
 from outrider.policies.policy import Policy
+from outrider.policies.scripted import Demonstrator
 from outrider.rollouts.batch import Player, plan_jobs
 from outrider.rollouts.cluster import Cluster, ClusterPlayer, Workers, open_workers
 from outrider.rollouts.committing import committing
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.rollouts.store import RUN, Run, task_digest
+from outrider.search.rungs import pipeline_options
 from outrider.workflows.describe import identify, locate, required_tasks
 from outrider.workflows.paid import charging, open_judge
+from outrider.workflows.reopen import inherited_options
 
 if TYPE_CHECKING:
     import torch
@@ -58,9 +61,17 @@ class EvalSettings(Settings):
         """Let the device of a model that is to be loaded choose the concurrency, unless the user has."""
         if isinstance(model, Policy) or "concurrency" in self.model_fields_set:
             return self
-        from outrider.policies.devices import named_device
+        from outrider.precision import named_device
 
         return self.model_copy(update={"concurrency": episodes_at_once(named_device())})
+
+
+class NoModel(Demonstrator):
+    """Plays `search` where the pipeline answers by itself."""
+
+    @property
+    def name(self) -> str:
+        return "the pipeline"
 
 
 def episodes_at_once(device: "torch.device") -> int:
@@ -108,8 +119,13 @@ def evaluate(
     with ExitStack() as stack:
         folder = Path(out if out is not None else stack.enter_context(TemporaryDirectory()))
         RUN.check_writable(folder)
+        kept = None if isinstance(model, Policy) or environment != "search" else pipeline_options(Path(model))
+        options = inherited_options(environment, {**(kept or {}), **(options or {})}, folder, model)
         opened = stack.enter_context(OpenEnvironment(environment, options, open_judge(judge, folder)))
         tasks = required_tasks(opened, split, limit)
+        if kept:
+            _warn_of_trained_tasks(Path(str(model)), tasks)
+            model = NoModel()
         settings = settings.sized_for(model)
         workers = stack.enter_context(open_workers(cluster, [opened], settings.limits, settings.concurrency))
         policy = load_policy(model, settings, tasks)

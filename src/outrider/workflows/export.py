@@ -2,6 +2,9 @@
 
 import json
 import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +13,11 @@ from peft import PeftModel
 from pydantic import BaseModel
 
 from outrider.core.errors import OutriderError
+from outrider.corpus.pipeline import PIPELINE
 from outrider.policies.model import LanguageModel
 from outrider.policies.origin import Origin
-from outrider.rollouts.store import Run
+from outrider.rollouts.store import Run, has_work
+from outrider.search.rungs import PIPELINE_FOLDER
 from outrider.storage import FolderFormat, write_atomically
 from outrider.workflows.asking import open_trained_search
 from outrider.workflows.export_template import export_template
@@ -30,13 +35,19 @@ class Export(BaseModel):
 
 
 def export(run: str | Path, out: str | Path, *, merged: bool = False) -> Export:
-    """Write the kept adapter, or a model with it merged in, with its tokenizer, tools and model card."""
+    """Write the kept adapter, or a model with it merged in, with its tokenizer, tools and model card.
+
+    A run of `learn` adds its tuned pipeline.
+    """
     stored, folder = Run(run), Path(out)
     if stored.manifest["kind"] == "eval":
         raise OutriderError(
             f"{run} is an evaluation, with no model: for its episodes, give FILE.jsonl as --out"
         )
     EXPORT.check_writable(folder)
+    if (stored.folder / PIPELINE_FOLDER).is_dir() and not has_work(stored.folder):
+        with _claimed(stored, folder, {"model": None, "merged": False}):
+            return Export(folder=folder, merged=False, base_model="", files=_files(folder))
     precision = stored.manifest["config"]["precision"]
     # An adapter that was trained over 4 bits is merged into the whole weights.
     model = LanguageModel(stored.folder, "bf16" if precision == "4bit" else precision, "cpu")
@@ -44,11 +55,7 @@ def export(run: str | Path, out: str | Path, *, merged: bool = False) -> Export:
     if stored.manifest["config"].get("full"):
         merged, base = True, stored.manifest["model"]
     template, agent = export_template(model.format), _interface(stored) | {"end_token_ids": end_ids}
-    contents = {"model": model.fingerprint(), "merged": merged}
-    with EXPORT.lock(folder):
-        if EXPORT.holds(folder) and not contents.items() <= EXPORT.read(folder).items():
-            raise OutriderError(f"{folder} holds another export: choose a new or empty folder")
-        EXPORT.write(folder, contents)
+    with _claimed(stored, folder, {"model": model.fingerprint(), "merged": merged}):
         if merged:
             del model  # Two copies of the weights may not fit.
             _save_merged(Origin(stored.folder), end_ids, folder)
@@ -58,8 +65,26 @@ def export(run: str | Path, out: str | Path, *, merged: bool = False) -> Export:
         tokenizer.save_pretrained(folder)
         write_atomically(folder / "agent.json", json.dumps(agent, indent=2) + "\n")
         write_atomically(folder / "README.md", model_card(stored, base, merged))
-    files = sorted(path.name for path in folder.iterdir() if path.suffix != ".lock")
-    return Export(folder=folder, merged=merged, base_model=base, files=files)
+    return Export(folder=folder, merged=merged, base_model=base, files=_files(folder))
+
+
+@contextmanager
+def _claimed(run: Run, folder: Path, contents: dict[str, Any]) -> Iterator[None]:
+    """Begin an export, or the same one again, with the run's pipeline if it has one."""
+    pipeline = run.folder / PIPELINE_FOLDER
+    if PIPELINE.holds(pipeline):
+        contents["pipeline"] = PIPELINE.read(pipeline).get("fingerprint")
+    with EXPORT.lock(folder):
+        if EXPORT.holds(folder) and not contents.items() <= EXPORT.read(folder).items():
+            raise OutriderError(f"{folder} holds another export: choose a new or empty folder")
+        EXPORT.write(folder, contents)
+        if PIPELINE.holds(pipeline):
+            shutil.copytree(pipeline, folder / PIPELINE_FOLDER, dirs_exist_ok=True)
+        yield
+
+
+def _files(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if path.suffix != ".lock")
 
 
 def _interface(run: Run) -> dict[str, Any]:

@@ -46,10 +46,16 @@ _SEARCH_TOOLS = """
 `outrider mcp INDEX` serves the tools. A final answer looks like `Answer: New York [d12:9:2]`, where the id
 names the cited passage, or is `I don't know`.
 """
+_ASSISTED = """
+The agent expects the question to be followed by the results of the tuned pipeline in `pipeline/`, and its
+tools to be ranked by it. That folder has the ranker and the reader as Transformers models, and the thresholds
+in `pipeline.json`. `outrider ask INDEX QUESTION -o pipeline=pipeline` answers with the pipeline alone.
+"""
 
 
 def model_card(run: Run, base: str, merged: bool) -> str:
     environment, is_local = run.manifest["identity"]["environment"], Path(base).is_absolute()
+    is_assisted = run.manifest["identity"]["options"].get("assist")
     what = "A LoRA adapter merged in fp32 into" if merged else "A LoRA adapter for"
     return _CARD.format(
         library="transformers" if merged else "peft",
@@ -58,7 +64,7 @@ def model_card(run: Run, base: str, merged: bool) -> str:
         what="A full fine-tune of" if run.manifest["config"].get("full") else what,
         base=Path(base).name if is_local else base,
         result=_report(run) if (run.folder / REPORT).is_file() else _dev_check(run),
-        tools=_SEARCH_TOOLS if environment == "search" else "",
+        tools=_ASSISTED if is_assisted else _SEARCH_TOOLS if environment == "search" else "",
     )
 
 
@@ -67,10 +73,10 @@ def _report(run: Run) -> str:
     kept = next((row for row in report["rows"] if row["evaluation"] == report["kept_evaluation"]), None)
     lines = [f"| System | Success on `{report['split']}` | Questions | Errors |", "| --- | --- | --- | --- |"]
     for row in report["rows"]:
-        name = row["name"] + (" (this model)" if row is kept else "")
+        name = row["name"] + (" (kept)" if row is kept else "")
         rate = _rate(row["success_rate"], row["interval"])
         lines.append(f"| {name} | {rate} | {row['questions']} | {row['errors']} |")
-    return "\n\n".join(["\n".join(lines), report["verdict"], *report["notes"]])
+    return "\n\n".join(["\n".join(lines), *(report["ladder"] or [report["verdict"]]), *report["notes"]])
 
 
 def _dev_check(run: Run) -> str:

@@ -15,7 +15,7 @@ from outrider.rollouts.event_loop import run_to_end
 from outrider.rollouts.finding import EnvironmentSource, find_environment
 from outrider.rollouts.judge import EndpointJudge
 from outrider.rollouts.loading import OpenEnvironment
-from outrider.rollouts.store import RUN, Run
+from outrider.rollouts.store import RUN, Run, has_work
 from outrider.service.app import Service
 from outrider.service.server import StopRequests, allow_many_sockets, listen, run_service
 from outrider.service.settings import ServiceSettings
@@ -72,7 +72,7 @@ def serve(
         workers = resources.enter_context(
             open_workers(settings.ray, served, settings.limits, settings.most_in_flight, waits_forever=True)
         )
-        model = model or (runs[0] if runs else DEFAULT_MODEL)
+        model = model or (runs[0] if runs and has_work(Path(runs[0])) else DEFAULT_MODEL)
         service = Service(environments, model, state, settings, budget, api_key, workers)
         extra = [ask_router(search, service.pool, trained_limits(run))] if runs else []
         resources.enter_context(stop.from_signals())

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from outrider.core.errors import OutriderError
 from outrider.core.progress import Progress, no_progress
 from outrider.core.task import Task
-from outrider.policies.devices import named_device
 from outrider.policies.endpoint import Endpoint
 from outrider.policies.model import LanguageModel
+from outrider.precision import named_device
 from outrider.rollouts.cluster import open_workers
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.rollouts.store import RUN, Run, has_work
@@ -29,6 +29,7 @@ from outrider.workflows.audit import quick_audit
 from outrider.workflows.describe import identify, locate, required_tasks
 from outrider.workflows.dry_run import choose_model, require_memory
 from outrider.workflows.paid import charging, open_judge
+from outrider.workflows.reopen import inherited_options
 
 if TYPE_CHECKING:
     from outrider.service import Client
@@ -58,6 +59,7 @@ def train(
             return TrainState()
         RUN.check_writable(folder)
         if not service:
+            options = inherited_options(environment, options, folder, model)
             with OpenEnvironment(environment, options, open_judge(judge, folder)) as given:
                 return _train_here(environment, given, model, folder, settings, team, progress)
         if options or judge:

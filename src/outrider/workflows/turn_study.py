@@ -26,6 +26,7 @@ from outrider.workflows.compare import compare
 from outrider.workflows.describe import required_tasks
 from outrider.workflows.evaluate import EvalSettings, evaluate_into, load_policy, model_name
 from outrider.workflows.paid import open_judge
+from outrider.workflows.reopen import inherited_options
 
 logger = logging.getLogger(__name__)
 STUDY = FolderFormat("study", 1)
@@ -63,7 +64,8 @@ def study_turns(
     if not 0 < len(turns := sorted(set(turns))) <= MAX_POINTS or turns[0] < 0:
         raise OutriderError(f"a study takes 1 to {MAX_POINTS} turn limits, each 0 or more")
     folder, base, cluster = Path(out), EvalSettings.read(**settings), Cluster.read(ray)
-    sources = _sources(environment, options or {}, has_zero=turns[0] == 0)
+    options = inherited_options(environment, options, _run(folder, turns[-1]), model)
+    sources = _sources(environment, options, has_zero=turns[0] == 0)
     STUDY.check_writable(folder)
     points: list[Point] = []
     with ExitStack() as stack:
@@ -113,7 +115,7 @@ def _sources(
         )
     only_rags = option_types(PlainRag).keys() - option_types(cls).keys()
     agents = {name: value for name, value in options.items() if name not in only_rags}
-    return {True: (environment, agents), False: (PlainRag, options)}
+    return {True: (environment, agents), False: (PlainRag, {**options, "assist": False})}
 
 
 def _share_budget(stack: ExitStack, folder: Path, payees: Sequence[Endpoint]) -> None:

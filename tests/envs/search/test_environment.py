@@ -197,13 +197,6 @@ def test_labels_are_hidden_and_the_tools_need_none(leases, options):
             environment.tasks("test")
 
 
-def test_one_shot_retrieval(leases):
-    found = {task.id: leases.prototype.retrieve_once(task) for task in leases.tasks("test")}
-    assert found["anywhere"][0] and len(found["anywhere"]) == 3
-    assert sum(found["law"]) == 1
-    assert found["bare"] is found["absent"] is None
-
-
 @pytest.mark.parametrize(
     ("given", "cause"),
     [

@@ -53,9 +53,12 @@ def test_hits_far_behind_the_best_are_left_out_within_a_document(folder):
     assert len(shown(folder, "storm mended", "d3", trim_hits=False)) == 3
 
 
-def test_close_words_and_an_asked_value_lift_a_passage(folder):
+def test_close_words_lift_a_passage_and_an_asked_value_does_so_only_for_stored_agents(folder):
     with Index(folder / "index") as index:
         assert index.keyword_search("storm damage", within="d3")[0].id == "d3:3"
+    assert "d3:6" not in shown(folder, "date", "d3")
+    assert "d3:6" in shown(folder, "date", "d3", tools_version=1)
+    with Index(folder / "index", favour_values=True) as index:
         [hit] = index.keyword_search("date", within="d3", k=1, snippet_chars=40)
     assert hit.id == "d3:6" and "4 March 2019" in hit.snippet
 
@@ -63,6 +66,6 @@ def test_close_words_and_an_asked_value_lift_a_passage(folder):
 def test_a_snippet_runs_on_to_an_asked_value_in_its_sentence_only():
     text = "It renews for one year unless either side objects in writing{}ten days before it would end."
     weights = {"renew": 9.0, "durat": 1.0}
-    assert choose_snippet(text.format(" at least "), weights, 60).endswith("ten days")
-    assert "ten days" not in choose_snippet(text.format(". Allow "), weights, 60)
+    assert choose_snippet(text.format(" at least "), weights, 60, value_terms=weights).endswith("ten days")
+    assert "ten days" not in choose_snippet(text.format(". Allow "), weights, 60, value_terms=weights)
     assert "ten days" not in choose_snippet(text.format(" at least "), {"renew": 9.0}, 60)

@@ -18,6 +18,10 @@ _BLOCKS = {
 _NOT_SHOWN = re.compile(r"display\s*:\s*none", re.IGNORECASE)
 _HEADING = re.compile(r"h([1-6])")
 _HEADINGS = "h1", "h2", "h3", "h4", "h5", "h6"
+_NAVIGATION = {"navheader", "navfooter", "navbar", "breadcrumb", "breadcrumbs", "toc"}
+_BOXES = {"tip", "note", "warning", "caution", "important", "admonition"}
+_LONGEST_CAPTION = 80
+_TERM, _TERM_LEVEL = "outrider-term", 7
 
 
 def read_html(data: bytes) -> Content:
@@ -33,6 +37,8 @@ def read_html(data: bytes) -> Content:
         raise UnreadableError("its tags are nested too deeply: save it again from a browser")
     for items in root.iter("ol"):
         _number_items(items)
+    for definitions in root.iter("dl"):
+        _mark_terms(definitions)
     return read_tree(root, _role, root.findtext("head/title") or "")
 
 
@@ -42,8 +48,13 @@ def _role(element: Element) -> Role:
         return Role("hidden")
     if tag in ("header", "footer") and element.find(".//nav") is not None and element.find(".//h1") is None:
         return Role("hidden")
+    if _is_navigation(element):
+        return Role("hidden")
     if heading := _HEADING.fullmatch(tag):
-        return Role("block", int(heading[1]))
+        # "Tip" heads its box, and not what follows the box.
+        return Role("block", None if _has_class(element.getparent(), _BOXES) else int(heading[1]))
+    if _TERM in element.attrib:
+        return Role("block", _TERM_LEVEL)
     # A table that holds headings or tables lays out the page.
     if tag == "tr":
         return Role("row" if next(element.iter("table", *_HEADINGS), None) is None else "block")
@@ -54,6 +65,37 @@ def _role(element: Element) -> Role:
     return Role(
         "break" if tag == "br" else "deleted" if tag == "del" else "inserted" if tag == "ins" else "inline"
     )
+
+
+def _has_class(element: Element | None, names: set[str]) -> bool:
+    return element is not None and not names.isdisjoint(element.get("class", "").lower().split())
+
+
+def _is_navigation(element: Element) -> bool:
+    """A page's own wrapper may have such a class, to say that it has a table of contents."""
+    is_marked = element.get("role") == "navigation" or _has_class(element, _NAVIGATION)
+    return (
+        is_marked
+        and element.find(".//a") is not None
+        and all(
+            not (paragraph.text or "").strip() or len("".join(paragraph.itertext())) < _LONGEST_CAPTION
+            for paragraph in element.iter("p")
+        )
+    )
+
+
+def _mark_terms(definitions: Element) -> None:
+    """In a reference, a term with an id heads its definition, if no other text follows the list."""
+    terms = [term for term in definitions.iterchildren("dt") if term.get("id")]
+    if not terms or next(definitions.iterancestors("dl"), None) is not None:
+        return
+    following = definitions.xpath("following::text()[normalize-space()][1]/ancestor::*")
+    assert isinstance(following, list)
+    if not following or any(
+        isinstance(e, Element) and (e.tag in _HEADINGS or _role(e).kind == "hidden") for e in following
+    ):
+        for term in terms:
+            term.set(_TERM, "")
 
 
 def _number_items(items: Element) -> None:

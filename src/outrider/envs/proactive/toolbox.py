@@ -13,7 +13,7 @@ from outrider.corpus import Index, build_index
 from outrider.envs.mcp_tools import McpTools
 from outrider.envs.proactive.brief import Language
 from outrider.envs.proactive.catalogue import Catalogue, write_corpus
-from outrider.envs.search import Search
+from outrider.envs.search.plain import PlainSearch
 from outrider.envs.search.results import NO_HITS
 
 
@@ -66,7 +66,7 @@ class Toolbox:
             return [Tool.from_function(self.search)]
         # These tasks want every page that matches, and not only the best.
         shown: dict[str, Any] = {"trim_hits": False, "snippet_chars": 300, "preview_chars": 100}
-        search = Search(hits=self._hits, **shown)
+        search = PlainSearch(hits=self._hits, **shown)
         search.corpus = self.index
         return [*search.list_tools(), *self._remote]
 

@@ -1,6 +1,7 @@
 """Take a final answer apart: its words, its citations, and whether it abstains."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 ANSWER_PREFIX = "Answer:"
@@ -45,7 +46,13 @@ def parse_answer(text: str | None) -> ParsedAnswer:
     return ParsedAnswer(text, citations, _abstains(text.lower().replace("’", "'"), cites=bool(citations)))
 
 
+def write_answer(text: str, citations: Sequence[str]) -> str:
+    return " ".join(filter(None, [ANSWER_PREFIX, text, *(f"[{id}]" for id in citations)]))
+
+
 def _abstains(text: str, *, cites: bool) -> bool:
+    if cites and text.startswith("“") and text.endswith("”"):
+        return False  # These are the document's words.
     if _SPEAKER_ABSTAINS.search(text) or _NOTHING_FOUND.fullmatch(text.strip(" .!*\"'")):
         return True
     # Beside a citation or a verdict, "does not specify" describes the document.

@@ -5,7 +5,8 @@ from itertools import zip_longest
 
 from outrider import Tool
 from outrider.envs.search.ablations import blank
-from outrider.envs.search.environment import Count, Search
+from outrider.envs.search.environment import Search
+from outrider.envs.search.plain import Count
 from outrider.envs.search.proof import protocol
 from outrider.envs.search.results import NO_HITS, show_passage
 
@@ -23,6 +24,7 @@ class PromptedSearch(Search):
     trim_hits: bool = False
 
     def setup(self) -> None:
+        super().setup()
         self.instructions = (
             "Answer the question from a collection of documents, which you search with the tools. A result "
             "begins with its passage's id, such as d12:9:2, which is in section d12:9 of document d12. It "

@@ -38,6 +38,10 @@ def is_under(id: str, scope: str | None) -> bool:
     return scope is None or f"{id}:".startswith(f"{scope}:")
 
 
+def missing_name(name: str) -> str:
+    return f'No document matches "{" ".join(name.split())}".'
+
+
 def unknown_id(id: str) -> ToolError:
     return ToolError(f"unknown id {id[:40]!r}: use one that a search has shown")
 
@@ -51,13 +55,13 @@ def show_hits(hits: Sequence[Hit], *, with_names: bool) -> str:
         if with_names and document_of(hit.id) not in named:
             named.add(document_of(hit.id))
             name = f"({PurePath(hit.document).stem[:_NAME_CHARS]}) "
-        lines.append(_line(hit.id, name + _RULE.sub(r"\1\1", hit.snippet)))
+        lines.append(show_line(hit.id, name + _RULE.sub(r"\1\1", hit.snippet)))
     return "\n".join(lines) or NO_HITS
 
 
 def show_passage(passage: Passage, name: str) -> str:
     """Show a whole passage, with its document's name and its headings."""
-    return _line(passage.id, f"({', '.join(filter(None, [name, passage.section]))}) {passage.text}")
+    return show_line(passage.id, f"({', '.join(filter(None, [name, passage.section]))}) {passage.text}")
 
 
 def show_section(id: str, passages: Sequence[Passage], limit: int) -> tuple[str, list[str]]:
@@ -65,7 +69,7 @@ def show_section(id: str, passages: Sequence[Passage], limit: int) -> tuple[str,
     lines: list[str] = []
     room = limit
     for passage in passages:
-        room -= len(line := _line(passage.id, passage.text))
+        room -= len(line := show_line(passage.id, passage.text))
         if lines and room < 0:
             break
         lines.append(line)
@@ -83,6 +87,10 @@ def parse_lines(result: str) -> dict[str, str]:
     return dict(re.findall(r"^\[(\S+)\] (.*)", result, re.MULTILINE))
 
 
-def _line(id: str, text: str) -> str:
-    text = CITATION.sub(lambda forged: f"({forged[0][1:-1]})", " ".join(text.split()))
-    return f"[{id}] {text}"
+def show_line(id: str, text: str) -> str:
+    return f"[{id}] {without_citations(text)}"
+
+
+def without_citations(text: str) -> str:
+    """Put a document's words on one line, where none can pass for an id."""
+    return CITATION.sub(lambda forged: f"({forged[0][1:-1]})", " ".join(text.split()))

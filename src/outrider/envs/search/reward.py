@@ -99,6 +99,12 @@ def reward_for(
     return Reward(value=sum(parts.values()), success=success, parts=parts, metrics=metrics)
 
 
+def succeeds(answer: str, question: Question, evidence: Sequence[Evidence]) -> bool:
+    """Grade a final answer that no episode led to."""
+    episode = Episode(task_id=question.id, answer=answer)
+    return reward_for(episode, question, evidence, Trail(), Bands(1, 0, 0, 0, 0, 0)).success
+
+
 _TERMS = (
     *("band", "few_citations", "few_turns", "no_bad_calls"),
     *("found_document", "evidence_shown", "evidence_cited", "valid_ids"),

@@ -30,15 +30,20 @@ class _Draft(NamedTuple):
     questions: list[Question]
 
 
-def write_sample(folder: Path, seed: int = 0, *, chains: bool = False) -> tuple[Path, Path]:
+def write_sample(
+    folder: Path, seed: int = 0, *, chains: bool = False, mediators: bool = False
+) -> tuple[Path, Path]:
     """Write `documents` and `questions` under a folder, and return those two folders.
 
     With `chains`, each contract names another, and half of the questions reach their contract only so.
+    With `mediators`, each names a firm that has a page of its own, and one question asks about that firm.
     """
     random = Random(seed)
     names = ["".join(parts) for parts in product(text.NAME_STARTS, text.NAME_ENDS)]
     random.shuffle(names)
     companies = (f"{name} {random.choice(text.TRADES)} {random.choice(text.FORMS)}" for name in names)
+    firms = [f"{start}{end} Mediation" for start, end in product(text.MEDIATOR_NAMES, text.MEDIATOR_ENDS)]
+    Random(seed).shuffle(firms)
     files: dict[str, str] = {}
     splits: dict[str, list[Question]] = {}
     for split, (contracts, asked) in _SIZES.items():
@@ -51,6 +56,8 @@ def write_sample(folder: Path, seed: int = 0, *, chains: bool = False) -> tuple[
         if chains:
             # Its own generator, so that all else stays as it is.
             questions += _chain(Random(f"{seed} {split}"), drafts, asked, files)
+        for draft in drafts if mediators else ():
+            questions.append(_mediate(Random(f"{seed} {draft.name}"), draft, firms.pop(), files))
         splits[split] = [replace(q, id=f"{split}-{n}") for n, q in enumerate(questions, start=1)]
     write_splits(folder / "questions", splits)
     for name, content in files.items():
@@ -76,6 +83,21 @@ def _chain(random: Random, drafts: list[_Draft], asked: int, files: dict[str, st
                 evidence=(link, *question.evidence),
                 topic="chain",
             )
+
+
+def _mediate(random: Random, draft: _Draft, firm: str, files: dict[str, str]) -> Question:
+    """Name a mediator in a contract, write the firm's page, and ask what only that page says."""
+    facts = {"city": random.choice(text.CITIES), "year": str(random.randrange(1950, 2015))}
+    clause = random.choice(text.MEDIATOR_CLAUSES).format(firm=firm)
+    profile, page = text.MEDIATOR_PROFILE.format(firm=firm, **facts), f"{firm.split()[0].lower()}.md"
+    heading = f"## {text.MEDIATOR_HEADING}" if draft.name.endswith(".md") else text.MEDIATOR_HEADING.upper()
+    files[draft.name] += f"\n{heading}\n\n{clause}\n"
+    files[page] = f"# {firm}\n\n{profile}\n"
+    fact = random.choice(list(facts))
+    wording = random.choice(text.MEDIATOR_WORDINGS[fact]).format(contract=draft.called)
+    return Question(
+        "", wording, "text", facts[fact], (draft.name, page), (clause, profile), text.MEDIATOR_TOPIC
+    )
 
 
 def _pairs(random: Random, companies: Iterator[str], count: int) -> Iterator[tuple[str, str]]:

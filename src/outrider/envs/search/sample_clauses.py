@@ -156,6 +156,25 @@ LINKS = (
 )
 LINK_ASIDE = "A breach of one is no breach of the other, and neither party may set off sums between the two."
 LINKED = "the companion of {contract}"
+MEDIATOR_TOPIC, MEDIATOR_HEADING = "mediator", "Disputes"
+MEDIATOR_CLAUSES = (
+    "A dispute goes first to mediation by {firm}. The parties share the cost equally.",
+    "The parties appoint {firm} as mediator of any dispute. Neither may sue until mediation has failed.",
+)
+MEDIATOR_PROFILE = "{firm} is a firm of mediators with its seat in {city}. It was founded in {year}."
+MEDIATOR_WORDINGS = {
+    "city": ("In which city is the mediator of {contract} based?", "Where is the mediator of {contract}?"),
+    "year": ("In which year was the mediator of {contract} founded?",),
+}
+MEDIATOR_NAMES = ("Ash", "Black", "Cold", "Fair", "Hart", "Mill", "North", "Stan", "Wester", "Wood")
+MEDIATOR_ENDS = ("bury", "combe", "dale", "field", "ham", "stow", "thorpe", "wick")
+CITIES = ("Lisbon", "Oslo", "Geneva", "Dublin", "Vienna", "Toronto", "Nairobi", "Osaka", "Lima", "Turin")
+CASUAL = (
+    "what law applies to the {0} {1} deal",
+    "when do invoices have to be paid under our {1} contract?",
+    "max liability, {0} and {1}?",
+)
+UNANSWERABLE = ("which law governs the thornwick lease?", "What is a good recipe for pancakes?")
 
 UNASKED = {
     "Notices": (

@@ -18,9 +18,7 @@ class ServedSearch(Search):
     def list_tools(self) -> Sequence[Tool]:
         return [t for t in super().list_tools() if self.known_tools is None or t.name in self.known_tools]
 
-    def _search(
-        self, search: Callable[..., list[Hit]], query: str, within: str | None, trim: bool = False
-    ) -> str:
+    def _search(self, search: Callable[..., list[Hit]], query: str, within: str | None, trim: bool) -> str:
         scope = self.task.hidden.get("within")
 
         def scoped(query: str, within: str | None, **settings: Any) -> list[Hit]:

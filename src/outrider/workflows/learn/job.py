@@ -5,11 +5,13 @@ import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from outrider.core.errors import OutriderError
+from outrider.core.options import resolve_options
 from outrider.core.progress import Progress, no_progress
 from outrider.corpus import Index, build_index, check_sources
 from outrider.corpus.questions import Question, read_splits, write_splits
@@ -18,13 +20,14 @@ from outrider.policies.endpoint import Endpoint
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.store import RUN, Run, check_same_run, has_work
 from outrider.storage import PARTIAL
-from outrider.training.config import ConfigSource, TrainConfig
+from outrider.training.config import Budget, ConfigSource
 from outrider.workflows.describe import identify, required_tasks
 from outrider.workflows.learn.material import Splits, choose_material, documents_of, read_given
-from outrider.workflows.learn.presets import find_preset
+from outrider.workflows.learn.presets import ASSISTED, ASSISTED_STEPS, LearnConfig, find_preset
 from outrider.workflows.learn.report import LearnReport
 from outrider.workflows.paid import charging, open_judge
 from outrider.workflows.questions.writing import FOLDER, write_questions
+from outrider.workflows.reopen import inherited_options
 
 logger = logging.getLogger(__name__)
 INDEX, QUESTIONS, GENERATED = "index", "questions", "generated"
@@ -41,6 +44,7 @@ def learn(
     ocr: bool = False,
     split: str = "test",
     generate: bool | None = None,
+    agent: bool = True,
     writer: Endpoint | None = None,
     judge: Endpoint | None = None,
     baseline: Endpoint | None = None,
@@ -48,15 +52,26 @@ def learn(
     config: ConfigSource = None,
     progress: Progress = no_progress,
 ) -> LearnReport:
-    """Index, train, and evaluate on the held-out `split`. The same call again goes on where it stopped.
+    """Index, tune, train, and evaluate on the held-out `split`. The same call again goes on where it stopped.
 
     With no `questions`, too few, or `generate`, it trains on generated ones, which a `writer` may write.
+    Without an `agent` it stops at the tuned pipeline.
     """
     defaults, folder = find_preset(preset), Path(out)
-    settings, options = TrainConfig.load(defaults.config, config), defaults.options | dict(options or {})
+    _check_arguments(folder, split, options or {}, needs_questions=generate is False and questions is None)
+    options = (
+        {"assist": not resolve_options(Search, options or {})["proof_of_use"]}
+        | defaults.options
+        | inherited_options(Search, options, folder)
+    )
+    is_assisted = resolve_options(Search, options)["assist"]
+    settings = LearnConfig.load(ASSISTED if is_assisted else None, defaults.config, config)
+    if is_assisted and settings.budget == Budget():
+        settings = LearnConfig.load(settings, {"budget.steps": ASSISTED_STEPS})
+    if not agent and has_work(folder):
+        raise OutriderError(f"{folder} has trained an agent: leave out --no-agent, or choose another --out")
     if settings.parallel:
         raise OutriderError("learn runs in one process: leave out `parallel`, or use `outrider train search`")
-    _check_arguments(folder, split, options, needs_questions=generate is False and questions is None)
     check_sources([path], ocr=ocr)
     given = read_given(None if questions is None else Path(questions), split)
     grader = open_judge(judge, folder)
@@ -64,26 +79,28 @@ def learn(
         baseline.check("--baseline-url")
 
     # Only now, since importing torch takes longer than all the checks above.
-    from outrider.policies.devices import named_device
+    from outrider.precision import named_device
     from outrider.training.learner import load_model
     from outrider.training.own_vllm import check_vllm
     from outrider.training.requirements import check_requirements
     from outrider.training.team import Team
     from outrider.training.trainer import describe_training
     from outrider.workflows.dry_run import choose_model, require_memory
-    from outrider.workflows.learn.stages import Stages
+    from outrider.workflows.learn.ladder import Ladder
     from outrider.workflows.train import training_tasks
 
     check_requirements(settings, Search(**options))
     check_vllm(settings)
     model, settings = choose_model(model, settings), settings.sized_for(named_device(settings.device))
-    require_memory(model, settings, processes=1)
-    language_model = load_model(model, settings, Team())
+    training, language_model = settings.for_training(), None
+    if agent:
+        require_memory(model, training, processes=1)
+        language_model = load_model(model, training, Team())
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="outrider-")))
 
-        def search(index: Path, questions: str | Path | None) -> OpenEnvironment:
-            return OpenEnvironment("search", {**options, INDEX: index, QUESTIONS: questions}, grader)
+        def search(index: Path, questions: str | Path | None, **own: Any) -> OpenEnvironment:
+            return OpenEnvironment("search", {**options, INDEX: index, QUESTIONS: questions, **own}, grader)
 
         with RUN.lock(folder):
             index = _index(Path(path), folder, scratch, ocr, progress)
@@ -91,17 +108,20 @@ def learn(
                 # They cost nothing to write again, and the mended input may need others.
                 shutil.rmtree(folder / GENERATED)
             generator = _Generator(index, folder / GENERATED, writer, settings.seed, progress)
-            with search(index, questions) as checked:
+            with search(index, questions, assist=False) as checked:
                 material = choose_material(given, split, generate, writer is not None, generator)
                 if material.splits is None:
                     checked.prepare_training(scratch)
                 else:
                     write_splits(scratch / QUESTIONS, material.splits)
             with search(index, scratch / QUESTIONS) as rehearsed:
-                tasks, held_out = training_tasks(rehearsed), required_tasks(rehearsed, split)
-                identity = identify(rehearsed, tasks, language_model.fingerprint())
-        identity |= {"semantic": semantic, **settings.identity()}
-        details = describe_training(str(model), language_model, settings)
+                tasks = training_tasks(rehearsed)
+                required_tasks(rehearsed, split)
+                identity = identify(rehearsed, tasks, language_model.fingerprint() if language_model else "")
+        identity |= {"semantic": semantic, **training.identity()}
+        identity |= {"tuning": settings.tuning.model_dump()} if is_assisted else {}
+        details = {"config": training.model_dump(mode="json")}
+        details |= describe_training(str(model), language_model, training) if language_model else {}
         run = stack.enter_context(Run.writing(folder, "learn", identity, details))
         if not has_work(folder):
             shutil.rmtree(folder / QUESTIONS, ignore_errors=True)
@@ -111,15 +131,16 @@ def learn(
         if semantic:
             build_index([path], folder / INDEX, ocr=ocr, progress=progress)
         stack.enter_context(charging(run, grader, baseline))
-        opened = stack.enter_context(search(folder / INDEX, folder / QUESTIONS))
-        stages = Stages(run, opened, language_model, settings, split, held_out, progress)
-        return stages.train_and_report(tasks, material.notes, baseline)
+        trusts_dev = writer is not None or not all(task.hidden.get("generated") for task in tasks["dev"])
+        opener = partial(search, folder / INDEX, folder / QUESTIONS)
+        ladder = Ladder(run, opener, settings, split, trusts_dev, progress)
+        return ladder.climb(language_model, material.notes, baseline)
 
 
 def _check_arguments(out: Path, split: str, options: Mapping[str, Any], needs_questions: bool) -> None:
     if split not in ("test", "dev"):
         raise OutriderError(f"the held-out split is test or dev, not {split!r}")
-    if given := options.keys() & {INDEX, QUESTIONS}:
+    if given := options.keys() & {INDEX, QUESTIONS, "pipeline", "no_agent"}:
         raise OutriderError(f"learn sets the option {min(given)} itself: leave it out")
     if needs_questions:
         raise OutriderError("--no-generate leaves nothing to train on: give --questions")
@@ -177,6 +198,6 @@ def _locally_written(generated: Path) -> bool:
 
 def _copy_once(source: Path, target: Path) -> None:
     if not target.exists():
-        partial = target.with_name(target.name + PARTIAL)
-        shutil.rmtree(partial, ignore_errors=True)
-        shutil.copytree(source, partial).rename(target)
+        unfinished = target.with_name(target.name + PARTIAL)
+        shutil.rmtree(unfinished, ignore_errors=True)
+        shutil.copytree(source, unfinished).rename(target)

@@ -1,8 +1,25 @@
-"""Settings of `learn` for a kind of machine. Whatever the user sets wins over them."""
+"""The settings of `learn`, and their presets for a kind of machine. Whatever the user sets wins over them."""
 
 from typing import Any, NamedTuple
 
 from outrider.core.errors import OutriderError, suggest
+from outrider.search.rungs import Tuning
+from outrider.training.config import TrainConfig
+
+ASSISTED = {
+    "warm_start": {"demonstrations": 400, "batch_size": 4},
+    "rl": {"tasks_per_step": 8, "learning_rate": 1e-4},
+    "dev": {"tasks": 200},
+}
+"""For an agent on top of the pipeline, whose episodes are short and mostly right from the start."""
+ASSISTED_STEPS = 10
+
+
+class LearnConfig(TrainConfig):
+    tuning: Tuning = Tuning()
+
+    def for_training(self) -> TrainConfig:
+        return TrainConfig.load(self.model_dump(exclude_unset=True, exclude={"tuning"}))
 
 
 class Preset(NamedTuple):

@@ -1,0 +1,168 @@
+"""What the suite leaves out: other wordings, new topics, abstaining, a real manual, and an answer's time.
+
+    python benchmarks/answering.py wordings runs/suite/cuad
+    python benchmarks/answering.py abstaining runs/suite/cuad
+    python benchmarks/answering.py new-topics runs/suite/cuad --out runs/new-topics
+    python benchmarks/answering.py manual INDEX_OF_THE_POSTGRESQL_MANUAL
+
+The question sets in benchmarks/questions are model-written and model-labelled.
+"""
+
+import argparse
+import json
+import re
+import shutil
+import time
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+from suite import DATA
+
+import outrider
+from outrider.cli.console import working
+from outrider.corpus.questions import Question, read_splits, write_splits
+from outrider.evaluation.intervals import wilson
+from outrider.rollouts.store import RUN
+
+QUESTIONS = Path(__file__).parent / "questions"
+NEW_TOPICS = ("Insurance", "Audit Rights", "Cap on Liability")
+_COMPANY_FORM = re.compile(
+    r"(?i)(?:,? (?:inc|llc|l\.l\.c|ltd|limited|corp|corporation|co|company|l\.?p|plc|s\.a)\b\.?)+$"
+)
+
+
+def read(name: str):
+    return json.loads((QUESTIONS / name).read_text())
+
+
+def rate(what: str, outcomes: list[bool]) -> None:
+    low, high = wilson(share := sum(outcomes) / len(outcomes), len(outcomes))
+    print(f"{what}: {share:.1%} ({100 * low:.0f} to {100 * high:.0f}) of {len(outcomes)}", flush=True)
+
+
+def summarise(what: str, summary) -> None:
+    low, high = summary.interval
+    print(f"{what}: {summary.success_rate:.1%} ({100 * low:.0f} to {100 * high:.0f}) of {summary.episodes}")
+
+
+def fill(wording: str, names: dict[str, str]) -> str:
+    """A wording that begins with ~ is typed in lower case."""
+    question = wording.removeprefix("~").format(**names)
+    return question.lower() if wording.startswith("~") else question
+
+
+def contract_names(questions: list[Question]) -> dict[str, dict[str, str]]:
+    """Take each contract's title and two parties from a question that begins "In the TITLE of A and B, "."""
+    pattern = re.compile(
+        r"the ([A-Z][^,]*? (?:Agreement|Contract)) of (.+?) and (.+?)(?:, (?:which|how) .*|\?|\.)$"
+    )
+    names = {}
+    for question in questions:
+        if (match := pattern.search(question.question)) and not match[3].rstrip(".").split()[-1].islower():
+            title, first, second = match.groups()
+            short = {
+                "short_first": _COMPANY_FORM.sub("", first),
+                "short_second": _COMPANY_FORM.sub("", second),
+            }
+            names[question.documents[0]] = {"title": title, "first": first, "second": second, **short}
+    return names
+
+
+def wordings(run: Path, _: Path) -> None:
+    dev = read_splits(run / "questions")["dev"]
+    names, turns = (
+        contract_names(dev),
+        {topic: cycle(each) for topic, each in read("contract_wordings.json").items()},
+    )
+    used = [(q, next(turns[q.topic])) for q in dev if q.documents[0] in names]
+    reworded = [replace(q, question=fill(wording, names[q.documents[0]])) for q, wording in used]
+    with TemporaryDirectory() as folder, working() as progress:
+        write_splits(Path(folder), {"test": reworded})
+        options = {"index": run / "index", "questions": folder}
+        summary = outrider.evaluate("search", run, options=options, progress=progress)
+    summarise(f"Dev in {len({wording for _, wording in used})} other wordings", summary)
+
+
+def abstaining(run: Path, _: Path) -> None:
+    asked = [
+        wording for each in zip(*read("contract_wordings.json").values(), strict=True) for wording in each
+    ]
+    missing = [
+        fill(wording, names)
+        for wording, names in zip(asked, read("missing_contracts.json") * 2, strict=False)
+    ]
+    dev = read_splits(run / "questions")["dev"]
+    with outrider.Agent(run) as agent:
+        rate("Abstains on a missing contract", [answer.abstained for answer in agent.ask_all(missing)])
+        rate(
+            "Abstains off the subject",
+            [answer.abstained for answer in agent.ask_all(read("off_subject.json"))],
+        )
+        answers = timed(agent, [question.question for question in dev])
+    rate("Abstains on answerable dev questions", [answer.abstained for answer in answers])
+    pairs = [(answer, question) for answer, question in zip(answers, dev, strict=True) if answer.citations]
+    rate("Cites another contract", [any(c.document != q.documents[0] for c in a.citations) for a, q in pairs])
+
+
+def new_topics(run: Path, out: Path) -> None:
+    """Dev's other topics set the thresholds, and its new ones are held out."""
+    splits = read_splits(run / "questions")
+    old = {split: [q for q in splits[split] if q.topic not in NEW_TOPICS] for split in ("train", "dev")}
+    write_splits(out / "questions", old | {"test": [q for q in splits["dev"] if q.topic in NEW_TOPICS]})
+    if not (out / "run").exists():
+        shutil.copytree(run / "index", out / "run/index")
+        RUN.write(out / "run", {"kind": "learn", "identity": {}})
+    with working() as progress:
+        documents, questions = DATA / "cuad/full_contract_txt", out / "questions"
+        report = outrider.learn(
+            documents, questions=questions, out=out / "run", agent=False, progress=progress
+        )
+    for row in report.rows:
+        low, high = row.interval
+        print(f"{row.name}: {row.success_rate:.1%} ({100 * low:.0f} to {100 * high:.0f}) of {row.questions}")
+
+
+def manual(index: Path, questions: Path | None) -> None:
+    """An answer is useful if its own words hold the command, setting or value that the label names."""
+    rows = list(map(json.loads, (questions or QUESTIONS / "postgresql.jsonl").read_text().splitlines()))
+    with outrider.Agent(index) as agent:
+        answers = timed(agent, [row["question"] for row in rows])
+    pages = [
+        bool(a.citations) and a.citations[0].document in r["pages"]
+        for a, r in zip(answers, rows, strict=True)
+    ]
+    useful = [
+        any(word.lower() in a.answer.lower() for word in r["any_of"])
+        for a, r in zip(answers, rows, strict=True)
+    ]
+    rate("The right page", pages)
+    rate("A useful answer", useful)
+    rate("Both", [page and words for page, words in zip(pages, useful, strict=True)])
+
+
+def timed(agent: outrider.Agent, questions: list[str]) -> list:
+    answers, seconds = [], []
+    for question in questions:
+        began = time.perf_counter()
+        answers.append(agent.ask(question))
+        seconds.append(time.perf_counter() - began)
+    print(f"Seconds for an answer: median {median(seconds):.2f}, slowest {max(seconds):.2f}")
+    return answers
+
+
+def main() -> None:
+    checks = {"wordings": wordings, "abstaining": abstaining, "new-topics": new_topics, "manual": manual}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("check", choices=checks)
+    parser.add_argument("run", type=Path, help="The suite's run on cuad, or for the manual an index.")
+    parser.add_argument("--out", type=Path, default=Path("runs/new-topics"))
+    parser.add_argument("--questions", type=Path, help="Other questions about the manual.")
+    given = parser.parse_args()
+    checks[given.check](given.run, given.questions if given.check == "manual" else given.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""The passages worth ranking for a query, by keywords and vectors, within the documents that it names."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.corpus.fusion import best_of
+from outrider.corpus.index import Index
+from outrider.corpus.names import SHORT_DOCUMENT, Naming
+from outrider.corpus.store import Passage, Record
+from outrider.corpus.vectors import cosines, with_headings
+
+_WHOLE = 600
+"""A scope of up to this many passages is taken whole."""
+_EACH_WAY = 40
+_KEYWORD_WEIGHT, _VECTOR_WEIGHT, _NAMED_WEIGHT = 4.0, 8.0, 2.0
+
+
+@dataclass(frozen=True)
+class Candidate:
+    passage: Passage
+    record: Record
+    ordinal: int
+    """Its place in its document."""
+    is_named: bool
+
+    def text(self) -> str:
+        """Return what the ranker reads. A passage seldom says which document it is in."""
+        text, title = with_headings(self.passage), self.record.document().title
+        has_said = self.is_named and self.record.size > SHORT_DOCUMENT
+        return text if has_said or title in text else f"{title[:120]}: {text}"
+
+    def lines(self) -> str:
+        """Return what the reader reads: the passage, with a line break after its heading if it begins with one."""
+        text, heading = self.passage.text, self.passage.section.rpartition(" > ")[2]
+        end = text.find(" ", len(heading)) if heading and text.startswith(heading) else -1
+        return f"{text[:end]}\n{text[end + 1 :]}" if end > 0 else text
+
+
+@dataclass(frozen=True)
+class Pool:
+    candidates: list[Candidate]
+    scores: NDArray[np.float32]
+
+    def chances(self) -> NDArray[np.float32]:
+        odds: NDArray[np.float32] = np.exp(self.scores - self.scores.max(initial=0))
+        return odds / (odds.sum() or 1)
+
+    def without(self, ids: Collection[str]) -> "Pool":
+        kept = [at for at, each in enumerate(self.candidates) if each.passage.id not in ids]
+        return Pool([self.candidates[at] for at in kept], self.scores[kept])
+
+
+def gather(
+    index: Index,
+    naming: Naming,
+    within: str | None = None,
+    hidden: Collection[str] = (),
+    keywords: bool = True,
+) -> Pool:
+    """Search under the id `within`, or else in the named documents. Short ones have rivals from anywhere."""
+    named = [record.id for record in naming.documents]
+    scopes: Sequence[str | None] = [within] if within else named
+    if not within and all(record.size <= SHORT_DOCUMENT for record in naming.documents):
+        scopes = [*named, None]
+    query = index.embed(naming.query) if index.vectors is not None else None
+    by_keyword: dict[int, float] = {}
+    positions: set[int] = set()
+    for scope in scopes:
+        among = index.store.positions(scope) if scope else range(index.passage_count)
+        if keywords and not (scope and None in scopes):
+            by_keyword |= _keyword_scores(index, naming.query, scope)
+        if scope and len(among) <= _WHOLE:
+            positions.update(among)
+        elif index.vectors is not None and query is not None:
+            positions.update(at for at, _ in best_of(cosines(index.vectors, query, among), among, _EACH_WAY))
+    found = _candidates(index, sorted(positions.union(by_keyword)), set(named), bool(within))
+    found = {at: each for at, each in found.items() if each.record.id not in hidden}
+    best = max((by_keyword.get(at, 0) for at in found), default=0) or 1
+    scores = np.array([_KEYWORD_WEIGHT * by_keyword.get(at, 0) / best for at in found], np.float32)
+    if index.vectors is not None and query is not None and found:
+        scores += _VECTOR_WEIGHT * (index.vectors[list(found)] @ query)
+    scores += [_NAMED_WEIGHT * each.is_named for each in found.values()]
+    return Pool(list(found.values()), scores)
+
+
+def _keyword_scores(index: Index, query: str, within: str | None) -> dict[int, float]:
+    if not (rarities := index.rarities(query, within)):
+        return {}
+    scores = dict(index.keywords.passages(rarities, within, _EACH_WAY))
+    if within is None:
+        # A passage may match only together with its document's name or opening.
+        best = max(scores.values(), default=1.0)
+        documents = index.keywords.documents(rarities, 3)
+        for first, score in documents:
+            for at, own in index.keywords.passages(rarities, index.store.record_at(first).id, 3) or [
+                (first, 0)
+            ]:
+                scores[at] = own + 0.25 * best * score / (documents[0][1] or 1)
+    return scores
+
+
+def _candidates(index: Index, positions: list[int], named: set[str], is_scoped: bool) -> dict[int, Candidate]:
+    found: dict[int, Candidate] = {}
+    wanted = set(positions)
+    for start in positions:
+        if start not in found:
+            record = index.store.record_at(start)
+            stop = next(
+                at
+                for at in range(start, record.positions.stop + 1)
+                if at not in wanted or at == record.positions.stop
+            )
+            for at, passage in enumerate(index.store.passages(range(start, stop)), start):
+                found[at] = Candidate(passage, record, at - record.first, is_scoped or record.id in named)
+    return found

@@ -1,0 +1,154 @@
+"""The pipeline as an agent's assistant: it ranks every search, and each hit has the reader's proposal."""
+
+from collections.abc import Collection, Sequence
+
+from outrider.corpus.candidates import gather
+from outrider.corpus.names import SHORT_DOCUMENT, Naming
+from outrider.corpus.pipeline import Pipeline, Reply, Result, Search
+from outrider.corpus.sentences import sentence_spans
+from outrider.corpus.store import Record
+from outrider.envs.search.results import NO_HITS, Trail, missing_name, show_line, show_passage
+
+_OPENING_HITS, _MOST_HITS = 2, 3
+_IRRELEVANT = -6.0
+"""A passage that the ranker puts below this is not shown, unless its document was named."""
+_LINK_WORTH = 4.0
+_MOST_LEADS = 3
+_TITLE_CHARS = 40
+
+
+class Assistant:
+    """Serves one episode. Nothing outside the id `scope`, or in a `hidden` document, is shown."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        question: str,
+        trail: Trail,
+        snippet_chars: int,
+        scope: str | None = None,
+        hidden: Collection[str] = (),
+    ) -> None:
+        self._pipeline, self._trail, self._snippet_chars = pipeline, trail, snippet_chars
+        self._scope, self._hidden = scope, hidden
+        self.asked: Search = pipeline.search(question, scope, hidden)
+        self.reply: Reply = pipeline.decide(self.asked, pipeline.rules)
+        self.hits: dict[str, Result] = {}
+        self.lines: dict[str, str] = {}
+        self.leads: dict[Record, str] = {}
+        """The documents that the hits call by name."""
+
+    def opening(self, is_brief: bool) -> str:
+        """Show the pipeline's own choice first, then each short document that the question names.
+
+        Unless it `is_brief`, for an agent, it shows the best passages whole.
+        """
+        if self.asked.naming.missing:
+            return missing_name(self.asked.naming.missing)
+        if not is_brief:
+            best = {each.id: each.candidate for each in [*self.asked.results[:_MOST_HITS], *self.reply.cited]}
+            self._trail.searches += 1
+            self._trail.shown.update(best)
+            return (
+                "\n".join(show_passage(each.passage, each.record.name) for each in best.values()) or NO_HITS
+            )
+        named = {r.candidate.record: r for r in reversed(self.asked.results) if _is_named_entry(r)}
+        cited = self._pipeline.decide(self.asked, self._pipeline.rules.eager()).cited
+        firsts = {each.id: each for each in [*cited[:1], *reversed(named.values()), *cited[1:]]}
+        if len(named) > 1:
+            firsts = {id: each for id, each in firsts.items() if each.candidate.is_named}
+        others = [each for each in self.asked.results if each.id not in firsts]
+        return self._show([*firsts.values(), *others[: max(0, _OPENING_HITS - len(firsts))]][:_MOST_HITS])
+
+    def sentences(self, text: str) -> str:
+        return self._pipeline.sentences(self.asked.naming.query, text)
+
+    def search(self, query: str, within: str | None, keywords: bool) -> str:
+        """Show the best passage that is new. A name alone asks the question of that document."""
+        pipeline, within = self._pipeline, within or self._scope
+        naming = pipeline.name(query, within, self._hidden)
+        if naming.missing:
+            return missing_name(naming.missing)
+        is_name = naming.documents and set(pipeline.index.terms(query)) <= set(
+            pipeline.index.terms(" ".join(naming.names))
+        )
+        if is_name and not within:
+            results = self._about(naming.documents[0], query)
+        else:
+            results = self._unseen(naming, within, keywords)
+        count = 1 if results and results[0].candidate.record.size <= SHORT_DOCUMENT else _OPENING_HITS
+        return self._show(results[:count])
+
+    def _about(self, record: Record, name: str) -> list[Result]:
+        """Rank a document's passages. For a short one that was shown, rank those linked to it."""
+        question = self.asked.naming.query
+        seen = [hit.candidate for hit in self.hits.values() if hit.candidate.record == record]
+        if not seen or record.size > SHORT_DOCUMENT:
+            return self._unseen(Naming((record,), question), record.id)
+        results = self._unseen(Naming((), f"{question} {name}"), None)
+        rules, are_linked = self._pipeline.rules, self._pipeline.are_linked
+        return sorted(results, key=lambda r: -r.score(rules) - _LINK_WORTH * are_linked(seen[0], r.candidate))
+
+    def _unseen(self, naming: Naming, within: str | None, keywords: bool = True) -> list[Result]:
+        pool = gather(self._pipeline.index, naming, within, self._hidden, keywords).without(self.hits)
+        return list(self._pipeline.rank(naming, pool).results)
+
+    def _show(self, results: Sequence[Result]) -> str:
+        pipeline = self._pipeline
+        results = [each for each in results if each.candidate.is_named or each.fit > _IRRELEVANT]
+        forms = [pipeline.form(self.asked, each, pipeline.rules) for each in results]
+        lines = []
+        for result, form in zip(results, forms, strict=True):
+            [result] = pipeline.read(self.asked.naming.query, [result]) if form == "span" else [result]
+            proposal = pipeline.words(result) if form in ("span", "sentences") else form.capitalize()
+            is_doubted = not self.hits and not self.reply.cited
+            self.hits[result.id] = result
+            self.lines[result.id] = self._describe(result, proposal + "?" * is_doubted)
+            lines.append(show_line(result.id, self.lines[result.id]))
+        self._trail.searches += 1
+        self._trail.shown.update(each.id for each in results)
+        return "\n".join(lines) or NO_HITS
+
+    def _describe(self, result: Result, proposal: str) -> str:
+        record, text = result.candidate.record, result.candidate.passage.text
+        title, snippet = record.document().title.partition(" (")[0][:_TITLE_CHARS], self._snippet(result)
+        is_known = title in snippet or (result.candidate.is_named and record.size > SHORT_DOCUMENT)
+        seen = {hit.candidate.record for hit in self.hits.values()}
+        leads = {other: name for name, other in self._pipeline.names.mentioned(text) if other not in seen}
+        leads = dict(list(leads.items())[:_MOST_LEADS]) if not self._scope else {}
+        self.leads |= leads
+        return (
+            f"({min(9, max(0, round(result.fit) + 5))}) {'' if is_known else f'{title}: '}{snippet}"
+            + (f" See: {'; '.join(dict.fromkeys(leads.values()))}." if leads else "")
+            + (f" => {proposal}" if proposal else "")
+        )
+
+    def _snippet(self, result: Result) -> str:
+        """Show the proposal in its sentence. A short document's first words say what it is about."""
+        text, room = result.candidate.passage.text, self._snippet_chars
+        if len(text) <= room:
+            return text
+        wanted = set(self._pipeline.index.terms(self.asked.naming.query))
+
+        def worth(sentence: tuple[int, int]) -> tuple[bool, int]:
+            has_proposal = result.span is not None and sentence[0] <= result.span.start < sentence[1]
+            return has_proposal, len(wanted.intersection(self._pipeline.index.terms(text[slice(*sentence)])))
+
+        start, end = max(sentence_spans(text), key=worth)
+        lead = 0 if result.candidate.record.size > SHORT_DOCUMENT else room * 3 // 5
+        start = max(start, result.span.end - (room - lead) * 2 // 3) if result.span else start
+        if start <= lead:
+            return _whole_words(text, 0, min(max(end, lead), room))
+        rest = _whole_words(text, start, min(end, start + room - lead))
+        return f"{_whole_words(text, 0, lead)} … {rest}" if lead else rest
+
+
+def _is_named_entry(result: Result) -> bool:
+    return result.candidate.is_named and result.candidate.record.size <= SHORT_DOCUMENT
+
+
+def _whole_words(text: str, start: int, end: int) -> str:
+    if " " not in text[start:end]:
+        return text[start:end]
+    start = text.index(" ", start - 1) + 1 if start else 0
+    return text[start : text.rindex(" ", 0, end + 1) if end < len(text) else end]

@@ -1,0 +1,109 @@
+"""Matching a question's names to documents."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.leases import lease, write_leases
+
+from outrider.corpus import Index, build_index
+from outrider.corpus.names import Names
+from outrider.corpus.sentences import sentence_spans
+
+ORDINARY = {"landlord", "birch", "lease", "law", "rent", "blue", "harbor", "estates", "pictures", "pets"}
+ORDINARY |= {"may", "raise", "what", "does", "own", "which", "our", "say", "about", "keep", "bought", "who"}
+PAGES = {
+    "kestrel.md": "# Kestrel Bay\n\nKestrel Bay is a film that was directed by Mara Quill.",
+    "quill.md": "# Mara Quill\n\nMara Quill is a director who was born in Lima.",
+    "rain.md": "# Rain (film)\n\nRain is a film about a flood.",
+}
+
+
+@pytest.fixture(scope="module")
+def names(tmp_path_factory):
+    folder = write_leases(tmp_path_factory.mktemp("names") / "documents")
+    for name, text in (PAGES | {"scan001.txt": lease("Blue Harbor Ltd.", "Malta")}).items():
+        (folder / name).write_text(text)
+    build_index([folder], folder.parent / "index", semantic=False)
+    with Index(folder.parent / "index") as index:
+        yield Names(index, ORDINARY.__contains__)
+
+
+def named(naming):
+    return [record.name for record in naming.documents]
+
+
+@pytest.mark.parametrize("case", [str, str.lower, str.upper])
+@pytest.mark.parametrize(
+    ("question", "file", "query"),
+    [
+        ("Which law governs the Quillon Ferries lease?", "harbour.txt", "which law governs the document?"),
+        ("Brambleworth rent", "orchard.txt", "document rent"),
+        ("What does Zephyr pay?", "studio.txt", "what does document pay?"),
+        ("In the lease of Blue Harbor Ltd., who pays?", "scan001.txt", "in the document, who pays?"),
+        ("Are pets allowed under the Orchard lease?", "orchard.txt", "are pets allowed under the document?"),
+    ],
+)
+def test_a_name_chooses_its_document_in_any_case_and_leaves_the_question(names, case, question, file, query):
+    naming = names.find(case(question))
+    assert (named(naming), naming.query.lower(), naming.missing) == ([file], query, "")
+
+
+@pytest.mark.parametrize(
+    "question", ["May the landlord raise the rent?", "What does Marlowe Estates own?", "?"]
+)
+def test_words_that_many_documents_share_choose_none(names, question):
+    naming = names.find(question)
+    assert (naming.documents, naming.query, naming.missing) == ((), question, "")
+
+
+@pytest.mark.parametrize(
+    ("question", "missing"),
+    [
+        ("Which law governs the Zorblax lease?", "Zorblax"),
+        ("which law governs the zorblax lease", "zorblax"),
+        ("rent in the birch lease?", "birch"),
+        ("what does our agreement with zorblax say about pets", "zorblax"),
+        ("Who signed for Harbor Blue Estates?", "Harbor Blue Estates"),
+        ("What is the rent in the lease of Quillon and Zorblax Vandelay?", "Zorblax Vandelay"),
+        ("May Quillon Ferries keep a parrot that it bought in Antwerp?", ""),
+        ("which law goverms a lease", ""),
+    ],
+)
+def test_a_name_that_no_document_has_is_reported(names, question, missing):
+    assert names.find(question).missing == missing
+
+
+def test_a_hidden_document_is_missing(names):
+    question = "Which law governs the Quillon Ferries lease?"
+    naming = names.find(question, hidden=[names.find(question).documents[0].id])
+    assert (naming.documents, naming.missing) == ((), "Quillon Ferries")
+
+
+def test_short_documents_are_named_together_and_stay_in_the_question(names):
+    naming = names.find(question := "is kestrel bay older than mara quill?")
+    assert (sorted(named(naming)), naming.query) == (["kestrel.md", "quill.md"], question)
+
+
+def test_a_passage_mentions_documents_by_title_but_not_by_a_common_word(names):
+    found = names.mentioned("It was shot in the rain by Mara Quill.")
+    assert [(name, record.name) for name, record in found] == [("Mara Quill", "quill.md")]
+
+
+@given(
+    st.lists(st.sampled_from(["Quillon", "lease", "é", "北京", "S.A.", "?", "_", "\n", "(", "Rain", "of"]))
+)
+def test_any_question_gets_names_that_it_holds(names, words):
+    naming = names.find(question := " ".join(words))
+    assert all(name in question for name in (*naming.names, naming.missing))
+
+
+@given(
+    st.lists(
+        st.sampled_from(["Section 4.", "U.S. law applies.", "The rent is due each month.", "no", "好。"])
+    )
+)
+def test_sentences_cover_their_text(pieces):
+    text = " ".join(pieces)
+    assert "".join(text[start:end] for start, end in sentence_spans(text)).replace(" ", "") == text.replace(
+        " ", ""
+    )
