@@ -67,6 +67,7 @@ def test_words_that_many_documents_share_choose_none(names, question):
         ("What is the rent in the lease of Quillon and Zorblax Vandelay?", "Zorblax Vandelay"),
         ("May Quillon Ferries keep a parrot that it bought in Antwerp?", ""),
         ("which law goverms a lease", ""),
+        ("which lease say subletting", ""),
     ],
 )
 def test_a_name_that_no_document_has_is_reported(names, question, missing):
@@ -107,3 +108,14 @@ def test_sentences_cover_their_text(pieces):
     assert "".join(text[start:end] for start, end in sentence_spans(text)).replace(" ", "") == text.replace(
         " ", ""
     )
+
+
+@pytest.mark.parametrize("asked", ["Security Deposit in", "Effective Date of"])
+def test_a_capitalised_subject_stays_in_the_question(names, asked):
+    assert names.find(f"What is the {asked} the Quillon lease?").query == f"What is the {asked} the document?"
+
+
+def test_a_script_with_no_capitals_names_documents_by_their_titles_alone(index_files):
+    index, _ = index_files({"北京合同.txt": "承租人每月支付租金五千元。", "上海合同.txt": "不得养猫，也不得养狗。"})
+    assert Names(index).find("每月租金是多少？").documents == ()
+    assert named(Names(index).find("上海合同的租金是多少？")) == ["上海合同.txt"]

@@ -68,11 +68,11 @@ def test_a_row_with_an_answer_and_no_evidence_teaches_the_passage_that_states_it
     locator = EvidenceLocator(stock.index)
     question = next(each for each in splits["train"] if each.topic == "governing law")
     examples = [
-        make_example(stock, locator, each)
+        make_example(stock, locator, each, {})
         for each in (question, replace(question, evidence=()), replace(question, evidence=(), documents=()))
     ]
     assert len({example.evidence for example in examples}) == 1
-    assert make_example(stock, locator, replace(question, kind="yesno", answer="no", evidence=())) is None
+    assert make_example(stock, locator, replace(question, kind="yesno", answer="no", evidence=()), {}) is None
 
 
 @given(st.lists(st.tuples(st.integers(-5, 5), st.sampled_from([1, -1, -0.125])), min_size=1))

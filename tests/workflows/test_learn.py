@@ -68,7 +68,7 @@ def test_learn_splits_by_document_and_reports_on_held_out_questions(learned):
     assert [row.name for row in report.rows] == names
     assert 0 == report.rows[2].success_rate < report.rows[0].success_rate < report.rows[1].success_rate
     assert report.ladder[1].startswith("An agent on top of it, after SFT, did not help: -")
-    assert "pipeline, which was best on dev" in report.ladder[-1]
+    assert "pipeline: it was best on dev" in report.ladder[-1]
     assert report.verdict.startswith("RL did not help")
     held_out = {episode.task_id for episode in read_episodes(run / report.kept_evaluation)}
     trained = {

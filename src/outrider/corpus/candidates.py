@@ -15,7 +15,7 @@ from outrider.corpus.vectors import cosines, with_headings
 _WHOLE = 600
 """A scope of up to this many passages is taken whole."""
 _EACH_WAY = 40
-_KEYWORD_WEIGHT, _VECTOR_WEIGHT, _NAMED_WEIGHT = 4.0, 8.0, 2.0
+_KEYWORD_WEIGHT, _VECTOR_WEIGHT, _NAMED_WEIGHT, _LEAD_WEIGHT = 4.0, 8.0, 2.0, 1.0
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Candidate:
         return text if has_said or title in text else f"{title[:120]}: {text}"
 
     def lines(self) -> str:
-        """Return what the reader reads: the passage, with a line break after its heading if it begins with one."""
+        """Return what the reader reads: the passage, with a line break after any opening heading."""
         text, heading = self.passage.text, self.passage.section.rpartition(" > ")[2]
         end = text.find(" ", len(heading)) if heading and text.startswith(heading) else -1
         return f"{text[:end]}\n{text[end + 1 :]}" if end > 0 else text
@@ -83,6 +83,8 @@ def gather(
     if index.vectors is not None and query is not None and found:
         scores += _VECTOR_WEIGHT * (index.vectors[list(found)] @ query)
     scores += [_NAMED_WEIGHT * each.is_named for each in found.values()]
+    # A short document's first passage says the most.
+    scores += [_LEAD_WEIGHT * (c.record.size <= SHORT_DOCUMENT and not c.ordinal) for c in found.values()]
     return Pool(list(found.values()), scores)
 
 

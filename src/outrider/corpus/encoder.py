@@ -31,6 +31,7 @@ class Encoder:
         dtype = torch.float32 if tunable or self.device.type == "cpu" else best_dtype(self.device)
         transformers.logging.disable_progress_bar()
         with _loading:
+            _threads()
             verbosity = transformers.logging.get_verbosity()
             transformers.logging.set_verbosity_error()  # A new head is reported at length.
             try:

@@ -80,9 +80,6 @@ class Keywords:
         """Rank documents, each known by the position of its first passage."""
         return self._documents.best(self._documents.any_of(dict.fromkeys(terms, 1.0)), limit)
 
-    def document_frequency(self, term: str) -> int:
-        return self._documents.searcher.doc_freq("text", term)
-
     def documents_with(
         self, terms: Iterable[str], fields: Iterable[str], limit: int
     ) -> tuple[int, list[int]]:

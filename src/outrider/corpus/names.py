@@ -81,7 +81,7 @@ class Names:
         self._index, self._keywords, self._is_ordinary = index, index.keywords, is_ordinary
         self._records = {record.first: record for record in index.store.records()}
         self._few = max(min(3, len(self._records) // 2), 1, _RARE_SHARE * len(self._records))
-        self._card = lru_cache(maxsize=2048)(lambda first: _Card(index, self._records[first], self._words))
+        self._card = lru_cache(maxsize=512)(lambda first: _Card(index, self._records[first], self._words))
         self.mentioned = lru_cache(maxsize=4096)(self._mentioned)
         self._holders = lru_cache(maxsize=16_384)(
             lambda terms, *fields: index.keywords.documents_with(terms, fields, 0)[0]
@@ -110,7 +110,8 @@ class Names:
         found = []
         for run, record in self._titles_in(words):
             name, terms = _text(text, words, run), tuple(words[at].term for at in run)
-            if not name.islower() and self._holders(terms, "name", "opening") <= self._few:
+            is_common = name.islower() or (len(run) == 1 and self._is_ordinary(name.lower()))
+            if not is_common and self._holders(terms, "name", "opening") <= self._few:
                 found.append((name, record))
         return found
 
@@ -126,7 +127,10 @@ class Names:
         titles = defaultdict(list)
         for record in self._records.values():
             title = _QUALIFIER.sub("", record.document().title)
-            titles[tuple(word.term for word in self._words(title))].append(record)
+            # "Averill Park, New York" is also "Averill Park".
+            short = title.partition(", ")[0]
+            for name in {title, short if " " in short else title}:
+                titles[tuple(word.term for word in self._words(name))].append(record)
         return {terms: records for terms, records in titles.items() if terms and len(records) <= _MOST_NAMED}
 
     def _titles_in(self, words: Sequence[_Word]) -> Iterator[tuple[range, Record]]:
@@ -142,14 +146,17 @@ class Names:
         card, terms = self._card(record.first), tuple(word.term for word in words)
         runs = card.runs(words)
         anchors = [run for run in runs if self._is_anchor(words[run.start : run.stop], card)]
-        rarest = max(anchors, key=lambda run: sum(self._weight(terms[at]) for at in run), default=())
-        kept = set(rarest)
-        # A kind of document, such as "lease", belongs to the name beside it.
+        labels = [run for run in runs if card.label.issuperset(terms[run.start : run.stop])]
+        parties = [run for run in anchors if not all(self._is_ordinary(words[at].text.lower()) for at in run)]
+        surest = [run for run in anchors if run in labels or run in parties] or anchors
+        kept = set(max(surest, key=lambda run: sum(self._weight(terms[at]) for at in run), default=()))
+        # A kind of document, such as "lease", belongs to the name beside it. A defined term does not.
         others = [run for run in runs if run in anchors or card.heads_with(terms[run.start : run.stop])]
-        for run in [*others, *reversed(others)]:
-            is_party = run in anchors and not all(self._is_ordinary(words[at].text.lower()) for at in run)
-            is_loose = len(run) == 1 and run not in anchors and terms[run.start] not in card.label
-            if is_party or any(_gap(words, run, at) <= (1 if is_loose else _LONGEST_GAP) for at in kept):
+        for run in [*others, *reversed(others)] if kept else ():
+            gap = min(_gap(words, run, at) for at in kept)
+            has_kind = any(terms[at] in self._kinds or terms[at] in card.label for at in run)
+            is_beside = gap <= (1 if has_kind or run in anchors or run.start > min(kept) else 0)
+            if run in parties or is_beside or (run in labels and gap <= _LONGEST_GAP):
                 kept.update(run)
         weights = {
             terms[at]: self._weight(terms[at]) * (1.3 if terms[at] in card.label else 1) for at in kept
@@ -166,16 +173,19 @@ class Names:
         terms = tuple(word.term for word in run)
         proper = [word for word in run if card.is_proper(word)]
         is_name = any(word.term in card.label or not self._is_ordinary(word.text.lower()) for word in proper)
-        if not (is_name or (proper and len(run) > 1)):
+        if not (is_name or (proper and len(run) > 1)) or (len(run) == 1 and len(run[0].text) == 1):
             return False
-        if len(run) > 1 and terms == card.title:
+        is_lower = all(word.text.islower() for word in run)
+        has_subject = card.has_own_title and self._kinds.isdisjoint(card.label)
+        is_article = has_subject and card.size > SHORT_DOCUMENT
+        if terms == card.title and len(run) > 1 and not (is_article and is_lower):
             return self._holders(terms, "name") <= self._few
-        # Any page may mention a country, or have a common word for its title.
-        is_common = len(run) == 1 and self._is_ordinary(run[0].text.lower())
-        is_aside = card.has_own_title and self._kinds.isdisjoint(card.label) and card.label.isdisjoint(terms)
+        is_aside = has_subject and card.label.isdisjoint(terms)
         if is_aside and self._index.language == _CAPITALISES_NOUNS:
             return False
-        if is_aside or (is_common and (terms != card.title or run[0].text.islower())):
+        # Any page may mention a country or another's subject, or have common words for its title.
+        is_common = all(self._is_ordinary(word.text.lower()) for word in run)
+        if is_aside or is_article or (is_common and (is_lower or (len(run) == 1 and terms != card.title))):
             return self._holders(terms, "name", "text") <= min(self._few, _FEW_MENTIONS)
         return self._holders(terms, "name", "opening") <= self._few
 
@@ -200,7 +210,7 @@ class Names:
             return question
         fit, card = chosen[0], self._card(chosen[0].record.first)
         is_of_a_kind = not self._kinds.isdisjoint(card.label)
-        if not is_of_a_kind and len(fit.words) < 3 and card.is_about([words[at].term for at in fit.anchors]):
+        if not is_of_a_kind and card.is_about([words[at].term for at in fit.anchors]):
             return question
         dropped = set(fit.words)
         for at in [*range(len(words)), *reversed(range(len(words)))]:
@@ -246,7 +256,8 @@ class Names:
                     # "The birch lease" has an article, which is a stop word. "Renew lease" has none.
                     follows_stop_word = word.place - (words[at - 1].place if at else -1) > 1
                     qualifies = is_kind and follows_stop_word and words[at + 1].place == word.place + 1
-                    if qualifies or not self._is_ordinary(word.text.lower()):
+                    is_inflected = len(word.text) - len(word.term) > 1
+                    if qualifies or not (is_inflected or self._is_ordinary(word.text.lower())):
                         yield [at]
 
     def _is_distinct(self, words: Sequence[_Word], fit: _Fit) -> bool:
@@ -255,7 +266,7 @@ class Names:
 
     @cached_property
     def _kinds(self) -> set[str]:
-        """The words that say what many of the documents are, such as "lease": those of titles and file names."""
+        """The words of titles and file names that say what many documents are, such as "lease"."""
         records = list(self._records.values())
         sample = records[:: 1 + len(records) // 200]
         titles = (
@@ -283,7 +294,7 @@ class _Card:
     """What identifies one document."""
 
     def __init__(self, index: Index, record: Record, words_of: Callable[[str], list[_Word]]) -> None:
-        self._index, self._record = index, record
+        self._index, self._record, self.size = index, record, record.size
         title = record.document().title
         self.title = tuple(word.term for word in words_of(_QUALIFIER.sub("", title)))
         name = PurePosixPath(record.name).stem if record.path.endswith(record.name) else ""
@@ -326,6 +337,8 @@ class _Card:
 
     def is_proper(self, word: _Word) -> bool:
         """Say whether the document has this very word, and seldom writes it in lower case."""
+        if word.text.lower() == word.text.upper() and not word.text.isdigit():
+            return word.term in self.label  # This script has no capitals.
         spellings = self._spellings.get(word.term, ())
         if not spellings:
             return word.term not in self._everything
@@ -343,7 +356,7 @@ class _Card:
         return self.has_own_title and 2 * holding > len(self._texts)
 
     def has_phrase(self, terms: Terms) -> bool:
-        return self.label.issuperset(terms) or set(pairwise(terms)) <= set(pairwise(self._terms))
+        return self.label.issuperset(terms) or set(pairwise(terms)) <= self._pairs
 
     def has_near(self, term: str) -> bool:
         """Allow for a slip in a long name."""
@@ -353,6 +366,10 @@ class _Card:
     @cached_property
     def _everything(self) -> set[str]:
         return set(self._terms)
+
+    @cached_property
+    def _pairs(self) -> set[tuple[str, str]]:
+        return set(pairwise(self._terms))
 
     @property
     def _terms(self) -> list[str]:
@@ -394,9 +411,16 @@ def _gap(words: Sequence[_Word], run: Sequence[int], other: int) -> int:
     return min(abs(words[at].place - words[other].place) for at in (run[0], run[-1])) - 1
 
 
-def _is_joined(text: str, one: _Word, other: _Word) -> bool:
-    between = text[min(one.end, other.end) : max(one.start, other.start)]
-    return abs(one.place - other.place) <= _LONGEST_GAP and not set(between) & set("?!:;")
+def _is_joined(text: str, word: _Word, name: _Word) -> bool:
+    """Say whether a word continues a name. In "the Effective Date of the Acme lease", the date does not."""
+    between = text[min(word.end, name.end) : max(word.start, name.start)].split()
+    joints = {"and", "&"} if word.start < name.start else {"and", "&", "of", "the", "for"}
+    is_listed = word.start > name.start or "," not in "".join(between)
+    return (
+        is_listed
+        and all(len(bare := each.strip(".,-/'’()\"“”")) < 2 or bare.lower() in joints for each in between)
+        and not set("".join(between)) & set("?!:;")
+    )
 
 
 def _shared(one: Terms, other: Terms) -> int:

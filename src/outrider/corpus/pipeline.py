@@ -33,9 +33,9 @@ THRESHOLDS = "threshold", "named_threshold", "topic_threshold"
 READ = 2
 """The best passages, which the reader reads."""
 _FAMILIAR_CANDIDATES = 6
-_ANSWER_CHARS = 500
+_ANSWER_CHARS = 600
 _WANTS_EXPLAINING = re.compile(
-    r"\bwhy\b|\bhow (?:do|does|did|can|could|should|would|to|is|are)\b|\bwhat happens\b"
+    r"\bwhy\b|\bhow (?:do|does|did|can|could|should|would|to|is|are)\b|\bwhat (?:happens|should)\b"
     r"|(?:^|[,.:] )(?:is|are|was|were|do|does|did|can|could|may|must|should|will|has|have)\b",
     re.IGNORECASE,
 )
@@ -172,8 +172,10 @@ class Pipeline:
 
     def name(self, question: str, within: str | None = None, hidden: Collection[str] = ()) -> Naming:
         naming = self.names.find(question, hidden)
-        if not self.rules.keeps_to_names:
+        if not (self.rules.keeps_to_names or within):
             return Naming(tuple(each for each in naming.documents if each.size <= SHORT_DOCUMENT), question)
+        if within and within.partition(":")[0] not in [each.id for each in naming.documents[:1]]:
+            return Naming((), question)
         return replace(naming, missing="") if within else naming
 
     def shortlist(

@@ -33,7 +33,7 @@ class Span(NamedTuple):
 
 class Reader:
     def __init__(self, name: str | Path, *, tunable: bool = False) -> None:
-        self.encoder = Encoder(AutoModelForQuestionAnswering, name, tunable=tunable)
+        self.encoder = Encoder(AutoModelForQuestionAnswering, name, tunable=tunable, num_labels=2)
         if self.encoder.has_new_head and not tunable:
             raise OutriderError(f"{name} is not a reader: name a model for extractive question answering")
         self.read = remembering(self._read)

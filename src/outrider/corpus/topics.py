@@ -31,7 +31,6 @@ _UNFAMILIAR = 0.45
 """A question is as likely to be new as to have the topic of a training question this similar."""
 _FAMILIAR = 0.6, 0.9
 _SHARPNESS, _UNLIKELY = 8, 0.02
-_SAME_CLAIM = 0.85
 
 Floats = NDArray[np.float32]
 
@@ -44,7 +43,7 @@ class Route:
     familiarity: float
     """From 0 to 1, for a question that training had."""
     same_claim: bool
-    """Whether it is close enough to a training question for that one's yes and no to carry over."""
+    """Whether training had these very words. A word such as "not" or "60" would change yes and no."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Topics:
     """Terms that questions of many topics share, which tell none apart."""
     questions: Floats
     topic_of: NDArray[np.int64]
-    negated: NDArray[np.bool_]
+    claims: NDArray[np.int64]
     evidence: Floats
     """Topics by features: how a passage's words speak for its holding the evidence."""
     absence: Floats
@@ -69,8 +68,7 @@ class Topics:
         np.maximum.at(nearest, self.topic_of, likeness)
         odds = (1.01 - np.append(nearest, _UNFAMILIAR)) ** -_SHARPNESS
         familiarity = float(np.interp(likeness.max(), _FAMILIAR, (0, 1)))
-        alike = likeness >= max(_SAME_CLAIM, likeness.max() - 1e-3)
-        same_claim = bool((self.negated[alike] == is_negated(query)).any())
+        same_claim = claim(index, query, self.frame) in self.claims
         return Route((odds / odds.sum())[:-1].astype(np.float32), familiarity, same_claim)
 
     def chances(self, route: Route, pool: Pool) -> Floats:
@@ -111,8 +109,9 @@ def gist(index: Index, query: str, frame: Collection[str]) -> Floats:
     return index.embed(" ".join(words).lower() or query)
 
 
-def is_negated(query: str) -> bool:
-    return len(_NEGATION.findall(query)) % 2 == 1
+def claim(index: Index, query: str, frame: Collection[str]) -> int:
+    terms = [term for term in index.terms(query) if term not in frame]
+    return crc32(f"{' '.join(terms)} {len(_NEGATION.findall(query))}".encode())
 
 
 @lru_cache(maxsize=60_000)

@@ -116,6 +116,11 @@ class OpenEnvironment:
             if isinstance(value, Path) == paths
         }
 
+    def recorded_options(self) -> dict[str, Any]:
+        """Return those that identify work. An added option is left out while it behaves as before."""
+        options = self.plain_options(paths=False).items()
+        return {name: value for name, value in options if (name, value) not in self.cls.added_options.items()}
+
     def fingerprints(self) -> dict[str, str]:
         """Identify the environment and its data. A user's own class is known by its source code too."""
         code = "" if self._installed else code_fingerprint(self.cls)

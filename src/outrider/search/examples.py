@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from outrider.corpus.candidates import Pool, gather
+from outrider.corpus.candidates import Candidate, Pool, gather
 from outrider.corpus.evidence import Evidence, EvidenceLocator
 from outrider.corpus.names import SHORT_DOCUMENT, Naming
 from outrider.corpus.pipeline import Pipeline
@@ -25,14 +25,17 @@ class Example:
         return any(id in passages for passages in self.evidence)
 
 
-def make_example(pipeline: Pipeline, locator: EvidenceLocator, question: Question) -> Example | None:
-    """Return None if the labels don't show which passages are right."""
+def make_example(
+    pipeline: Pipeline, locator: EvidenceLocator, question: Question, shared: dict[Candidate, Candidate]
+) -> Example | None:
+    """Return None if the labels don't show which passages are right. Examples have `shared` passages."""
     naming, located = pipeline.name(question.question), locator.locate(question)
     # Where the name leads astray, the question still teaches what to look for in the right document.
     is_confined = any(record.size > SHORT_DOCUMENT for record in naming.documents)
     pool = gather(
         pipeline.index, naming, located[0].document.id if is_confined and len(located) == 1 else None
     )
+    pool = Pool([shared.setdefault(each, each) for each in pool.candidates], pool.scores)
     if question.kind == "absent":
         return Example(question, naming, pool, ())
     evidence = _evidence(pipeline, question, located, pool)

@@ -11,7 +11,7 @@ from torch import Tensor
 from outrider.corpus import Index
 from outrider.corpus.candidates import Candidate
 from outrider.corpus.questions.values import parse_yes_no
-from outrider.corpus.topics import FEATURES, FORMS, Floats, Topics, feature_weight, features, gist, is_negated
+from outrider.corpus.topics import FEATURES, FORMS, Floats, Topics, claim, feature_weight, features, gist
 from outrider.search.examples import SPAN_KINDS, Example
 
 _LEAST_DOCUMENTS = 5
@@ -37,7 +37,7 @@ def fit_topics(index: Index, examples: Sequence[Example]) -> Topics | None:
         frame,
         np.stack([gist(index, query, frame) for asked in queries for query in asked]),
         np.array([topic for topic, asked in enumerate(queries) for _ in asked], np.int64),
-        np.array([is_negated(query) for asked in queries for query in asked]),
+        np.array([claim(index, query, frame) for asked in queries for query in asked], np.int64),
         np.stack([weights for weights, _ in fitted]),
         np.array([absence for _, absence in fitted], np.float32),
         np.stack([_fit_verdict(group) for group in groups]),

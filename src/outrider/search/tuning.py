@@ -11,6 +11,7 @@ import torch
 
 from outrider.core.digest import digest
 from outrider.core.progress import Progress
+from outrider.corpus.candidates import Candidate
 from outrider.corpus.encoder import Encoder
 from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.pipeline import PIPELINE, RANKER, READER, TOPICS, Pipeline
@@ -64,12 +65,14 @@ def tune_pipeline(
         save(tokens=record["tokens"] | {part: tokens})
 
     save()
+    (folder / TOPICS).unlink(missing_ok=True)
     pipeline = Pipeline(index, folder)
     train = Random(seed).sample(train, min(len(train), _MOST_QUESTIONS))
     pipeline.rules = scope_rules(pipeline, locator, train)
     examples: list[Example] = []
+    shared: dict[Candidate, Candidate] = {}
     for done, question in enumerate(sorted(train, key=lambda each: each.documents), start=1):
-        examples += filter(None, [make_example(pipeline, locator, question)])
+        examples += filter(None, [make_example(pipeline, locator, question, shared)])
         progress("Gathering passages", done, len(train))
     if topics := fit_topics(index, Random(seed).sample(examples, len(examples))):
         topics.save(folder / TOPICS)

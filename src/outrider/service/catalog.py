@@ -80,7 +80,7 @@ def _list_tasks(environment: OpenEnvironment, split: str) -> dict[str, Task]:
 
 
 def _listing(environment: OpenEnvironment) -> ListedEnvironment:
-    options = environment.plain_options(paths=False)
+    options = environment.recorded_options()
     return ListedEnvironment(
         name=environment.name,
         options={name: value for name, value in options.items() if isinstance(value, int | float)},

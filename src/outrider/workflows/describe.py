@@ -29,11 +29,7 @@ def identify(
     }
     return {
         "environment": environment.name,
-        "options": {
-            name: value
-            for name, value in environment.plain_options(paths=False).items()
-            if (name, value) not in environment.cls.added_options.items()
-        },
+        "options": environment.recorded_options(),
         **({"judge": environment.judge.endpoint.name} if environment.judge else {}),
         "fingerprints": {**environment.fingerprints(), **tasks, "model": model},
     }

@@ -149,6 +149,17 @@ def model_name(model: str | Path | Policy) -> str:
     return model.name if isinstance(model, Policy) else str(model)
 
 
+def evaluation_identity(
+    environment: OpenEnvironment, policy: Policy, tasks: Sequence[Task], settings: EvalSettings
+) -> dict[str, Any]:
+    return identify(environment, {settings.split: tasks}, policy.fingerprint()) | {
+        "samples": settings.samples,
+        "temperature": float(settings.samples > 1) if settings.temperature is None else settings.temperature,
+        "seed": settings.seed,
+        "limits": settings.limits.unaided().identity(),
+    }
+
+
 def evaluate_into(
     folder: Path,
     environment: OpenEnvironment,
@@ -160,13 +171,7 @@ def evaluate_into(
     workers: Workers | None = None,
 ) -> Summary:
     settings = settings.model_copy(update={"limits": settings.limits.unaided()})
-    temperature = float(settings.samples > 1) if settings.temperature is None else settings.temperature
-    identity = identify(environment, {settings.split: tasks}, policy.fingerprint()) | {
-        "samples": settings.samples,
-        "temperature": temperature,
-        "seed": settings.seed,
-        "limits": settings.limits.identity(),
-    }
+    identity = evaluation_identity(environment, policy, tasks, settings)
     details = {
         "model": name,
         "dtype": policy.number_format,
@@ -174,7 +179,7 @@ def evaluate_into(
         "paths": locate(environment.plain_options(paths=True), folder),
     }
     player = ClusterPlayer(
-        environment, policy, settings.limits, temperature, settings.concurrency, workers=workers
+        environment, policy, settings.limits, identity["temperature"], settings.concurrency, workers=workers
     )
     endpoint = policy if isinstance(policy, Endpoint) else None
     if endpoint and not RUN.holds(folder):

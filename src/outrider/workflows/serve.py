@@ -45,6 +45,8 @@ def serve(
     if settings.ray and len(runs) == len(sources):
         raise OutriderError("--ray plays the jobs of environments: name one, or leave it out")
     SERVICE.check_writable(state)
+    # State from before an environment's `added_options` goes on as it did without them.
+    is_older = SERVICE.holds(state) and not SERVICE.read(state).get("has_added_options")
     budget, stop = TokenBudget(token_budget), stop or StopRequests()
     if judge:
         judge.check("--judge-url")
@@ -56,6 +58,7 @@ def serve(
         environments: dict[str, OpenEnvironment] = {}
         for source, own in _share_options([each for each in sources if each not in runs], options or {}):
             grader = EndpointJudge(judge) if judge else None
+            own = {**find_environment(source).added_options, **own} if is_older else own
             opened = resources.enter_context(OpenEnvironment(source, own, grader))
             if environments.setdefault(opened.name, opened) is not opened:
                 raise OutriderError(f"two environments are named {opened.name}: rename or leave out one")
@@ -67,7 +70,7 @@ def serve(
             run = Run(runs[0])
             search = resources.enter_context(open_trained_search(run, index))
         resources.enter_context(SERVICE.lock(state))
-        SERVICE.write(state, {})
+        SERVICE.write(state, {"has_added_options": not is_older})
         served = [*environments.values()]
         workers = resources.enter_context(
             open_workers(settings.ray, served, settings.limits, settings.most_in_flight, waits_forever=True)

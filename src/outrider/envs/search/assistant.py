@@ -52,11 +52,13 @@ class Assistant:
             return (
                 "\n".join(show_passage(each.passage, each.record.name) for each in best.values()) or NO_HITS
             )
-        named = {r.candidate.record: r for r in reversed(self.asked.results) if _is_named_entry(r)}
+        terms = set(self._pipeline.index.terms(self.asked.naming.query))
+        named: dict[str, Result] = {}
+        for each in filter(_is_named_entry, self.asked.results):
+            if terms.issuperset(self._pipeline.index.terms(title := _title(each.candidate.record))):
+                named.setdefault(title, each)
         cited = self._pipeline.decide(self.asked, self._pipeline.rules.eager()).cited
-        firsts = {each.id: each for each in [*cited[:1], *reversed(named.values()), *cited[1:]]}
-        if len(named) > 1:
-            firsts = {id: each for id, each in firsts.items() if each.candidate.is_named}
+        firsts = {each.id: each for each in [*cited[:1], *named.values(), *cited[1 : 3 - len(named)]]}
         others = [each for each in self.asked.results if each.id not in firsts]
         return self._show([*firsts.values(), *others[: max(0, _OPENING_HITS - len(firsts))]][:_MOST_HITS])
 
@@ -85,9 +87,14 @@ class Assistant:
         seen = [hit.candidate for hit in self.hits.values() if hit.candidate.record == record]
         if not seen or record.size > SHORT_DOCUMENT:
             return self._unseen(Naming((record,), question), record.id)
-        results = self._unseen(Naming((), f"{question} {name}"), None)
+        results = self._unseen(Naming((record,), f"{question} {name}"), None)
         rules, are_linked = self._pipeline.rules, self._pipeline.are_linked
-        return sorted(results, key=lambda r: -r.score(rules) - _LINK_WORTH * are_linked(seen[0], r.candidate))
+        return sorted(
+            results,
+            key=lambda r: (
+                -r.score(rules) - _LINK_WORTH * (r.candidate.is_named or are_linked(seen[0], r.candidate))
+            ),
+        )
 
     def _unseen(self, naming: Naming, within: str | None, keywords: bool = True) -> list[Result]:
         pool = gather(self._pipeline.index, naming, within, self._hidden, keywords).without(self.hits)
@@ -111,14 +118,16 @@ class Assistant:
 
     def _describe(self, result: Result, proposal: str) -> str:
         record, text = result.candidate.record, result.candidate.passage.text
-        title, snippet = record.document().title.partition(" (")[0][:_TITLE_CHARS], self._snippet(result)
+        title, snippet = _unmarked(_title(record)), _unmarked(self._snippet(result))
         is_known = title in snippet or (result.candidate.is_named and record.size > SHORT_DOCUMENT)
-        seen = {hit.candidate.record for hit in self.hits.values()}
-        leads = {other: name for name, other in self._pipeline.names.mentioned(text) if other not in seen}
+        seen = {_title(hit.candidate.record) for hit in self.hits.values()}
+        leads = {
+            other: name for name, other in self._pipeline.names.mentioned(text) if _title(other) not in seen
+        }
         leads = dict(list(leads.items())[:_MOST_LEADS]) if not self._scope else {}
         self.leads |= leads
         return (
-            f"({min(9, max(0, round(result.fit) + 5))}) {'' if is_known else f'{title}: '}{snippet}"
+            f"({min(9, max(0, round(result.fit) + 5))}) {'' if is_known else f'{title[:_TITLE_CHARS]}: '}{snippet}"
             + (f" See: {'; '.join(dict.fromkeys(leads.values()))}." if leads else "")
             + (f" => {proposal}" if proposal else "")
         )
@@ -126,8 +135,11 @@ class Assistant:
     def _snippet(self, result: Result) -> str:
         """Show the proposal in its sentence. A short document's first words say what it is about."""
         text, room = result.candidate.passage.text, self._snippet_chars
-        if len(text) <= room:
-            return text
+        title = result.candidate.record.document().title
+        body = len(title) + 1 if text.startswith(f"{title} ") and not result.candidate.ordinal else 0
+        body *= result.candidate.lines()[body - 1] == "\n"
+        if len(text) - body <= room:
+            return text[body:]
         wanted = set(self._pipeline.index.terms(self.asked.naming.query))
 
         def worth(sentence: tuple[int, int]) -> tuple[bool, int]:
@@ -137,10 +149,19 @@ class Assistant:
         start, end = max(sentence_spans(text), key=worth)
         lead = 0 if result.candidate.record.size > SHORT_DOCUMENT else room * 3 // 5
         start = max(start, result.span.end - (room - lead) * 2 // 3) if result.span else start
-        if start <= lead:
-            return _whole_words(text, 0, min(max(end, lead), room))
+        if start <= body + lead:
+            return _whole_words(text, body, min(max(end, body + lead), body + room))
         rest = _whole_words(text, start, min(end, start + room - lead))
-        return f"{_whole_words(text, 0, lead)} … {rest}" if lead else rest
+        return f"{_whole_words(text, body, body + lead)} … {rest}" if lead else rest
+
+
+def _unmarked(text: str) -> str:
+    """No document may pass for the reader's proposal, or for the list of names."""
+    return text.replace("=>", "→").replace("See:", "See")
+
+
+def _title(record: Record) -> str:
+    return record.document().title.partition(" (")[0]
 
 
 def _is_named_entry(result: Result) -> bool:

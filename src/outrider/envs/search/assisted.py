@@ -51,7 +51,8 @@ class AssistedSearch(PlainSearch):
         tuned = (
             {"pipeline": PIPELINE.read(self.pipeline)["fingerprint"]} if self.assist and self.pipeline else {}
         )
-        return {**super().fingerprints(), **tuned}
+        vectors = {"vectors": str(self.corpus.has_vectors)} if self.no_agent else {}
+        return {**super().fingerprints(), **tuned, **vectors}
 
     def tasks(self, split: str) -> Iterator[Task]:
         if not self.assist or self.no_agent or split != "train":

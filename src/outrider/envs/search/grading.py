@@ -14,6 +14,7 @@ from outrider.corpus.questions.values import (
     parse_yes_no,
     without,
 )
+from outrider.corpus.unspaced import LETTER
 
 _BRACKETED_NUMBER = re.compile(r"\[\d{1,9}\]")
 _CROSS_REFERENCE = re.compile(r"(?:\b(?:section|clause|article|paragraph) |§ ?)\d[\d.]{0,20}")
@@ -27,6 +28,7 @@ _OPENING = re.compile(r"^(?:(?:it|that|the answer) (?:is|was) )?(?:the |an? (?=\
 _PLACE_TITLE = re.compile(
     r"\b(state|commonwealth|province|kingdom|(?:people s |federal )?republic) of (?:the )?"
 )
+_SPACED = rf"(?!{LETTER})\w"
 _GLUE = frozenset(["the", "is", "are", "was", "were", "it", "its", "of", "by", "in", "under"])
 _HEDGES = frozenset(["or", "and", "not", "no", "never", "nor", "either", "neither", "except"])
 
@@ -53,7 +55,7 @@ def copy_answer(question: Question, text: str) -> str | None:
         return "Yes" if parse_yes_no(question.answer) else "No"
     if question.kind == "text":
         words = r"\W{1,3}".join(map(re.escape, question.answer.split()))
-        spellings = re.findall(rf"(?<!\w){words}(?!\w)", text, re.IGNORECASE)
+        spellings = re.findall(rf"(?<!{_SPACED}){words}(?!{_SPACED})", text, re.IGNORECASE)
     else:
         spellings = [text[found.start : found.end] for found in FINDERS[question.kind](text)]
     return next((spelling for spelling in spellings if is_right(question, spelling)), None)

@@ -58,16 +58,17 @@ def teach(assistant: Assistant, question: Question, evidence: Sequence[Evidence]
 def _searches(
     assistant: Assistant, evidence: Sequence[Evidence], lacking: Sequence[Evidence]
 ) -> Iterator[ToolCall]:
-    """Follow a name; or look again within a long document; or ask what else is joined to a short one."""
+    """Follow a name; or look again within a long document; or ask for more about a short one."""
     wanted = {each.document.id for each in lacking}
     for record, name in assistant.leads.items():
         if record.id in wanted:
             yield _search(name)
-    for id, hit in list(assistant.hits.items()):
-        record = hit.candidate.record
-        if record.size > SHORT_DOCUMENT and record.id in wanted:
-            yield _search(assistant.asked.naming.query, within=record.id)
-        elif record.size <= SHORT_DOCUMENT and any(id in each.passages for each in evidence):
+    shown = {hit.candidate.record: id for id, hit in assistant.hits.items()}
+    for record in sorted(shown, key=lambda record: record.id not in wanted):
+        if record.size > SHORT_DOCUMENT:
+            if record.id in wanted:
+                yield _search(assistant.asked.naming.query, within=record.id)
+        elif record.id in wanted or any(shown[record] in each.passages for each in evidence):
             yield _search(record.document().title.partition(" (")[0])
 
 

@@ -24,7 +24,7 @@ from outrider.training.config import Budget, ConfigSource
 from outrider.workflows.describe import identify, required_tasks
 from outrider.workflows.learn.material import Splits, choose_material, documents_of, read_given
 from outrider.workflows.learn.presets import ASSISTED, ASSISTED_STEPS, LearnConfig, find_preset
-from outrider.workflows.learn.report import LearnReport
+from outrider.workflows.learn.report import REPORT, LearnReport
 from outrider.workflows.paid import charging, open_judge
 from outrider.workflows.questions.writing import FOLDER, write_questions
 from outrider.workflows.reopen import inherited_options
@@ -114,10 +114,13 @@ def learn(
                     checked.prepare_training(scratch)
                 else:
                     write_splits(scratch / QUESTIONS, material.splits)
-            with search(index, scratch / QUESTIONS) as rehearsed:
+            # The questions as they were given identify the run, and not their variations.
+            with search(index, scratch / QUESTIONS, assist=False) as rehearsed:
                 tasks = training_tasks(rehearsed)
                 required_tasks(rehearsed, split)
+            with search(index, scratch / QUESTIONS) as rehearsed:
                 identity = identify(rehearsed, tasks, language_model.fingerprint() if language_model else "")
+            _check_same_data(folder, identity)
         identity |= {"semantic": semantic, **training.identity()}
         identity |= {"tuning": settings.tuning.model_dump()} if is_assisted else {}
         details = {"config": training.model_dump(mode="json")}
@@ -131,9 +134,12 @@ def learn(
         if semantic:
             build_index([path], folder / INDEX, ocr=ocr, progress=progress)
         stack.enter_context(charging(run, grader, baseline))
-        trusts_dev = writer is not None or not all(task.hidden.get("generated") for task in tasks["dev"])
+        trusted = [
+            writer is not None or any(not t.hidden.get("generated") for t in tasks[part])
+            for part in ("train", "dev")
+        ]
         opener = partial(search, folder / INDEX, folder / QUESTIONS)
-        ladder = Ladder(run, opener, settings, split, trusts_dev, progress)
+        ladder = Ladder(run, opener, settings, split, trusted[0], trusted[1], progress)
         return ladder.climb(language_model, material.notes, baseline)
 
 
@@ -149,13 +155,21 @@ def _check_arguments(out: Path, split: str, options: Mapping[str, Any], needs_qu
     check_same_run(out, "learn", identity=None)
 
 
+def _check_same_data(run: Path, identity: Mapping[str, Any]) -> None:
+    """A finished run with no agent may change its settings, but is not replaced by one on other data."""
+    if (run / REPORT).exists():
+        before, now = RUN.read(run)["identity"]["fingerprints"], identity["fingerprints"]
+        if changed := [name for name in (INDEX, QUESTIONS) if before.get(name) != now[name]]:
+            raise OutriderError(f"{run} holds another run (different {changed[0]}): choose another --out")
+
+
 def _index(path: Path, run: Path, scratch: Path, ocr: bool, progress: Progress) -> Path:
-    """Index into the run until it has trained, so that mending a question file costs no reading.
+    """Index into the run until it has a result, so that mending a question file costs no reading.
 
     After that, update a copy: changed documents must be refused with the run's own index untouched.
     """
     index = run / INDEX
-    if has_work(run):
+    if has_work(run) or (run / REPORT).exists():
         index = shutil.copytree(index, scratch / INDEX) if index.exists() else scratch / INDEX
     else:
         RUN.write(run, {"kind": "learn", "identity": {}})

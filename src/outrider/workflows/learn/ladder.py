@@ -1,5 +1,6 @@
 """`learn`'s long work: it climbs from the stock pipeline to an agent after RL, and keeps the best on dev."""
 
+import json
 import logging
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -29,8 +30,15 @@ from outrider.training import checkpoint
 from outrider.training.order import shuffled
 from outrider.training.state import TrainState
 from outrider.workflows.baselines import evaluate_baselines
-from outrider.workflows.describe import identify, locate, required_tasks
-from outrider.workflows.evaluate import CONCURRENCY, EvalSettings, NoModel, episodes_at_once, evaluate_into
+from outrider.workflows.describe import locate, required_tasks
+from outrider.workflows.evaluate import (
+    CONCURRENCY,
+    EvalSettings,
+    NoModel,
+    episodes_at_once,
+    evaluate_into,
+    evaluation_identity,
+)
 from outrider.workflows.learn.presets import LearnConfig
 from outrider.workflows.learn.report import REPORT, LearnReport, ReportRow, cost, finding, report_row, verdict
 from outrider.workflows.train import train_into, training_tasks
@@ -47,6 +55,7 @@ class Ladder:
     """Opens `search` with the run's options, and those given."""
     config: LearnConfig
     split: str
+    trusts_training: bool
     trusts_dev: bool
     """Questions that were made by rule say too little about real ones to choose a rung."""
     progress: Progress
@@ -86,6 +95,10 @@ class Ladder:
         write_atomically(folder / REPORT, report.model_dump_json(indent=2))
         return report
 
+    @property
+    def _is_assisted(self) -> bool:
+        return bool(self.run.manifest["identity"]["options"].get("assist"))
+
     def _announce(self, search: OpenEnvironment) -> list[str]:
         """Say before any training what the result can show, and return the notes on it."""
         splits, held_out = read_splits(search.options["questions"]), required_tasks(search, self.split)
@@ -98,7 +111,7 @@ class Ladder:
         )
         for gap in (gaps := find_gaps(splits["train"], splits[self.split])):
             logger.warning("%s", gap)
-        if not self.trusts_dev:
+        if self._is_assisted and not (self.trusts_dev or self.trusts_training):
             logger.warning(
                 "With no dev questions of yours, `ask` will use the stock pipeline, which needs no training."
             )
@@ -127,9 +140,8 @@ class Ladder:
             self._keep()
 
     def _add_agents(self, model: LanguageModel) -> TrainState:
-        is_assisted = self.run.manifest["identity"]["options"].get("assist")
         assistant = {"pipeline": self.run.folder / PIPELINE_FOLDER}
-        with self.open_search(**assistant if is_assisted else {}) as search:
+        with self.open_search(**assistant if self._is_assisted else {}) as search:
             config = self.config.for_training()
             state = train_into(self.run, search, model, training_tasks(search), config, self.progress)
             checks = {check.step: check.success_rate for check in state.dev_checks if self.trusts_dev}
@@ -164,6 +176,10 @@ class Ladder:
         pipelines, agents = self.rungs[:2], self.rungs[2:]
         rivals = [*pipelines, *([agents[bool(self._kept_step)]] if agents else [])]
         kept = max(rivals, key=lambda row: row.dev_rate or 0)
+        if kept.dev_rate is None:
+            # With nothing to choose by, an agent with the plain tools is what the user asked for.
+            is_plain = agents and not self._is_assisted
+            kept = rivals[-1] if is_plain else pipelines[-1] if self.trusts_training else pipelines[0]
         names: dict[str, Rung] = {STOCK: "stock", TUNED: "tuned"}
         self.run.update_manifest(kept=names.get(kept.name, "agent"))
         return kept
@@ -174,11 +190,9 @@ class Ladder:
             said = rl_verdict if row.name == RL else row.gain and finding(steps[row.name], row.gain)
             if said:
                 yield f"{said} {cost(row)}"
-        if kept.dev_rate is None:
-            yield "The run keeps the stock pipeline: no dev questions of yours show that another is better."
-        else:
-            name = kept.name[0].lower() + kept.name[1:]
-            yield f"The run keeps the {name}, which was best on dev ({kept.dev_rate:.1%})."
+        why = f"it was best on dev ({kept.dev_rate or 0:.1%})"
+        why = "no dev questions of yours show that another is better" if kept.dev_rate is None else why
+        yield f"The run keeps the {kept.name[0].lower()}{kept.name[1:]}: {why}."
 
     def _settings(self, split: str, policy: Policy | None = None) -> EvalSettings:
         shared = {name: getattr(self.config, name) for name in ("seed", "limits", "precision")}
@@ -202,14 +216,13 @@ class Ladder:
         tasks: Sequence[Task],
     ) -> Summary:
         folder = self.run.folder / evaluation
+        settings = self._settings(split, policy)
         if isinstance(policy, NoModel) and RUN.holds(folder):
-            # Until an agent has trained, the run's data and settings may change.
-            now = identify(search, {split: tasks}, policy.fingerprint())
-            if differences({key: RUN.read(folder)["identity"].get(key) for key in now}, now):
+            # Until an agent has trained, the run's settings may change.
+            now = evaluation_identity(search, policy, tasks, settings)
+            if differences(RUN.read(folder)["identity"], json.loads(json.dumps(now))):
                 shutil.rmtree(folder)
-        return evaluate_into(
-            folder, search, policy, name, tasks, self._settings(split, policy), self.progress
-        )
+        return evaluate_into(folder, search, policy, name, tasks, settings, self.progress)
 
     def _baselines(self, endpoint: Endpoint) -> list[ReportRow]:
         folder, settings = self.run.folder / EVALUATIONS, self._settings(self.split)
