@@ -33,6 +33,8 @@ NEEDED = [
     "py.typed",
 ]
 SHORT_DEMO = [
+    "tuning.ranker_tokens=2000",
+    "tuning.reader_tokens=500",
     "warm_start.demonstrations=4",
     "rl.tasks_per_step=2",
     "rl.group_size=2",

@@ -21,11 +21,12 @@ from support.serving import serving
 import outrider
 from outrider.cli.main import app
 from outrider.training.config import TrainConfig
+from outrider.workflows.learn.presets import LearnConfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = typer.main.get_command(app).commands
-UNTUNED = {"tuning": {"ranker_tokens": 0, "reader_tokens": 0}}
+UNTUNED = {"tuning.ranker_tokens": 0, "tuning.reader_tokens": 0}
 QUICK = {
     "precision": "fp32",
     "limits.max_reply_tokens": 2,
@@ -60,7 +61,7 @@ def test_every_command_in_the_manual_has_the_flags_and_settings_shown(page):
     for name, *words in commands("".join(blocks(page, "(?:sh|console)"))):
         flags = {flag for each in COMMANDS[name].params for flag in (*each.opts, *each.secondary_opts)}
         assert {word for word in words if re.fullmatch(r"--?[a-z][a-z-]*", word)} <= flags | {"--help"}
-        TrainConfig.load(
+        (LearnConfig if name == "learn" else TrainConfig).load(
             dict(words[at + 1].split("=", 1) for at, word in enumerate(words) if word == "--set")
         )
 
@@ -90,8 +91,8 @@ def learned(tiny, tmp_path_factory):
                 )
                 row = {"question": f"Which law governs {tenant}?", "answer": law, "document": name}
                 print(json.dumps(row | {"evidence": law}), file=questions)
-        learn, ask = commands(example("training.md", "outrider ask runs/contracts", "sh"))
-        settings = (word for key, value in QUICK.items() for word in ("--set", f"{key}={value}"))
+        learn, ask = commands(example("answering.md", "outrider ask runs/contracts", "sh"))
+        settings = (word for key, value in (QUICK | UNTUNED).items() for word in ("--set", f"{key}={value}"))
         assert "Agent after RL" in invoke(*learn, "--model", tiny(), "--no-semantic", *settings)
         assert json.loads(invoke(*ask, "--json"))["question"] == ask[-1]
     return folder

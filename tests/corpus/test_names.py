@@ -116,6 +116,8 @@ def test_a_capitalised_subject_stays_in_the_question(names, asked):
 
 
 def test_a_script_with_no_capitals_names_documents_by_their_titles_alone(index_files):
-    index, _ = index_files({"北京合同.txt": "承租人每月支付租金五千元。", "上海合同.txt": "不得养猫，也不得养狗。"})
+    index, _ = index_files(
+        {"北京合同.txt": "承租人每月支付租金五千元。", "上海合同.txt": "不得养猫，也不得养狗。"}
+    )
     assert Names(index).find("每月租金是多少？").documents == ()
     assert named(Names(index).find("上海合同的租金是多少？")) == ["上海合同.txt"]

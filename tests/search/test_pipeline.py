@@ -3,10 +3,11 @@
 import json
 
 import pytest
+from support.chat_server import chat_server, completion
 from support.in_process import invoke
 from support.leases import LEASES, write_leases
 
-from outrider import Agent, OutriderError, ask, read_episodes
+from outrider import Agent, Endpoint, OutriderError, ask, read_episodes
 from outrider.corpus import build_index
 
 FILLER = "The pump stands in the cellar beside the boiler, where it was fitted last spring. "
@@ -53,6 +54,20 @@ def test_it_says_what_is_missing_and_abstains_off_the_subject(agent):
     missing, off = agent.ask_all(["what is the rent in the zorblax lease?", "who won the world cup in 1998?"])
     assert (missing.answer, missing.abstained) == ('I don\'t know. No document matches "zorblax".', True)
     assert (off.abstained, off.citations) == (True, [])
+
+
+def test_a_writer_sees_only_the_citations_and_keeps_them(index, agent):
+    plain, requests = agent.ask(question := "how do I prime the pump?"), []
+
+    def write(body):
+        requests.append(json.loads(body["messages"][-1]["content"]))
+        return completion("Fill it with water." if len(requests) == 1 else "I don't know.")
+
+    with chat_server(write) as server, Agent(index, writer=Endpoint("large", server.url)) as writing:
+        written, refused, off = writing.ask_all([question, question, "who won the world cup in 1998?"])
+    assert written == plain.model_copy(update={"answer": "Fill it with water."})
+    assert requests == [{"question": question, "passages": [plain.citations[0].quote]}] * 2
+    assert refused.abstained and off.abstained
 
 
 def test_within_overrides_any_name(agent):

@@ -123,6 +123,15 @@ def test_eval_serve_and_export_use_the_kept_rung_and_the_adapter_is_still_the_ag
     assert {"pipeline", "adapter_config.json"} <= set(export(run, tmp_path / "export").files)
     with Agent(run / "index", options={"pipeline": tmp_path / "export/pipeline"}) as agent:
         assert agent.ask(question).citations
+    evaluate(
+        "search",
+        tmp_path / "export",
+        tmp_path / "again",
+        options=options,
+        limit=1,
+        limits={"max_reply_tokens": 2},
+    )
+    assert next(read_episodes(tmp_path / "again")).messages[:2] == episode.messages[:2]
 
 
 def test_a_run_with_no_agent_answers_and_a_later_call_adds_one_without_tuning_again(inputs, tiny, tmp_path):
@@ -131,6 +140,8 @@ def test_a_run_with_no_agent_answers_and_a_later_call_adds_one_without_tuning_ag
     assert [row.name for row in first.rows] == ["Stock pipeline", "Tuned pipeline"]
     assert ask(tmp_path / "run", read_questions(inputs[1])[0].question).citations
     assert export(tmp_path / "run", tmp_path / "export").files == ["export.json", "pipeline"]
+    with pytest.raises(OutriderError, match="different questions"):
+        learn(inputs[0], agent=False, **terms | {"questions": inputs[1].parent / "questions"})
     assert learn(inputs[0], model=tiny(), **terms).rows[1].seconds == first.rows[1].seconds
     with pytest.raises(OutriderError, match="leave out --no-agent"):
         learn(inputs[0], agent=False, **terms)

@@ -65,6 +65,10 @@ RayWorkers = Annotated[int | None, typer.Option("--ray-workers", help="Default: 
 RaySlots = Annotated[
     int | None, typer.Option("--ray-slots", help="Episodes at once on each worker. Default: an even share.")
 ]
+EndpointUrl = Annotated[
+    str | None, typer.Option(metavar="URL", help="Its OpenAI-compatible endpoint, up to /v1.")
+]
+EndpointKeyEnv = Annotated[str | None, typer.Option(metavar="NAME", help="The variable that holds its key.")]
 Judge = Annotated[
     str | None,
     typer.Option("--judge", metavar="MODEL", help="A model at --judge-url, to grade prose answers."),

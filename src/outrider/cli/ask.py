@@ -26,13 +26,20 @@ def command(
     ] = None,
     index: Annotated[Path | None, typer.Option(help="Search this index instead of the run's own.")] = None,
     options: arguments.Options = None,
+    writer: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="A model to put the answer in prose, from its citations."),
+    ] = None,
+    writer_url: arguments.EndpointUrl = None,
+    writer_key_env: arguments.EndpointKeyEnv = None,
     json: JsonFlag = False,
 ) -> None:
     """Answer questions, and quote the passages cited."""
+    endpoint = arguments.endpoint("writer", writer, writer_url, writer_key_env, None)
     with working():
         from outrider.workflows.ask import Agent
 
-        agent = Agent(run, index=index, options=arguments.pairs(options))
+        agent = Agent(run, index=index, options=arguments.pairs(options), writer=endpoint)
     with agent:
         scope = None if within is None else agent.find(within)
         if question is not None:

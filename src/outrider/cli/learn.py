@@ -10,9 +10,6 @@ from outrider.cli.console import JsonFlag, print_json, say, working
 from outrider.cli.figures import print_report, warn_of_diagnoses
 from outrider.cli.view import leave_report
 
-_URL = typer.Option(metavar="URL", help="Its OpenAI-compatible endpoint, up to /v1.")
-_KEY = typer.Option(metavar="NAME", help="The variable that holds its key.")
-
 
 def command(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A folder of documents, or one file.")],
@@ -40,13 +37,13 @@ def command(
     minutes: arguments.Minutes = None,
     seed: arguments.Seed = None,
     writer: Annotated[str | None, typer.Option(metavar="MODEL", help="A model to write questions.")] = None,
-    writer_url: Annotated[str | None, _URL] = None,
-    writer_key_env: Annotated[str | None, _KEY] = None,
+    writer_url: arguments.EndpointUrl = None,
+    writer_key_env: arguments.EndpointKeyEnv = None,
     baseline: Annotated[
         str | None, typer.Option(metavar="MODEL", help="A model to compare, as plain RAG and as an agent.")
     ] = None,
-    baseline_url: Annotated[str | None, _URL] = None,
-    baseline_key_env: Annotated[str | None, _KEY] = None,
+    baseline_url: arguments.EndpointUrl = None,
+    baseline_key_env: arguments.EndpointKeyEnv = None,
     judge: arguments.Judge = None,
     judge_url: arguments.JudgeUrl = None,
     judge_key_env: arguments.JudgeKeyEnv = None,

@@ -31,7 +31,7 @@ _QUALIFIER = re.compile(r"\s*\([^()]*\)$")
 _NAME_END = re.compile(r"""(?:[.&-]\w+)*[."”)]*(?:,? (?:(?:\w\.){2,}|[A-Z]{2,4}\b)\.?)?""")
 """What trails a name and is no word of its own, such as ".com" or "S.A." does."""
 _CANDIDATES, _MOST_NAMED = 12, 4
-_FIRST_LINE_CHARS, _HEAD_CHARS, _OPENING_CHARS, _SPELLING_CHARS = 80, 400, 3000, 30_000
+_FIRST_LINE_CHARS, _HEAD_CHARS, _OPENING_CHARS, _SPELLING_CHARS = 80, 400, 8000, 30_000
 _LONGEST_TITLE, _LONGEST_GAP = 16, 3
 _RARE_SHARE = 0.04
 _RIVAL_MARGIN, _FEW_WORDS = 1.0, 3
@@ -187,7 +187,8 @@ class Names:
         is_common = all(self._is_ordinary(word.text.lower()) for word in run)
         if is_aside or is_article or (is_common and (is_lower or (len(run) == 1 and terms != card.title))):
             return self._holders(terms, "name", "text") <= min(self._few, _FEW_MENTIONS)
-        return self._holders(terms, "name", "opening") <= self._few
+        # A table of contents may put the names past what the index counts as the opening.
+        return (self._holders(terms, "name", "opening") or self._holders(terms, "name", "text")) <= self._few
 
     def _weight(self, term: str) -> float:
         return 0.3 + log((len(self._records) + 1) / (self._holders((term,), "name", "opening") + 1))
@@ -210,6 +211,8 @@ class Names:
             return question
         fit, card = chosen[0], self._card(chosen[0].record.first)
         is_of_a_kind = not self._kinds.isdisjoint(card.label)
+        # In "the Acme lease", the title says what the document is, and the name whose.
+        is_of_a_kind |= any(words[at].term in card.label for at in fit.words - fit.anchors)
         if not is_of_a_kind and card.is_about([words[at].term for at in fit.anchors]):
             return question
         dropped = set(fit.words)

@@ -221,7 +221,8 @@ class Pipeline:
             read = self.read(search.naming.query, cited if len(cited) > 1 else ranked[:READ])
             best = max(read, key=lambda each: each.merit(rules))
             cited = [best, *(each for each in cited if each.id != best.id)][: len(cited)]
-            text = self.words(best) if best.span and best.span.chance >= rules.least_span_chance else ""
+            is_sure = best.familiarity == 1 or (best.span and best.span.chance >= rules.least_span_chance)
+            text = self.words(best) if is_sure else ""
         confidence = best.fit + (rules.margin_weight * best.span.margin if best.span else 0)
         confidence += best.familiarity * rules.topic_weight * best.prior
         if confidence < getattr(rules, best.threshold):

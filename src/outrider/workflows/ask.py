@@ -9,13 +9,16 @@ from outrider.core.errors import OutriderError
 from outrider.core.messages import Message
 from outrider.core.task import Task
 from outrider.corpus.layout import INDEX_FORMAT
+from outrider.envs.search import parse_answer
 from outrider.envs.search.serving import ServedSearch
+from outrider.policies.endpoint import Endpoint
 from outrider.policies.policy import Policy
 from outrider.rollouts.batch import Player, plan_jobs
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.store import Run
-from outrider.workflows.asking import Answer, Asking, open_trained_search, trained_limits
+from outrider.search.prose import write_prose
+from outrider.workflows.asking import NO_ANSWER, Answer, Asking, open_trained_search, trained_limits
 from outrider.workflows.evaluate import NoModel
 
 
@@ -30,11 +33,18 @@ class Agent:
     """The rung that a run keeps, or for an index the stock pipeline, loaded once. Use it in a `with` block.
 
     A run may search another `index`. For a bare index, `options` may name a `pipeline`, `ranker` or `reader`.
+    A `writer` puts each answer in prose, from the same citations.
     """
 
     def __init__(
-        self, run: str | Path, *, index: str | Path | None = None, options: Mapping[str, Any] | None = None
+        self,
+        run: str | Path,
+        *,
+        index: str | Path | None = None,
+        options: Mapping[str, Any] | None = None,
+        writer: Endpoint | None = None,
     ) -> None:
+        self._writer = writer
         policy: Policy = NoModel()
         with ExitStack() as resources:
             if INDEX_FORMAT.holds(Path(run)):
@@ -91,7 +101,15 @@ class Agent:
 
     def _answers(self, tasks: Sequence[Task]) -> list[Answer]:
         episodes = self._player.play(plan_jobs(tasks, samples=1, seed=0))
-        return [self._asking.answer(*played) for played in zip(tasks, episodes, strict=True)]
+        return [self._in_prose(self._asking.answer(*played)) for played in zip(tasks, episodes, strict=True)]
+
+    def _in_prose(self, answer: Answer) -> Answer:
+        if not (self._writer and answer.citations):
+            return answer
+        prose = write_prose(self._writer, answer.question, [each.quote for each in answer.citations])
+        if parse_answer(prose).abstained:
+            return Answer(question=answer.question, answer=NO_ANSWER, citations=[], abstained=True)
+        return answer.model_copy(update={"answer": prose or answer.answer})
 
 
 def ask(

@@ -18,13 +18,13 @@ from outrider.policies.model import LanguageModel
 from outrider.policies.origin import Origin
 from outrider.rollouts.store import Run, has_work
 from outrider.search.rungs import PIPELINE_FOLDER
-from outrider.storage import FolderFormat, write_atomically
+from outrider.storage import write_atomically
 from outrider.workflows.asking import open_trained_search
 from outrider.workflows.export_template import export_template
 from outrider.workflows.model_card import model_card
+from outrider.workflows.reopen import EXPORT, inherited_options
 
 logger = logging.getLogger(__name__)
-EXPORT = FolderFormat("export", 1)
 
 
 class Export(BaseModel):
@@ -71,13 +71,14 @@ def export(run: str | Path, out: str | Path, *, merged: bool = False) -> Export:
 @contextmanager
 def _claimed(run: Run, folder: Path, contents: dict[str, Any]) -> Iterator[None]:
     """Begin an export, or the same one again, with the run's pipeline if it has one."""
-    pipeline = run.folder / PIPELINE_FOLDER
+    options = inherited_options("search", None, None, run.folder)
+    pipeline = options.pop("pipeline", None) or run.folder / PIPELINE_FOLDER
     if PIPELINE.holds(pipeline):
         contents["pipeline"] = PIPELINE.read(pipeline).get("fingerprint")
     with EXPORT.lock(folder):
         if EXPORT.holds(folder) and not contents.items() <= EXPORT.read(folder).items():
             raise OutriderError(f"{folder} holds another export: choose a new or empty folder")
-        EXPORT.write(folder, contents)
+        EXPORT.write(folder, contents | {"options": options})
         if PIPELINE.holds(pipeline):
             shutil.copytree(pipeline, folder / PIPELINE_FOLDER, dirs_exist_ok=True)
         yield

@@ -49,7 +49,7 @@ names the cited passage, or is `I don't know`.
 _ASSISTED = """
 The agent expects the question to be followed by the results of the tuned pipeline in `pipeline/`, and its
 tools to be ranked by it. That folder has the ranker and the reader as Transformers models, and the thresholds
-in `pipeline.json`. `outrider ask INDEX QUESTION -o pipeline=pipeline` answers with the pipeline alone.
+in `pipeline.json`. `outrider ask INDEX QUESTION -o pipeline=pipeline` answers with it alone.
 """
 
 

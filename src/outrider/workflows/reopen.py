@@ -11,6 +11,9 @@ from outrider.rollouts.finding import ENTRY_POINTS, EnvironmentSource, find_envi
 from outrider.rollouts.judge import EndpointJudge
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.store import RUN, Run, has_work
+from outrider.storage import FolderFormat
+
+EXPORT = FolderFormat("export", 1)
 
 
 def reopen(
@@ -37,7 +40,13 @@ def inherited_options(
     cls, inherited = find_environment(source), {}
     if not cls.added_options:
         return dict(options or {})
-    if isinstance(model, str | Path) and (run := _run_around(Path(model))):
+    if isinstance(model, str | Path) and EXPORT.holds(Path(model)):
+        stored = {**cls.added_options, **EXPORT.read(Path(model)).get("options", {})}
+        # An option that was a path is a folder of its name.
+        inherited = {
+            name: path if (path := Path(model, name)).is_dir() else stored[name] for name in cls.added_options
+        }
+    elif isinstance(model, str | Path) and (run := _run_around(Path(model))):
         identity, paths = run.manifest["identity"], run.manifest.get("paths", {})
         if identity["environment"] == source:
             for name, before in cls.added_options.items():

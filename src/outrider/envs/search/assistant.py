@@ -126,8 +126,9 @@ class Assistant:
         }
         leads = dict(list(leads.items())[:_MOST_LEADS]) if not self._scope else {}
         self.leads |= leads
+        label = "" if is_known else f"{title[:_TITLE_CHARS]}: "
         return (
-            f"({min(9, max(0, round(result.fit) + 5))}) {'' if is_known else f'{title[:_TITLE_CHARS]}: '}{snippet}"
+            f"({min(9, max(0, round(result.fit) + 5))}) {label}{snippet}"
             + (f" See: {'; '.join(dict.fromkeys(leads.values()))}." if leads else "")
             + (f" => {proposal}" if proposal else "")
         )

@@ -38,6 +38,7 @@ _PRESETS = {
             "rl": {"tasks_per_step": 8, "group_size": 8, "learning_rate": 2e-5},
             "limits": {"max_reply_tokens": 512},
         },
+        # For `assist = false`.
         {"hits": 5, "preview_chars": 240},
     ),
 }
