@@ -348,7 +348,7 @@ class _Card:
         if all(abs(len(each) - len(word.text)) > 1 for each in spellings):
             return False  # "Imperialism" has the stem of "Imperial".
         lower = {each.lower() for each in spellings if each.lower() != each.upper()}
-        capitals = sum(self._text.count(each) for each in spellings if not each.islower())
+        capitals = sum(map(self._text.count, {*spellings, *(each.title() for each in lower)} - lower))
         return 2 * sum(self._text.count(f" {each}") for each in lower) <= capitals
 
     def is_about(self, terms: Sequence[str]) -> bool:
