@@ -63,6 +63,18 @@ def test_tuning_survives_a_kill_finds_more_evidence_and_learns_yes_and_no(sample
     assert tuned.answer(negated).text == "", "its verdicts are for the claim that it was taught"
 
 
+def test_a_language_with_no_reader_gets_one_from_its_ranker(tmp_path):
+    (tmp_path / "miete.txt").write_text("Die Miete beträgt 900 Euro und ist an den Vermieter zu zahlen.")
+    build_index([tmp_path / "miete.txt"], tmp_path / "index", semantic=False)
+    train = [
+        Question(str(n), "Wie hoch ist die Miete?", "text", "900 Euro", ("miete.txt",)) for n in range(40)
+    ]
+    with Index(tmp_path / "index") as index:
+        assert (stock := Pipeline(index)).reader is None
+        tune_pipeline(stock, train, [], tmp_path / "tuned", Tuning(ranker_tokens=0), 0, no_progress)
+        assert Pipeline(index, tmp_path / "tuned").answer(train[0].question).text == "900 Euro"
+
+
 def test_a_row_with_an_answer_and_no_evidence_teaches_the_passage_that_states_it(sample):
     stock, splits = sample
     locator = EvidenceLocator(stock.index)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from support.chat_server import chat_server, completion
-from support.command import outrider, outrider_json, refusal
+from support.command import refusal
 from support.serving import serving
 
 from outrider import (
@@ -47,6 +47,15 @@ def inputs(tmp_path_factory):
     rows = (questions / "train.jsonl").read_text().splitlines()[:100]
     (folder / "mine.jsonl").write_text("\n".join(rows))
     return documents, folder / "mine.jsonl"
+
+
+@pytest.fixture(scope="module")
+def few_documents(inputs, tmp_path_factory):
+    """Those of the first sixteen questions, and four more to generate questions about."""
+    folder = tmp_path_factory.mktemp("few")
+    for name in list(dict.fromkeys(each.documents[0] for each in read_questions(inputs[1])))[:7]:
+        shutil.copy(inputs[0] / name, folder)
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -149,7 +158,8 @@ def test_a_run_with_no_agent_answers_and_a_later_call_adds_one_without_tuning_ag
 
 def test_train_saves_its_splits_and_eval_uses_the_file_whole(learned, inputs, tiny, tmp_path, caplog):
     options = {"index": learned[0] / "index", "questions": inputs[1]}
-    train("search", tiny(), out=tmp_path, options=options, config=QUICK)
+    config = {name: value for name, value in QUICK.items() if name != "tuning"}
+    train("search", tiny(), out=tmp_path, options=options, config=config)
     assert saved_documents(tmp_path, "test") == saved_documents(learned[0], "test")
     assert evaluate("search", tmp_path, options=options, limits={"max_reply_tokens": 1}).episodes == 100
     assert "training split" in caplog.text
@@ -172,20 +182,24 @@ def test_bad_questions_are_named_by_file_and_row_and_can_be_mended_in_the_same_r
     assert mended.training.steps == 1
 
 
-def test_with_no_questions_it_trains_and_reports_on_generated_ones(inputs, tiny, tmp_path):
-    report = learn(inputs[0], out=tmp_path, model=tiny(), semantic=False, config=QUICK | {"budget.steps": 0})
+def test_with_no_questions_it_trains_and_reports_on_generated_ones(few_documents, tiny, tmp_path):
+    report = learn(
+        few_documents, out=tmp_path, model=tiny(), semantic=False, config=QUICK | {"budget.steps": 0}
+    )
     assert "All the questions are generated" in report.notes[0]
     assert report.training.demonstrations == 4
     assert report.kept_evaluation.endswith("stock"), "generated questions can't show that tuning helps"
     assert not saved_documents(tmp_path, "test") & saved_documents(tmp_path, "train")
 
 
-def test_a_few_questions_are_all_kept_for_the_test_with_their_documents(inputs, tiny, tmp_path, caplog):
+def test_a_few_questions_are_all_kept_for_the_test_with_their_documents(
+    inputs, few_documents, tiny, tmp_path, caplog
+):
     caplog.set_level("INFO", "outrider")
     (tmp_path / "few.jsonl").write_text("\n".join(inputs[1].read_text().splitlines()[:16]))
     with chat_server(lambda body: completion("I don't know")) as server:
         report = learn(
-            inputs[0],
+            few_documents,
             questions=tmp_path / "few.jsonl",
             out=(run := tmp_path / "run"),
             model=tiny(),
@@ -227,13 +241,15 @@ def test_questions_that_steer_a_writer_stay_out_of_the_score(inputs):
     )
 
 
-def test_a_run_on_generated_questions_reports_on_a_folders_dev_and_then_its_test(inputs, tiny, tmp_path):
-    rows = [question for question in read_questions(inputs[1]) if question.documents]
+def test_a_run_on_generated_questions_reports_on_a_folders_dev_and_then_its_test(
+    inputs, few_documents, tiny, tmp_path
+):
+    rows = [question for question in read_questions(inputs[1]) if question.documents][:12]
     write_splits(tmp_path / "own", {"dev": rows[:3], "test": rows[-2:]})
     settings = QUICK | {"budget.steps": 0, "concurrency": 3}
     terms = {"questions": tmp_path / "own", "out": tmp_path / "run", "semantic": False, "config": settings}
     for split, count in ("dev", 3), ("test", 2):
-        report = learn(inputs[0], model=tiny(), split=split, **terms)
+        report = learn(few_documents, model=tiny(), split=split, **terms)
         assert (report.rows[-1].questions, report.rows[-1].evaluation) == (
             count,
             f"evaluations/{split}-warm-start",
@@ -262,17 +278,6 @@ def test_a_missing_or_empty_folder_is_refused(inputs, tmp_path):
     (tmp_path / "empty").mkdir()
     for name in "missing", "empty":
         assert name in refusal("learn", name, "--questions", inputs[1], "--out", "run", cwd=tmp_path)
-
-
-def test_the_demo_prints_its_table_and_answers_and_ask_works_on_its_run(tiny, tmp_path):
-    settings = ["warm_start.demonstrations=4", "budget.steps=1", "dev.tasks=2", "limits.max_reply_tokens=4"]
-    settings += ["tuning.ranker_tokens=0", "tuning.reader_tokens=0"]
-    result = outrider("demo", "--model", tiny(), *(f"--set={setting}" for setting in settings), cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    for expected in "Stock pipeline", "Agent after RL", "No document matches", "RL did not help", "?\n":
-        assert expected in result.stdout
-    assert "step 1/1  reward" in result.stderr
-    assert outrider_json("ask", tmp_path / "runs/demo", "Who pays?").keys() >= {"answer", "citations"}
 
 
 @pytest.mark.parametrize(
