@@ -70,7 +70,8 @@ def test_a_language_with_no_reader_gets_one_from_its_ranker(tmp_path):
         Question(str(n), "Wie hoch ist die Miete?", "text", "900 Euro", ("miete.txt",)) for n in range(40)
     ]
     with Index(tmp_path / "index") as index:
-        assert (stock := Pipeline(index)).reader is None
+        stock = Pipeline(index)
+        assert stock.reader is None
         tune_pipeline(stock, train, [], tmp_path / "tuned", Tuning(ranker_tokens=0), 0, no_progress)
         assert Pipeline(index, tmp_path / "tuned").answer(train[0].question).text == "900 Euro"
 

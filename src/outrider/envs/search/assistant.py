@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from outrider.corpus.candidates import gather
+from outrider.corpus.identity import bare_title
 from outrider.corpus.names import SHORT_DOCUMENT, Naming
 from outrider.corpus.pipeline import Pipeline, Reply, Result, Search
 from outrider.corpus.sentences import sentence_spans
@@ -55,7 +56,7 @@ class Assistant:
         terms = set(self._pipeline.index.terms(self.asked.naming.query))
         named: dict[str, Result] = {}
         for each in filter(_is_named_entry, self.asked.results):
-            if terms.issuperset(self._pipeline.index.terms(title := _title(each.candidate.record))):
+            if terms.issuperset(self._pipeline.index.terms(title := bare_title(each.candidate.record))):
                 named.setdefault(title, each)
         cited = self._pipeline.decide(self.asked, self._pipeline.rules.eager()).cited
         firsts = {each.id: each for each in [*cited[:1], *named.values(), *cited[1 : 3 - len(named)]]}
@@ -118,11 +119,13 @@ class Assistant:
 
     def _describe(self, result: Result, proposal: str) -> str:
         record, text = result.candidate.record, result.candidate.passage.text
-        title, snippet = _unmarked(_title(record)), _unmarked(self._snippet(result))
+        title, snippet = _unmarked(bare_title(record)), _unmarked(self._snippet(result))
         is_known = title in snippet or (result.candidate.is_named and record.size > SHORT_DOCUMENT)
-        seen = {_title(hit.candidate.record) for hit in self.hits.values()}
+        seen = {bare_title(hit.candidate.record) for hit in self.hits.values()}
         leads = {
-            other: name for name, other in self._pipeline.names.mentioned(text) if _title(other) not in seen
+            other: name
+            for name, other in self._pipeline.names.mentioned(text)
+            if bare_title(other) not in seen
         }
         leads = dict(list(leads.items())[:_MOST_LEADS]) if not self._scope else {}
         self.leads |= leads
@@ -159,10 +162,6 @@ class Assistant:
 def _unmarked(text: str) -> str:
     """No document may pass for the reader's proposal, or for the list of names."""
     return text.replace("=>", "→").replace("See:", "See")
-
-
-def _title(record: Record) -> str:
-    return record.document().title.partition(" (")[0]
 
 
 def _is_named_entry(result: Result) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from outrider import Script, ToolCall
 from outrider.corpus.evidence import Evidence
+from outrider.corpus.identity import bare_title
 from outrider.corpus.names import SHORT_DOCUMENT
 from outrider.corpus.questions import Question
 from outrider.envs.search.answers import ABSTENTION, write_answer
@@ -69,7 +70,7 @@ def _searches(
             if record.id in wanted:
                 yield _search(assistant.asked.naming.query, within=record.id)
         elif record.id in wanted or any(shown[record] in each.passages for each in evidence):
-            yield _search(record.document().title.partition(" (")[0])
+            yield _search(bare_title(record))
 
 
 def _search(query: str, **scope: str) -> ToolCall:
