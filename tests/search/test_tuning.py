@@ -55,6 +55,7 @@ def test_tuning_survives_a_kill_finds_more_evidence_and_learns_yes_and_no(sample
     tuned, test = Pipeline(stock.index, tmp_path), [each for each in splits["test"] if each.evidence]
     assert tuned.ranker is not stock.ranker and tuned.reader is not stock.reader
     assert cited(tuned, test[:24]) >= 22 > cited(stock, test[:24])
+    assert stock.answer("Which law governs?").cited and not tuned.answer("Which law governs?").cited
     claims = [each for each in test if each.kind == "yesno"]
     assert [tuned.answer(each.question).text.lower() for each in claims] == [each.answer for each in claims]
     negated = (

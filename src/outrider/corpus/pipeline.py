@@ -69,6 +69,8 @@ class Rules(BaseModel, frozen=True):
     """How many documents an answer cites, even if no name joins them."""
     keeps_to_names: bool = True
     """Whether a name confines the search to its documents, and a missing one ends it."""
+    needs_name: bool = False
+    """Whether a question that names no document goes unanswered, since any of them could answer it."""
 
     def eager(self) -> "Rules":
         """Return the same rules with no threshold."""
@@ -166,7 +168,7 @@ class Pipeline:
     ) -> Search:
         """Rank passages under the id `within`, or anywhere but in the `hidden` documents."""
         naming = self.name(question, within, hidden)
-        if naming.missing:
+        if naming.missing or self.lacks_name(naming, within):
             return Search(naming, ())
         return self.rank(naming, gather(self.index, naming, within, hidden, keywords))
 
@@ -177,6 +179,9 @@ class Pipeline:
         if within and within.partition(":")[0] not in [each.id for each in naming.documents[:1]]:
             return Naming((), question)
         return replace(naming, missing="") if within else naming
+
+    def lacks_name(self, naming: Naming, within: str | None) -> bool:
+        return self.rules.needs_name and not (naming.documents or within)
 
     def shortlist(
         self, naming: Naming, pool: Pool, count: int

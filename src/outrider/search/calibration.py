@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from outrider.core.progress import Progress
 from outrider.corpus.candidates import gather
 from outrider.corpus.evidence import Evidence, EvidenceLocator
+from outrider.corpus.names import SHORT_DOCUMENT
 from outrider.corpus.pipeline import THRESHOLDS, Pipeline, Reply, Result, Rules, Search
 from outrider.corpus.questions import Question
 from outrider.envs.search.answers import ABSTENTION, write_answer
@@ -26,7 +27,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 _LEAST_GAIN = 0.007
 """A smaller gain on dev is noise."""
 _WRONG_ANSWER_COST = 0.1
-_SAMPLE = 200
+_SAMPLE, _ALWAYS = 200, 0.95
 
 
 class _Case(NamedTuple):
@@ -44,7 +45,7 @@ class _Case(NamedTuple):
 
 
 def scope_rules(pipeline: Pipeline, locator: EvidenceLocator, train: Sequence[Question]) -> Rules:
-    """Learn how many documents an answer rests on, and whether keeping to names finds more of them."""
+    """Learn how many documents an answer rests on, whether names help, and whether all use them."""
     labelled = [each for each in train if each.documents and each.kind != "absent"]
     rules = pipeline.rules
     if len(labelled) < _FEWEST:
@@ -53,10 +54,15 @@ def scope_rules(pipeline: Pipeline, locator: EvidenceLocator, train: Sequence[Qu
     for keeps in True, False:
         pipeline.rules = rules.model_copy(update={"keeps_to_names": keeps})
         found[keeps] = sum(_is_found(pipeline, each, locator.locate(each)) for each in sample) / len(sample)
-    documents = median_low(len(each.documents) for each in labelled)
-    return rules.model_copy(
-        update={"keeps_to_names": found[True] >= found[False] - 0.03, "documents": documents}
-    )
+    pipeline.rules = rules
+    keeps = found[True] >= found[False] - 0.03
+    named = [any(r.size > SHORT_DOCUMENT for r in pipeline.name(each.question).documents) for each in sample]
+    learned = {
+        "keeps_to_names": keeps,
+        "needs_name": keeps and sum(named) >= _ALWAYS * len(sample),
+        "documents": median_low(len(each.documents) for each in labelled),
+    }
+    return rules.model_copy(update=learned)
 
 
 def _is_found(pipeline: Pipeline, question: Question, evidence: Sequence[Evidence]) -> bool:

@@ -23,7 +23,7 @@ from outrider.search.examples import SPAN_KINDS, Example
 _PASSES = 2
 _RIVALS, _HARD_RIVALS = 3, 8
 _NO_ANSWER_SHARE = 0.25
-_RANKER_RATE, _READER_RATE = 1e-4, 1e-4
+_RATE, _NEW_HEAD_SCALE = 1e-4, 100
 
 
 class Lesson(NamedTuple):
@@ -58,9 +58,7 @@ def tune_ranker(
         return Lesson(inputs, lambda scores: _ranking_loss(torch.stack(scores), len(right)))
 
     lessons = _within_budget(lesson, examples, tokens, dice)
-    return _train(
-        ranker.encoder, lessons, lambda out: out.logits[:, 0], 4, _RANKER_RATE, progress, "Tuning the ranker"
-    )
+    return _train(ranker.encoder, lessons, lambda out: out.logits[:, 0], 4, progress, "Tuning the ranker")
 
 
 def tune_reader(
@@ -102,13 +100,11 @@ def tune_reader(
     if not any(each.question.kind in SPAN_KINDS for each in examples):
         return 0
     read = [each for each in examples if each.question.kind in (*SPAN_KINDS, "absent")]
-    rate = _RANKER_RATE * 2 if reader.encoder.has_new_head else _READER_RATE
     return _train(
         reader.encoder,
         _within_budget(lesson, read, tokens, dice),
         span_logits,
         8,
-        rate,
         progress,
         "Tuning the reader",
     )
@@ -169,7 +165,6 @@ def _train(
     lessons: Sequence[Lesson],
     output: Callable[[Any], Tensor],
     batch_size: int,
-    rate: float,
     progress: Progress,
     label: str,
 ) -> int:
@@ -178,15 +173,23 @@ def _train(
     layers = next(each for each in model.base_model.modules() if isinstance(each, torch.nn.ModuleList))
     model.base_model.requires_grad_(False)
     layers[len(layers) // 2 :].requires_grad_(True)
-    trained = [weights for weights in model.parameters() if weights.requires_grad]
-    optimizer = torch.optim.AdamW(trained, fused=True)
+    body = [weights for weights in layers.parameters() if weights.requires_grad]
+    head = [
+        weights for name, weights in model.named_parameters() if not name.startswith(model.base_model_prefix)
+    ]
+    groups = [
+        {"params": body, "scale": 1},
+        {"params": head, "scale": _NEW_HEAD_SCALE if encoder.has_new_head else 1},
+    ]
+    optimizer = torch.optim.AdamW(groups, fused=True)
     for start in range(0, len(lessons), batch_size):
         progress(label, start, len(lessons))
         batch, done = lessons[start : start + batch_size], start / len(lessons)
         rows = _outputs(encoder, [each for lesson in batch for each in lesson.inputs], output)
         sum(lesson.loss(list(islice(rows, len(lesson.inputs)))) / batch_size for lesson in batch).backward()  # type: ignore[union-attr]
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.param_groups[0]["lr"] = rate * min(0.1 + 15 * done, 1, 1.5 * (1 - done))
+        torch.nn.utils.clip_grad_norm_([*body, *head], 1.0)
+        for group in optimizer.param_groups:
+            group["lr"] = group["scale"] * _RATE * min(0.1 + 15 * done, 1, 1.5 * (1 - done))
         optimizer.step()
         optimizer.zero_grad()
     progress(label, len(lessons), len(lessons))

@@ -22,6 +22,7 @@ from outrider.workflows.reopen import inherited_options
 
 logger = logging.getLogger(__name__)
 NO_ANSWER = "I don't know."
+NO_NAME = " The question names no document: name one, or give it as `within`."
 
 
 class Citation(BaseModel):
@@ -79,7 +80,8 @@ class Asking:
         citations = [found for id in parsed.citations if is_under(id, scope) and (found := self._cited(id))]
         naming = self._pipeline.name(question, scope) if self._pipeline else Naming((), question)
         if naming.missing or parsed.abstained or not (parsed.text or citations):
-            reason = f" {missing_name(naming.missing)}" if naming.missing else ""
+            lacks_name = self._pipeline and self._pipeline.lacks_name(naming, scope)
+            reason = f" {missing_name(naming.missing)}" if naming.missing else NO_NAME if lacks_name else ""
             return Answer(question=question, answer=NO_ANSWER + reason, citations=[], abstained=True)
         words = parsed.text[1:-1] if parsed.text[:1] + parsed.text[-1:] == "“”" else parsed.text
         if not words:
