@@ -40,7 +40,7 @@ class Assistant:
         """The documents that the hits call by name."""
 
     def opening(self, is_brief: bool) -> str:
-        """Show the pipeline's own choice first, then each short document that the question names.
+        """Show the short documents that the question calls by title, or else the pipeline's own choice first.
 
         Unless it `is_brief`, for an agent, it shows the best passages whole.
         """
@@ -58,10 +58,13 @@ class Assistant:
         for each in filter(_is_named_entry, self.asked.results):
             if terms.issuperset(self._pipeline.index.terms(title := bare_title(each.candidate.record))):
                 named.setdefault(title, each)
+        if named:
+            # Beside a stranger's page, a small model answers from that and does not follow the name.
+            return self._show(list(named.values())[:_MOST_HITS])
         cited = self._pipeline.decide(self.asked, self._pipeline.rules.eager()).cited
-        firsts = {each.id: each for each in [*cited[:1], *named.values(), *cited[1 : 3 - len(named)]]}
-        others = [each for each in self.asked.results if each.id not in firsts]
-        return self._show([*firsts.values(), *others[: max(0, _OPENING_HITS - len(firsts))]][:_MOST_HITS])
+        return self._show(
+            list({each.id: each for each in [*cited, *self.asked.results]}.values())[:_OPENING_HITS]
+        )
 
     def sentences(self, text: str) -> str:
         return self._pipeline.sentences(self.asked.naming.query, text)
@@ -105,12 +108,12 @@ class Assistant:
         pipeline = self._pipeline
         results = [each for each in results if each.candidate.is_named or each.fit > _IRRELEVANT]
         forms = [pipeline.form(self.asked, each, pipeline.rules) for each in results]
-        lines = []
+        lines, is_opening = [], not self.hits
+        self.hits |= {each.id: each for each in results}
         for result, form in zip(results, forms, strict=True):
             [result] = pipeline.read(self.asked.naming.query, [result]) if form == "span" else [result]
             proposal = pipeline.words(result) if form in ("span", "sentences") else form.capitalize()
-            is_doubted = not self.hits and not self.reply.cited
-            self.hits[result.id] = result
+            is_doubted = is_opening and not (lines or self.reply.cited or self._pipeline.rules.documents > 1)
             self.lines[result.id] = self._describe(result, proposal + "?" * is_doubted)
             lines.append(show_line(result.id, self.lines[result.id]))
         self._trail.searches += 1

@@ -105,7 +105,7 @@ class AssistedSearch(PlainSearch):
         questions, dice = self._question_set(), Random(question.id)
         names = self.helper.names.find(question.question).names
         yield questions.task(replace(question, question=vary(question.question, names, dice)))
-        if question.documents and question.kind != "absent" and dice.random() < _UNANSWERABLE_SHARE:
+        if len(question.documents) == 1 and question.kind != "absent" and dice.random() < _UNANSWERABLE_SHARE:
             task = questions.task(
                 replace(question, id=f"{question.id}-without", kind="absent", answer="", evidence=())
             )
