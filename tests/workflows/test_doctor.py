@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from outrider.cli.doctor import command
 from outrider.workflows import DEFAULT_MODEL
-from outrider.workflows.doctor import EMBEDDER, doctor
+from outrider.workflows.doctor import doctor
 
 
 def findings(**options):
@@ -45,7 +45,7 @@ def test_a_bare_machine_is_told_how_to_get_each_thing(tmp_path, monkeypatch):
 def test_a_model_is_on_disk_only_with_its_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     cache_model(tmp_path, DEFAULT_MODEL, "model.safetensors")
-    cache_model(tmp_path, EMBEDDER, "config.json")
+    cache_model(tmp_path, "config.json")
     cache_model(tmp_path, "someone/other", "model.safetensors")
     found = findings()
     assert found["default model"].detail == f"{DEFAULT_MODEL} is on disk (2 MB)"
