@@ -68,7 +68,7 @@ def test_a_language_with_no_reader_gets_one_from_its_ranker(tmp_path):
     (tmp_path / "miete.txt").write_text("Die Miete beträgt 900 Euro und ist an den Vermieter zu zahlen.")
     build_index([tmp_path / "miete.txt"], tmp_path / "index", semantic=False)
     train = [
-        Question(str(n), "Wie hoch ist die Miete?", "text", "900 Euro", ("miete.txt",)) for n in range(40)
+        Question(str(n), "Wie hoch ist die Miete?", "text", "900 Euro", ("miete.txt",)) for n in range(80)
     ]
     with Index(tmp_path / "index") as index:
         stock = Pipeline(index)

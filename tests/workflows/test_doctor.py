@@ -6,6 +6,7 @@ from support.marks import needs_sandbox
 from typer.testing import CliRunner
 
 from outrider.cli.doctor import command
+from outrider.corpus.language import models_for
 from outrider.workflows import DEFAULT_MODEL
 from outrider.workflows.doctor import doctor
 
@@ -45,7 +46,7 @@ def test_a_bare_machine_is_told_how_to_get_each_thing(tmp_path, monkeypatch):
 def test_a_model_is_on_disk_only_with_its_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     cache_model(tmp_path, DEFAULT_MODEL, "model.safetensors")
-    cache_model(tmp_path, "config.json")
+    cache_model(tmp_path, models_for("english").embedder, "config.json")
     cache_model(tmp_path, "someone/other", "model.safetensors")
     found = findings()
     assert found["default model"].detail == f"{DEFAULT_MODEL} is on disk (2 MB)"

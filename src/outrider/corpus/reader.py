@@ -13,7 +13,7 @@ from outrider.core.errors import OutriderError
 from outrider.corpus.analyser import word_terms
 from outrider.corpus.encoder import Encoder, remembering
 from outrider.corpus.language import ENGLISH
-from outrider.corpus.questions.values import find_dates, find_durations
+from outrider.corpus.questions.values import FINDERS
 
 _PAIR_TOKENS, _QUESTION_TOKENS = 380, 64
 _LONGEST_SPAN = 24
@@ -74,9 +74,9 @@ def _best_span(text: str, encoding: Encoding, logits: Tensor) -> Span:
         start -= 1
     while end < len(text) and _splits_word(text, end):
         end += 1
-    for value in (*find_dates(text), *find_durations(text)):
-        if value.start < end and start < value.end:
-            start, end = min(start, value.start), max(end, value.end)
+    for _, left, right in [*FINDERS["date"](text), *FINDERS["duration"](text)]:
+        if left < end and start < right:
+            start, end = min(start, left), max(end, right)
     start += len(text[start:end]) - len(text[start:end].lstrip())
     return Span(start, end, float(chance), float(starts[first] + ends[last] - logits[:, 0].sum()))
 

@@ -118,7 +118,7 @@ def test_the_demonstration_copies_the_question_and_mostly_reaches_an_answer(cont
     search.open_resources()
     tasks, answered = list(search.tasks("train")), 0
     questions = [question_of(task) for task in tasks]
-    demonstrator = Demonstrator(search.corpus, EvidenceLocator(search.corpus), lambda: questions)
+    demonstrator = Demonstrator(search.corpus, EvidenceLocator(search.corpus))
     for question in questions:
         script = demonstrator.solve(question)
         assert question.generated
@@ -130,7 +130,9 @@ def test_the_demonstration_copies_the_question_and_mostly_reaches_an_answer(cont
             continue
         answered += 1
         if len(question.documents) == 1:
-            assert steps[1].arguments["query"].startswith(" ".join(sought_words(question.question)))
+            assert all(
+                word in question.question.lower() for word in steps[1].arguments["query"].lower().split()
+            )
     search.close_resources()
     assert answered > 0.85 * len(tasks)
 

@@ -66,7 +66,7 @@ class Toolbox:
             return [Tool.from_function(self.search)]
         # These tasks want every page that matches, and not only the best.
         shown: dict[str, Any] = {"trim_hits": False, "snippet_chars": 300, "preview_chars": 100}
-        search = PlainSearch(hits=self._hits, **shown)
+        search = PlainSearch(**shown | {"hits": self._hits})
         search.corpus = self.index
         return [*search.list_tools(), *self._remote]
 

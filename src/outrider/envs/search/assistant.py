@@ -108,7 +108,8 @@ class Assistant:
         pipeline = self._pipeline
         results = [each for each in results if each.candidate.is_named or each.fit > _IRRELEVANT]
         forms = [pipeline.form(self.asked, each, pipeline.rules) for each in results]
-        lines, is_opening = [], not self.hits
+        lines: list[str] = []
+        is_opening = not self.hits
         self.hits |= {each.id: each for each in results}
         for result, form in zip(results, forms, strict=True):
             [result] = pipeline.read(self.asked.naming.query, [result]) if form == "span" else [result]

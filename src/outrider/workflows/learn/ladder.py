@@ -189,7 +189,7 @@ class Ladder:
         for row in self.rungs[1:]:
             said = rl_verdict if row.name == RL else row.gain and finding(steps[row.name], row.gain)
             if said:
-                yield f"{said} {cost(row)}"
+                yield f"{said} {cost(row)}" if row.trained_tokens else said
         why = f"it was best on dev ({kept.dev_rate or 0:.1%})"
         why = "no dev questions of yours show that another is better" if kept.dev_rate is None else why
         yield f"The run keeps the {kept.name[0].lower()}{kept.name[1:]}: {why}."
