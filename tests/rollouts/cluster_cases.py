@@ -112,7 +112,11 @@ def test_indexes_sandboxes_and_a_users_file_run_on_workers_that_bind_loopback(ra
         installed = [stack.enter_context(OpenEnvironment(name)) for name in names]
         workers = stack.enter_context(open_workers(Cluster(address="local"), [own, *installed], limits, 16))
         for opened in installed:
-            job = plan_jobs(opened.tasks("train", 1), 1, seed=0)
+            # The search script gives up on some questions.
+            jobs = ([each] for each in plan_jobs(opened.tasks("train", 8), 1, seed=0))
+            job = next(
+                each for each in jobs if ClusterPlayer(opened, Demonstrator(), limits).play(each)[0].reward
+            )
             [ours], [theirs] = (
                 ClusterPlayer(opened, Demonstrator(), limits, workers=where).play(job)
                 for where in (None, workers)
