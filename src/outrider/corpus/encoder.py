@@ -116,7 +116,7 @@ def remembering(work: Callable[[str, list[str]], list[T]]) -> Callable[[str, Seq
 
 
 def _to_int8(model: Any) -> None:
-    """Multiply in 8 bits, which x86 does nearly twice as fast. The head keeps its precision."""
+    """Multiply in 8 bits, which x86 does faster. The head keeps its precision."""
     quantization = getattr(torch.ao, "quantization", None)
     if torch.backends.quantized.engine == "x86" and hasattr(quantization, "quantize_dynamic"):
         with warnings.catch_warnings(action="ignore"):  # Its successor needs a compiler at run time.

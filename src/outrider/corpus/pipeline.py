@@ -124,7 +124,6 @@ class Reply:
     text: str = ""
     cited: tuple[Result, ...] = ()
     confidence: float = -np.inf
-    missing: str = ""
 
 
 class Pipeline:
@@ -163,14 +162,12 @@ class Pipeline:
     def answer(self, question: str, within: str | None = None, hidden: Collection[str] = ()) -> Reply:
         return self.decide(self.search(question, within, hidden), self.rules)
 
-    def search(
-        self, question: str, within: str | None = None, hidden: Collection[str] = (), keywords: bool = True
-    ) -> Search:
+    def search(self, question: str, within: str | None = None, hidden: Collection[str] = ()) -> Search:
         """Rank passages under the id `within`, or anywhere but in the `hidden` documents."""
         naming = self.name(question, within, hidden)
         if naming.missing or self.lacks_name(naming, within):
             return Search(naming, ())
-        return self.rank(naming, gather(self.index, naming, within, hidden, keywords))
+        return self.rank(naming, gather(self.index, naming, within, hidden))
 
     def name(self, question: str, within: str | None = None, hidden: Collection[str] = ()) -> Naming:
         naming = self.names.find(question, hidden)
@@ -218,7 +215,7 @@ class Pipeline:
         """Choose the answer and its citations, or abstain."""
         ranked = sorted(self.eligible(search, rules), key=lambda each: -each.score(rules))
         if not ranked:
-            return Reply(missing=search.naming.missing)
+            return Reply()
         form = self.form(search, ranked[0], rules)
         best, text = ranked[0], "" if form in ("span", "sentences") else form.capitalize()
         cited = [best, *self._companions(best, ranked, rules)]

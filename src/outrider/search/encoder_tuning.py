@@ -44,9 +44,7 @@ def tune_ranker(
     """Teach it to put evidence above 0, and the first stage's other picks below. Return the tokens."""
 
     def lesson(example: Example) -> Lesson | None:
-        shortlist = [
-            c for c, _ in pipeline.shortlist(example.naming, example.pool, len(example.pool.candidates))[0]
-        ]
+        shortlist = _in_order(pipeline, example)
         right = [c for ids in example.evidence for c in _first(c for c in shortlist if c.passage.id in ids)]
         wrong = [each for each in shortlist if not example.holds(each.passage.id)]
         if not wrong or (example.evidence and not right):
@@ -73,9 +71,7 @@ def tune_reader(
 
     def lesson(example: Example) -> Lesson | None:
         question = example.question
-        shortlist = [
-            c for c, _ in pipeline.shortlist(example.naming, example.pool, len(example.pool.candidates))[0]
-        ]
+        shortlist = _in_order(pipeline, example)
         stating = (
             c for c in shortlist if example.holds(c.passage.id) and copy_answer(question, c.passage.text)
         )
@@ -108,6 +104,12 @@ def tune_reader(
         progress,
         "Tuning the reader",
     )
+
+
+def _in_order(pipeline: Pipeline, example: Example) -> list[Candidate]:
+    """Order all of an example's passages as the first stage does."""
+    ordered, _ = pipeline.shortlist(example.naming, example.pool, len(example.pool.candidates))
+    return [candidate for candidate, _ in ordered]
 
 
 def _first(candidates: Iterable[Candidate]) -> list[Candidate]:

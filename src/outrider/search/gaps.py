@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from outrider.corpus.questions import Question
+from outrider.search.examples import SPAN_KINDS
 
 _ENOUGH = 5
 _WORTH_SAYING = 0.05
@@ -10,7 +11,7 @@ _SORTS: dict[str, Callable[[Question], bool]] = {
     "have no answer in the documents": lambda question: question.kind == "absent",
     "need several documents": lambda question: len(question.documents) > 1,
     "ask for yes or no": lambda question: question.kind == "yesno",
-    "ask for a short answer": lambda question: question.kind in ("text", "date", "duration", "number"),
+    "ask for a short answer": lambda question: question.kind in SPAN_KINDS,
     "ask for a passage or an explanation": lambda question: question.kind in ("passage", "judged"),
 }
 

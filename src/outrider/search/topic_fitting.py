@@ -142,7 +142,7 @@ class _Rows:
         self._places, self._lengths = places, lengths
 
     def times(self, weights: Tensor) -> Tensor:
-        """The product, with a gradient. PyTorch's own sparse backward is several times slower."""
+        """The product, with a gradient."""
         rows = self
 
         class Product(torch.autograd.Function):

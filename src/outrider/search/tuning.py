@@ -1,6 +1,5 @@
 """Tuning the pipeline on a user's questions, into a folder. The same call again goes on where it stopped."""
 
-import logging
 import shutil
 import time
 from collections.abc import Sequence
@@ -25,7 +24,6 @@ from outrider.search.rungs import Tuning
 from outrider.search.topic_fitting import fit_topics
 from outrider.storage import PARTIAL
 
-logger = logging.getLogger(__name__)
 _MOST_QUESTIONS = 5000
 _MOST_DEV = 300
 _TUNED_RULES = {"candidates": 12, "threshold": -2.0, "named_threshold": -9.0, "topic_threshold": -6.0}
