@@ -30,7 +30,7 @@ from outrider.corpus.embedder import shared_embedder
 from outrider.corpus.questions import Question, read_splits, write_splits
 from outrider.corpus.vectors import DIMENSIONS, with_headings
 from outrider.evaluation.intervals import wilson
-from outrider.rollouts.store import RUN
+from outrider.runs.store import RUN
 
 QUESTIONS = Path(__file__).parent / "questions"
 NEW_TOPICS = ("Insurance", "Audit Rights", "Cap on Liability")

@@ -21,8 +21,8 @@ from support.sampling import generate
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from outrider.policies.engine import Engine
-from outrider.policies.model import LanguageModel
+from outrider.inference.engine import Engine
+from outrider.models.model import LanguageModel
 
 _SIZES = {
     1: "n_group topk_group n_groups first_k_dense_replace",

@@ -26,7 +26,7 @@ from support.engine_servers import VllmServer
 from support.models import save_tiny_model
 
 from outrider import Environment, Episode, Reward, Task, evaluate, train
-from outrider.rollouts.store import Run
+from outrider.runs.store import Run
 from outrider.training.config import TrainConfig
 
 TASKS, GROUP, REPLY_TOKENS = 2, 4, 384

@@ -21,18 +21,18 @@ from support.playing import sampled_contexts
 from transformers import AutoModelForCausalLM
 
 from outrider.cli.console import print_table
-from outrider.policies.engine import Engine
-from outrider.policies.model import LanguageModel
-from outrider.rollouts.batch import Player, plan_jobs
+from outrider.inference.engine import Engine
+from outrider.models.model import LanguageModel
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 GROUPS, GROUP_SIZE = 4, 8
 
 
 def play(model, environment):
-    player = Player(environment, Engine(model), Limits(max_reply_tokens=64), 1.0, GROUPS * GROUP_SIZE)
-    jobs, began = plan_jobs(environment.tasks("train")[:GROUPS], GROUP_SIZE, 0), time.perf_counter()
+    player = Runner(environment, Engine(model), Limits(max_reply_tokens=64), 1.0, GROUPS * GROUP_SIZE)
+    jobs, began = plan_rollouts(environment.tasks("train")[:GROUPS], GROUP_SIZE, 0), time.perf_counter()
     episodes = player.play(jobs)
     return time.perf_counter() - began, episodes
 

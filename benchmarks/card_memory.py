@@ -14,10 +14,10 @@ from peers.random_models import save_random_model
 
 from outrider.cli.console import print_table
 from outrider.training.config import TrainConfig
+from outrider.training.distributed import ProcessGroup
 from outrider.training.learner import Learner, load_model
 from outrider.training.memory import GIB, estimate_memory
 from outrider.training.packing import Row, Target, pack_rows
-from outrider.training.team import Team
 
 WAYS = {"": {}, "4bit": {"precision": "4bit"}, "full": {"full": True}}
 PASSES = (4096, False), (8192, True)
@@ -28,7 +28,7 @@ def measure(case, models):
     if not (models / name).exists():
         save_random_model(name, models / name, "cuda")
     config, dice = TrainConfig.load({"device": "cuda"}, WAYS[way]), random.Random(0)
-    learner = Learner(model := load_model(models / name, config, Team()), config, Team())
+    learner = Learner(model := load_model(models / name, config, ProcessGroup()), config, ProcessGroup())
     costs = estimate_memory(model.skeleton(), config, model.device, model.dtype, 1)
     for tokens, recomputed in PASSES:
         targets = [Target(at, dice.randrange(250), None, 1, 1 / tokens) for at in range(tokens - 1, 0, -4)]

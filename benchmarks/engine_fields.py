@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.engine_servers import FIELDS, SglangServer, StartedVllm
 
-from outrider.training.own_vllm import RANKS, VARIABLES
+from outrider.training.vllm import RANKS, VARIABLES
 
 VLLM_PROTOCOL = "vllm/entrypoints/openai/completion/protocol.py"
 SGLANG_REQUESTS = "sglang/srt/managers/io_struct.py"

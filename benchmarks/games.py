@@ -13,7 +13,7 @@ from outrider.envs.minesweeper import Minesweeper
 from outrider.envs.minesweeper.rules import Board, minable
 from outrider.envs.sokoban import Sokoban
 from outrider.envs.sudoku import Sudoku
-from outrider.policies.scripted import Demonstrator
+from outrider.inference.scripted import Demonstrator
 
 GAMES = {"minesweeper": (Minesweeper, 2000), "sokoban": (Sokoban, 200), "sudoku": (Sudoku, 100)}
 

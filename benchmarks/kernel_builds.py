@@ -14,8 +14,8 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from outrider.policies.attention import Attended, Layer
-from outrider.policies.cuda import attention, elementwise
+from outrider.models.attention import Attended, Layer
+from outrider.models.cuda import attention, elementwise
 
 CARDS = {"h100": (90, 232_448), "a100": (80, 166_912), "rtx4090": (89, 101_376), "b200": (100, 232_448)}
 """Compute capability, and the bytes of shared memory that a block may have."""

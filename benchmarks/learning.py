@@ -16,11 +16,11 @@ from outrider.cli.arguments import pairs
 from outrider.cli.console import print_table, say, working
 from outrider.cli.figures import number, percent, percent_range, points
 from outrider.core.progress import Progress
-from outrider.evaluation.paired import Comparison
-from outrider.rollouts.store import Run
+from outrider.evaluation.compare import Comparison
+from outrider.models import DEFAULT_MODEL
+from outrider.runs.store import Run
 from outrider.training.checkpoint import LAST, WARM_START
 from outrider.training.config import TrainConfig
-from outrider.workflows import DEFAULT_MODEL
 
 CANDIDATES, TASKS_TO_CHOOSE_ON = 8, 64
 

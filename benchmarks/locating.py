@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from outrider.corpus import Index, build_index
 from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import Question, read_questions
-from outrider.workflows.questions.locating import propose_evidence
+from outrider.search.questions.locating import propose_evidence
 
 CUAD = Path(os.environ.get("OUTRIDER_DATA", "../shared/data")) / "cuad"
 

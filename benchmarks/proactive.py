@@ -15,10 +15,10 @@ from outrider.envs.proactive.brief import Brief
 from outrider.envs.proactive.grading import grade
 from outrider.envs.proactive.graph import parse_graph
 from outrider.evaluation.intervals import difference_interval
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts.batch import Player, plan_jobs
+from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 ASKS, SILENT = "asks", "never asks"
 METRICS = [f"{unit}_{name}" for unit in ("triple", "node") for name in ("precision", "recall", "f1")]
@@ -40,7 +40,7 @@ def agents(difficulty: str, split: str, limit: int | None) -> dict[str, Any]:
         briefs = [Brief(id=task.id, **task.hidden) for task in tasks]
         played = {}
         for Scripted.agent in [ASKS, *world.prototype.cheats()]:
-            played[Scripted.agent] = Player(world, Demonstrator(), Limits()).play(plan_jobs(tasks, 1, 0))
+            played[Scripted.agent] = Runner(world, Demonstrator(), Limits()).play(plan_rollouts(tasks, 1, 0))
     figures = {name: _row(episodes, briefs) for name, episodes in played.items()}
     gains = [_f1(asks) - _f1(silent) for asks, silent in zip(played[ASKS], played[SILENT], strict=True)]
     interval = difference_interval(gains, [task.cluster for task in tasks])

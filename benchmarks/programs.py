@@ -11,15 +11,15 @@ from time import perf_counter
 from typing import Any
 
 from outrider import Environment, Script, ScriptedPolicy, ToolCall, evaluate, read_episodes
+from outrider.cli.repair_tasks import TASKS, plant_bugs
 from outrider.envs.code import Code
 from outrider.envs.repair import Repair
 from outrider.envs.repair.environment import REPOSITORIES
 from outrider.envs.repair.instances import Instance
 from outrider.envs.repair.project import Project
 from outrider.envs.repair.trees import from_commit
-from outrider.policies.policy import Policy
-from outrider.policies.scripted import Demonstrator
-from outrider.workflows.repair import TASKS, plant_bugs
+from outrider.inference.policy import Policy
+from outrider.inference.scripted import Demonstrator
 
 DATA = Path(os.environ.get("OUTRIDER_DATA", "../shared/data"))
 FILES = {"humaneval": "humaneval/HumanEval.jsonl", "mbpp": "mbpp/sanitized-mbpp.json"}

@@ -23,14 +23,14 @@ set_library_defaults()
 
 import torch  # noqa: E402
 
-from outrider.policies.model import LanguageModel  # noqa: E402
-from outrider.policies.native import kernels_for  # noqa: E402
-from outrider.policies.runners import Stream, make_runner  # noqa: E402
+from outrider.inference.runners import Stream, make_runner
+from outrider.models import DEFAULT_MODEL  # noqa: E402
+from outrider.models.model import LanguageModel
+from outrider.models.native import kernels_for
 from outrider.training.config import TrainConfig  # noqa: E402
 from outrider.training.loss import imitate  # noqa: E402
 from outrider.training.optimizer import Optimizer  # noqa: E402
 from outrider.training.packing import Row, Target, pack_rows  # noqa: E402
-from outrider.workflows import DEFAULT_MODEL  # noqa: E402
 
 EPISODES, STREAMS, DECODED = 6, 24, 8
 SAMPLED_SHARE = 6

@@ -13,11 +13,11 @@ from collections.abc import Iterable
 from tempfile import TemporaryDirectory
 
 from outrider import Environment, Episode, Reward, ScriptedPolicy, Task, ToolCall, tool
-from outrider.rollouts.batch import plan_jobs
 from outrider.rollouts.cluster import Cluster, ClusterPlayer, open_workers
 from outrider.rollouts.cluster.joining import joined
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import plan_rollouts
 
 TOOL_CALLS = 2
 
@@ -49,7 +49,7 @@ def rate(count: int, slots: int, episodes: int, seconds: float) -> float:
         while workers.alive < count:
             time.sleep(0.1)
         player = ClusterPlayer(opened, policy, limits, concurrency=episodes, workers=workers)
-        jobs = plan_jobs(opened.tasks("test"), episodes, seed=0)
+        jobs = plan_rollouts(opened.tasks("test"), episodes, seed=0)
         player.play(jobs[:count])
         start = time.perf_counter()
         played = player.play(jobs)

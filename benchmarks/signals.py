@@ -23,11 +23,11 @@ from outrider.cli.console import working
 from outrider.core.progress import Progress
 from outrider.corpus import build_index
 from outrider.evaluation.intervals import resample_mean
-from outrider.rollouts.store import Run
+from outrider.evaluation.turn_study import study_turns
+from outrider.models import DEFAULT_MODEL
+from outrider.runs.store import Run
 from outrider.training.checkpoint import LAST, WARM_START
 from outrider.training.config import TrainConfig
-from outrider.workflows import DEFAULT_MODEL
-from outrider.workflows.turn_study import study_turns
 
 CUAD = DATA / "cuad"
 EXPERIMENTS = "turns", "sampler", "proof", "process"

@@ -20,11 +20,11 @@ from outrider.envs.support import Retail, Support
 from outrider.envs.support.retail.files import Action, read_domain
 from outrider.envs.support.retail.grading import replay
 from outrider.envs.support.retail.tools import WRITES
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts.batch import Player, plan_jobs
+from outrider.inference.scripted import Demonstrator
+from outrider.models import DEFAULT_MODEL
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
-from outrider.workflows import DEFAULT_MODEL
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 TAU2 = Path(os.environ.get("OUTRIDER_DATA", "../shared/data")) / "tau2-retail"
 EASY = {"level": "easy"}
@@ -39,7 +39,7 @@ def tau2(arguments: argparse.Namespace) -> None:
 
             def passes(chosen: Sequence[Action], task=task, last_words=last_words) -> bool:
                 policy = ScriptedPolicy([*(ToolCall(**dict(action)) for action in chosen), last_words])
-                [episode] = Player(opened, policy, Limits()).play(plan_jobs([task], 1, seed=0))
+                [episode] = Runner(opened, policy, Limits()).play(plan_rollouts([task], 1, seed=0))
                 return episode.reward.success
 
             whole = replay(domain.database, actions)

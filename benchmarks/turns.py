@@ -15,12 +15,12 @@ from transformers import AutoTokenizer
 
 from outrider import Environment, Episode, Message, Reward, Task, ToolCall, tool
 from outrider.core.environment import Script
-from outrider.policies.policy import Completion, Policy, Sampling, TokenPolicy
-from outrider.policies.scripted import Demonstrator
-from outrider.policies.template import ChatFormat
-from outrider.rollouts.batch import Player, plan_jobs
+from outrider.inference.policy import Completion, Policy, Sampling, TokenPolicy
+from outrider.inference.scripted import Demonstrator
+from outrider.models.chat.template import ChatFormat
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 CALL = ToolCall(name="look", arguments={"place": "north"})
 SIGHT = "You see a long corridor with a door at its end, and a key on the floor. " * 3
@@ -62,7 +62,7 @@ class Instant(TokenPolicy):
 def seconds(policy: Policy, limits: Limits) -> float:
     with OpenEnvironment(Endless) as opened:
         start = time.process_time()
-        [episode] = Player(opened, policy, limits).play(plan_jobs(opened.tasks("test"), 1, seed=0))
+        [episode] = Runner(opened, policy, limits).play(plan_rollouts(opened.tasks("test"), 1, seed=0))
         assert episode.turns == limits.max_turns, (episode.stop, episode.error)
         return time.process_time() - start
 

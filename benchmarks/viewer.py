@@ -21,10 +21,10 @@ import psutil
 from outrider import Episode, Reward, Task, evaluate, read_episodes
 from outrider.core.episode import Span
 from outrider.evaluation.summary import summarise
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts.store import Run
+from outrider.inference.scripted import Demonstrator
+from outrider.models import DEFAULT_MODEL
+from outrider.runs.store import Run
 from outrider.training.config import TrainConfig
-from outrider.workflows import DEFAULT_MODEL
 
 GROUP, GROUPS = 8, 6
 SERVE = "import typer, outrider.cli.view as view; typer.run(view.command)"

@@ -19,16 +19,16 @@ from support.updates import make_group, make_learner, momentum, update
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from outrider import OutriderError, evaluate, train
-from outrider.policies import cuda
-from outrider.policies.attention import Layer
-from outrider.policies.devices import cache_budget, open_device
-from outrider.policies.engine import Engine
-from outrider.policies.runners import Stream, make_runner
+from outrider.evaluation.evaluate import EvalSettings
+from outrider.inference.engine import Engine
+from outrider.inference.runners import Stream, make_runner
+from outrider.models import cuda
+from outrider.models.attention import Layer
+from outrider.models.devices import cache_budget, open_device
 from outrider.precision import best_dtype
 from outrider.training.config import TrainConfig
 from outrider.training.loss import imitate
 from outrider.training.packing import Row, Target, pack_rows
-from outrider.workflows.evaluate import EvalSettings
 
 ARCHITECTURES = "qwen3", "llama", "gemma2", "qwen3_5_text"
 
@@ -111,7 +111,7 @@ def test_a_recomputed_update_agrees_with_the_cpu(
         patch.setattr(cuda, "DEVICE_TYPES", ())
         expected, config = make_learner(tmp_path, settings, {"device": "cpu"})
         update(expected, config, groups)
-    monkeypatch.setattr("outrider.policies.model.can_hold_twice", lambda *_: merged)
+    monkeypatch.setattr("outrider.models.model.can_hold_twice", lambda *_: merged)
     for precision, tolerance in formats(device).items():
         learner, config = make_learner(tmp_path, settings, {"device": device, "precision": precision})
         learner.model.recompute_above = 0
@@ -137,7 +137,7 @@ def test_the_count_of_operators_grows_with_neither_episodes_nor_branches(
     for module in cuda.attention, cuda.elementwise:
         monkeypatch.setattr(module, "launch", lambda *_, **__: torch.empty(0))
 
-    monkeypatch.setattr("outrider.policies.fused.matrix._FEW_ROWS", 0)  # Only a CPU packs its weights.
+    monkeypatch.setattr("outrider.models.fused.matrix._FEW_ROWS", 0)  # Only a CPU packs its weights.
 
     def count(work, *arguments):
         with Operators() as operators:

@@ -20,8 +20,8 @@ from support.serving import serving
 
 import outrider
 from outrider.cli.main import app
+from outrider.search.learn.presets import LearnConfig
 from outrider.training.config import TrainConfig
-from outrider.workflows.learn.presets import LearnConfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -14,7 +14,7 @@ import pytest
 from support.playing import Echo
 
 from outrider import Episode, OutriderError, ScriptedPolicy, evaluate, read_episodes
-from outrider.rollouts.store import DATABASE, RUN, Run
+from outrider.runs.store import DATABASE, RUN, Run
 from outrider.service.ledger import Ledger
 from outrider.storage import claims, database
 

@@ -8,8 +8,8 @@ import torch
 from transformers import GenerationConfig
 from transformers.generation import ContinuousBatchingConfig
 
-from outrider.policies.policy import Completion, Sampling, TokenPolicy
-from outrider.policies.template import ChatFormat
+from outrider.inference.policy import Completion, Sampling, TokenPolicy
+from outrider.models.chat.template import ChatFormat
 
 _PAGE = 16
 

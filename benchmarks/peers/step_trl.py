@@ -18,17 +18,17 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, PrinterCallback, TrainerCallback
 
 from outrider import Episode
-from outrider.policies.blueprint import Blueprint
+from outrider.models.blueprint import ModelInfo
 from outrider.process import share_heap_between_threads
-from outrider.rollouts.batch import Player, plan_jobs
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import Runner, plan_rollouts
 from outrider.training.config import TrainConfig
 
 
 class Steps(TrainerCallback):
     """The rollout function, and the clock around each step."""
 
-    def __init__(self, side: Side, player: Player, config: TrainConfig, facts: dict[str, Any]) -> None:
+    def __init__(self, side: Side, player: Runner, config: TrainConfig, facts: dict[str, Any]) -> None:
         self._side, self._player, self._config, self._facts = side, player, config, facts
         self._tasks = {task.id: task for task in player.environment.tasks("train")}
 
@@ -41,7 +41,7 @@ class Steps(TrainerCallback):
 
     def rollouts(self, _: list[str], trainer: Any) -> dict[str, Any]:
         config, model = self._config, trainer.model
-        jobs = plan_jobs(self._ordered, config.rl.group_size, config.seed, trainer.state.global_step + 1)
+        jobs = plan_rollouts(self._ordered, config.rl.group_size, config.seed, trainer.state.global_step + 1)
         with ExitStack() as afterwards:
             afterwards.callback(model.train)
             model.eval()
@@ -82,7 +82,7 @@ def reward(earned: list[float], **_: Any) -> list[float]:
 
 def main(side: Side) -> None:
     given, chosen = side.given, side.given["trl"]
-    config, blueprint = TrainConfig.load(given["config"]), Blueprint(given["adapter"])
+    config, blueprint = TrainConfig.load(given["config"]), ModelInfo(given["adapter"])
     rl, episodes = config.rl, config.rl.tasks_per_step * config.rl.group_size
     share_heap_between_threads()
     if chosen["logits"] == "completion":
@@ -126,7 +126,7 @@ def main(side: Side) -> None:
         how = (chosen[name] for name in ("generation", "generation_batch", "cached_tokens"))
         policy = StockGeneration(base, blueprint.format, *how)
         policy.window = blueprint.window
-        player = Player(environment, policy, config.limits, rl.temperature, concurrency=episodes)
+        player = Runner(environment, policy, config.limits, rl.temperature, concurrency=episodes)
         steps = Steps(side, player, config, facts)
         trainer = trl.GRPOTrainer(
             model,

@@ -13,19 +13,19 @@ if TYPE_CHECKING:
     from outrider.core.messages import Message, ToolCall
     from outrider.core.task import Task
     from outrider.core.tools import Tool, tool
+    from outrider.evaluation.audit.audit import audit
+    from outrider.evaluation.compare import compare
     from outrider.evaluation.diagnoses import diagnose
-    from outrider.policies.endpoint import Endpoint
-    from outrider.policies.scripted import ScriptedPolicy
-    from outrider.workflows.ask import Agent, ask
-    from outrider.workflows.audit import audit
-    from outrider.workflows.compare import compare
-    from outrider.workflows.episodes import read_episodes
-    from outrider.workflows.evaluate import evaluate
-    from outrider.workflows.export import export
-    from outrider.workflows.export_episodes import export_episodes
-    from outrider.workflows.learn import learn
-    from outrider.workflows.rescore import rescore
-    from outrider.workflows.train import train
+    from outrider.evaluation.evaluate import evaluate
+    from outrider.evaluation.rescore import rescore
+    from outrider.inference.endpoint import Endpoint
+    from outrider.inference.scripted import ScriptedPolicy
+    from outrider.runs.episodes import read_episodes
+    from outrider.runs.export import export_episodes
+    from outrider.search.ask import Agent, ask
+    from outrider.search.learn import learn
+    from outrider.training.export import export
+    from outrider.training.train import train
 
 set_library_defaults()
 

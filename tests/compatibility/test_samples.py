@@ -12,12 +12,12 @@ from outrider.corpus import Index
 from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import read_splits
 from outrider.evaluation.summary import summarise
-from outrider.policies.engine import Engine
-from outrider.policies.model import LanguageModel
+from outrider.inference.engine import Engine
+from outrider.models.model import LanguageModel
 from outrider.rollouts.event_loop import run_to_end
-from outrider.rollouts.store import Run
+from outrider.runs.store import Run
+from outrider.search.questions import write_questions
 from outrider.service import to_rows
-from outrider.workflows.questions import write_questions
 
 
 @pytest.fixture(autouse=True, params=sorted(each.name for each in SAMPLES.iterdir() if each.is_dir()))

@@ -8,7 +8,7 @@ from outrider import OutriderError
 from outrider.corpus import Index, build_index
 from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import Question
-from outrider.workflows.questions.checks import label_of
+from outrider.search.questions.checks import label_of
 
 PADDING = " ".join(f"Rule{n} applies." for n in range(25))
 """Very short sections would share a passage."""

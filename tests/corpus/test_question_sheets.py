@@ -9,8 +9,8 @@ from outrider.corpus import build_index
 from outrider.corpus.questions import read_questions, read_wordings, write_rows
 from outrider.envs.search.answer_file import read_answers
 from outrider.rollouts.loading import OpenEnvironment
-from outrider.workflows.answers import evaluate_answers
-from outrider.workflows.questions import locate_evidence
+from outrider.search.baselines import evaluate_answers
+from outrider.search.questions import locate_evidence
 
 LAW = "Ohio law governs."
 TOOLS = {

@@ -9,9 +9,9 @@ from support.colours import SETTINGS, Colours
 from support.playing import Echo, call
 
 from outrider import Reward, ScriptedPolicy, evaluate
-from outrider.evaluation import diagnoses, vitals
+from outrider.evaluation import diagnoses
 from outrider.evaluation.diagnoses import diagnose
-from outrider.rollouts.store import Run
+from outrider.runs.store import Run
 from outrider.training.config import TrainConfig
 
 OPTIONS = {"prompts": [str(number) for number in range(40)]}
@@ -118,8 +118,8 @@ def test_a_run_that_learns_its_task_is_healthy(colour_model, tmp_path):
 
 
 def test_a_sampler_that_misses_the_updates_drifts_from_the_trainer(colour_model, tmp_path, monkeypatch):
-    from outrider.policies.engine import Engine
-    from outrider.policies.model import LanguageModel
+    from outrider.inference.engine import Engine
+    from outrider.models.model import LanguageModel
 
     stale, start = LanguageModel(colour_model, "fp32"), Engine.__init__
     monkeypatch.setattr(Engine, "__init__", lambda self, _, **rest: start(self, stale, **rest))
@@ -156,7 +156,7 @@ def test_a_training_is_judged_by_its_latest_steps_and_a_large_evaluation_by_all_
     with Run.writing(tmp_path / "evaluation", "eval", {"environment": "any"}, {}) as run:
         run.add("eval", 0, episodes(2000, lambda number: 900 < number < 1100))
         assert diagnose(run) == []
-        assert 256 < len(vitals.Vitals.of(run).outcomes) <= vitals.MAX_EPISODES
+        assert 256 < len(diagnoses.Vitals.of(run).outcomes) <= diagnoses.MAX_EPISODES
 
 
 @pytest.mark.parametrize(

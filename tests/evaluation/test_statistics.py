@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outrider import Episode, Reward
+from outrider.evaluation.compare import pair
 from outrider.evaluation.intervals import difference_interval, pass_at, rate_interval, wilson
-from outrider.evaluation.paired import pair
 from outrider.evaluation.summary import summarise
 
 

@@ -8,8 +8,8 @@ from support.playing import Echo
 
 from outrider import Episode, OutriderError, Reward, ScriptedPolicy, ToolCall, evaluate
 from outrider.core.episode import Span
-from outrider.envs.final_answer import marked_answer
 from outrider.evaluation.support import Sample, Shift, collect, measure_support
+from outrider.final_answer import marked_answer
 
 
 def run(*tasks):

@@ -6,12 +6,12 @@ import pytest
 from support.models import assert_close, randomise_adapter, save_tiny_model, stock_copy, stock_logprobs
 
 from outrider import OutriderError
-from outrider.policies.adapter import read_adapter
-from outrider.policies.backend import Weights
-from outrider.policies.blueprint import Blueprint
-from outrider.policies.embedded import Embedded
-from outrider.policies.model import LanguageModel
-from outrider.policies.servers.vllm import Vllm
+from outrider.inference.backend import Weights
+from outrider.inference.embedded import Embedded
+from outrider.inference.servers.vllm import Vllm
+from outrider.models.adapter import read_adapter
+from outrider.models.blueprint import ModelInfo
+from outrider.models.model import LanguageModel
 
 IDS = list(range(40, 52))
 
@@ -34,7 +34,7 @@ def train(base, folder, **settings):
 @pytest.mark.parametrize("for_servers", [False, True])
 def test_our_own_adapter_for_a_mixture_of_experts_is_published(base, tmp_path, for_servers):
     expected = train(base, tmp_path, for_servers=for_servers)
-    adapter = read_adapter(tmp_path, Blueprint(base))
+    adapter = read_adapter(tmp_path, ModelInfo(base))
     assert (adapter.experts is None) == for_servers
     backend = Embedded(LanguageModel(base, "fp32", "cpu"), capacity=1)
 
@@ -50,7 +50,7 @@ def test_our_own_adapter_for_a_mixture_of_experts_is_published(base, tmp_path, f
 
 def test_what_would_be_applied_wrongly_is_refused(base, tmp_path):
     train(base, tmp_path)
-    blueprint, path = Blueprint(base), tmp_path / "adapter_config.json"
+    blueprint, path = ModelInfo(base), tmp_path / "adapter_config.json"
     with socket.create_server(("127.0.0.1", 0)) as own, pytest.raises(OutriderError, match="fused experts"):
         server = Vllm(f"http://127.0.0.1:{own.getsockname()[1]}", None, None, blueprint)
         server.vet(Weights(1, read_adapter(tmp_path, blueprint)))

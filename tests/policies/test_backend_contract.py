@@ -16,9 +16,9 @@ from transformers import AutoModelForCausalLM
 
 from outrider import Message, OutriderError
 from outrider.core.errors import ContextFullError
-from outrider.policies.policy import Sampling
+from outrider.inference.policy import Sampling
+from outrider.inference.pool.pool import BackendSpec
 from outrider.rollouts.event_loop import run_to_end
-from outrider.rollouts.pool import BackendSpec
 
 WINDOW = 256
 only_llama = pytest.mark.parametrize("served", ["llama.cpp"], indirect=True)

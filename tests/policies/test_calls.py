@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support.playing import Echo, call
 
 from outrider import Tool
-from outrider.policies import calls
+from outrider.models.chat import calls
 
 TOOLS = Echo().list_tools()
 JSON = st.recursive(

@@ -16,12 +16,12 @@ from support.sampling import assert_exact, generate
 from support.updates import make_group, make_learner, momentum, update
 from transformers import AutoModelForCausalLM, Gemma3Config
 
-from outrider.policies.cache import SlotCache
-from outrider.policies.engine import Engine
-from outrider.policies.model import LanguageModel
-from outrider.policies.plans import DecodePlan
+from outrider.inference.engine import Engine
+from outrider.inference.plans import DecodePlan
+from outrider.models.cache import SlotCache
+from outrider.models.model import LanguageModel
 from outrider.training.packing import Row, Target, pack_rows
-from outrider.training.tree_attention import TreePlan
+from outrider.training.tree_pass import TreePlan
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from support.chat_server import pauses as pauses
 from support.playing import Echo, play
 
 from outrider import Endpoint, OutriderError, evaluate
-from outrider.policies import connection
+from outrider.inference import connection
 
 
 def test_it_sends_native_tools_and_results_unchanged():

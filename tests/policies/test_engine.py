@@ -17,10 +17,10 @@ from support.playing import Chatty, play, sampled_contexts
 from support.sampling import assert_exact, branching_prompts, generate
 
 from outrider.core.errors import PolicyError
-from outrider.policies import runners
-from outrider.policies.devices import Sizes
-from outrider.policies.engine import Engine, sample
-from outrider.policies.policy import Sampling
+from outrider.inference import runners
+from outrider.inference.engine import Engine, sample
+from outrider.inference.policy import Sampling
+from outrider.models.devices import Sizes
 from outrider.precision import best_dtype
 
 

@@ -13,9 +13,9 @@ from support.models import (
 )
 from support.trees import attend_both_ways, gradient, random_tree
 
-from outrider.policies.attention import Layer
-from outrider.policies.fused.elementwise import gate
-from outrider.policies.native import Pieces, kernels_for, library
+from outrider.models.attention import Layer
+from outrider.models.fused.elementwise import gate
+from outrider.models.native import Pieces, kernels_for, library
 from outrider.training.tree_pass import target_logprobs
 
 needs_compiler = pytest.mark.skipif(not kernels_for(torch.zeros(1)), reason="there is no C compiler")
@@ -61,7 +61,7 @@ def test_fused_layers_equal_stock_ones_with_and_without_recomputing(
     tmp_path, monkeypatch, architecture, shape, native, merged
 ):
     monkeypatch.setenv("OUTRIDER_NATIVE", native)
-    monkeypatch.setattr("outrider.policies.model.can_hold_twice", lambda *_: merged)
+    monkeypatch.setattr("outrider.models.model.can_hold_twice", lambda *_: merged)
     model = with_random_adapter(save_tiny_model(tmp_path / "model", architecture, norm_spread=0.2, **shape))
     sequences, pack = random_tree(1)
     stock = stock_copy(model, tmp_path)

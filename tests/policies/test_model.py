@@ -8,10 +8,10 @@ from peft import LoraConfig, get_peft_model
 from support.models import randomise_adapter, save_tiny_model, with_random_adapter
 
 from outrider import OutriderError
-from outrider.policies.engine import Engine
-from outrider.policies.fused.projection import Merged
-from outrider.policies.model import ADAPTER_WEIGHTS, LanguageModel
-from outrider.policies.policy import Sampling
+from outrider.inference.engine import Engine
+from outrider.inference.policy import Sampling
+from outrider.models.fused.projection import Merged
+from outrider.models.model import ADAPTER_WEIGHTS, LanguageModel
 
 
 @pytest.mark.parametrize(

@@ -15,12 +15,12 @@ from support.playing import Echo, play
 from support.providers import PROVIDERS, error, google_error, schemas_in
 
 from outrider import Endpoint, JudgeError, Message, OutriderError, Tool, ToolCall, evaluate, read_episodes
-from outrider.policies import endpoint as endpoints
-from outrider.policies.complaints import read_complaint
-from outrider.policies.providers.naming import read_model
-from outrider.policies.providers.schemas import plain_parameters
+from outrider.inference import endpoint as endpoints
+from outrider.inference.complaints import read_complaint
+from outrider.inference.judge import EndpointJudge
+from outrider.inference.providers.naming import read_model
+from outrider.inference.providers.schemas import plain_parameters
 from outrider.rollouts.event_loop import run_to_end
-from outrider.rollouts.judge import EndpointJudge
 
 
 class Forced(Echo):

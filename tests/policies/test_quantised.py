@@ -10,9 +10,9 @@ from support.sampling import assert_exact, branching_prompts, generate
 from support.trees import gradient, random_tree
 
 from outrider import OutriderError, export, train
-from outrider.policies import quantised
-from outrider.policies.engine import Engine
-from outrider.policies.model import LanguageModel
+from outrider.inference.engine import Engine
+from outrider.models import quantised
+from outrider.models.model import LanguageModel
 from outrider.training.config import TrainConfig
 from outrider.training.tree_pass import target_logprobs
 

@@ -8,11 +8,11 @@ from support.playing import Chatty, Dictated, Echo, call, play, sampled_contexts
 from support.templates import NAMES, real_format, real_tokenizer
 
 from outrider import Message, OutriderError, Tool, tool
-from outrider.policies.policy import Completion
-from outrider.policies.scripted import Demonstrator
-from outrider.policies.template import ChatFormat
+from outrider.inference.policy import Completion
+from outrider.inference.scripted import Demonstrator
+from outrider.models.chat.export import export_template
+from outrider.models.chat.template import ChatFormat
 from outrider.training.packing import episode_rows
-from outrider.workflows.export_template import export_template
 
 NO_TEXT = "leaves out a message that is plain text|fails on a plain question"
 REFUSED = dict.fromkeys(["idefics2", "idefics3", "llava_next", "smolvlm"], NO_TEXT)

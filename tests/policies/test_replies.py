@@ -5,8 +5,8 @@ import pytest
 from support.playing import Echo, call
 
 from outrider import Tool
-from outrider.policies.arguments import typed_arguments
-from outrider.policies.replies import SYNTAXES, THOUGHTS, Reader
+from outrider.models.chat.arguments import typed_arguments
+from outrider.models.chat.replies import SYNTAXES, THOUGHTS, Reader
 
 TOOLS = Echo().list_tools()
 TAGGED, FUNCTIONS, GLM, LLAMA, _, MISTRAL, *_ = (Reader(THOUGHTS[3], syntax) for syntax in SYNTAXES)

@@ -10,9 +10,9 @@ from support.models import (
 from support.playing import Dictated, Echo, play
 
 from outrider import Message, OutriderError, Reward, ScriptedPolicy
-from outrider.policies.engine import Engine
-from outrider.policies.scoring import BLOCK_TOKENS, continuation_logprobs
-from outrider.policies.scripted import Demonstrator
+from outrider.inference.engine import Engine
+from outrider.inference.scoring import BLOCK_TOKENS, continuation_logprobs
+from outrider.inference.scripted import Demonstrator
 
 
 class Curious(Echo):

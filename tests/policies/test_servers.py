@@ -13,10 +13,10 @@ from support.pools import generate, open_pool, publish
 
 from outrider import OutriderError
 from outrider.core.errors import ContextFullError, PolicyError
-from outrider.policies.connection import PassingError
-from outrider.policies.servers.llama_cpp import align
+from outrider.inference.connection import PassingError
+from outrider.inference.pool.pool import BackendSpec
+from outrider.inference.servers.llama_cpp import align
 from outrider.rollouts.event_loop import run_to_end
-from outrider.rollouts.pool import BackendSpec
 
 PROMPT = list(range(20))
 

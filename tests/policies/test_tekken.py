@@ -9,7 +9,7 @@ from transformers import AutoConfig
 from transformers.integrations.mistral import tokenizer as mistral
 
 from outrider import Message, OutriderError
-from outrider.policies.blueprint import Blueprint
+from outrider.models.blueprint import ModelInfo
 
 SPECIALS = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "<pad>"]
 
@@ -35,7 +35,7 @@ def test_it_loads_beside_mistral_common(folder, monkeypatch, has_converted):
     if has_converted:
         mistral.convert_tekken_tokenizer(str(folder / "tekken.json")).save_pretrained(folder)
     monkeypatch.setattr(mistral, "is_mistral_common_available", lambda: True)
-    format = Blueprint(str(folder)).format
+    format = ModelInfo(str(folder)).format
     ids = format.encode(format.render([Message(role="user", content="a")], []))
     assert (ids, format.end_id) == ([1, 3, len(SPECIALS) + ord("a"), 4], 2)
 
@@ -43,4 +43,4 @@ def test_it_loads_beside_mistral_common(folder, monkeypatch, has_converted):
 def test_with_no_template_the_message_says_what_writes_one(folder, monkeypatch):
     monkeypatch.setattr(mistral, "is_mistral_common_available", lambda: False)
     with pytest.raises(OutriderError, match="install mistral-common"):
-        Blueprint(str(folder))
+        ModelInfo(str(folder))

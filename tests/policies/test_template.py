@@ -19,8 +19,8 @@ from transformers import AutoTokenizer
 
 from outrider import Message, OutriderError
 from outrider.core.environment import Grammar
-from outrider.policies.scripted import Demonstrator
-from outrider.policies.template import ChatFormat
+from outrider.inference.scripted import Demonstrator
+from outrider.models.chat.template import ChatFormat
 
 TOOLS = Echo().list_tools()
 QUESTION = Message(role="user", content="Go.")

@@ -9,9 +9,9 @@ from support.templates import real_tokenizer
 from transformers import AutoTokenizer
 
 from outrider import OutriderError, Task
-from outrider.policies.blueprint import Blueprint
-from outrider.policies.template import ChatFormat
-from outrider.rollouts.store import Run
+from outrider.models.blueprint import ModelInfo
+from outrider.models.chat.template import ChatFormat
+from outrider.runs.store import Run
 
 OFF, NO_THOUGHT = {"enable_thinking": False}, "assistant\n<think>\n\n</think>\n\n"
 SMALL = ["--set", "warm_start.demonstrations=2", "--set", "dev.tasks=0", "--steps", 0]
@@ -56,10 +56,10 @@ def test_a_run_and_its_export_keep_the_options(model, tmp_path, full):
     with pytest.raises(OutriderError, match="enable_thinking"):
         invoke(*train)
     assert first_prompt(run, tmp_path / "kept").endswith(NO_THOUGHT)
-    assert Blueprint(str(run), template={"enable_thinking": True}).format.options == {"enable_thinking": True}
+    assert ModelInfo(str(run), template={"enable_thinking": True}).format.options == {"enable_thinking": True}
 
     invoke("export", run, "--out", export)
-    assert Blueprint(str(export)).format.options == OFF
+    assert ModelInfo(str(export)).format.options == OFF
     plain, question = AutoTokenizer.from_pretrained(export), [{"role": "user", "content": "Go."}]
     assert plain.apply_chat_template(question, add_generation_prompt=True, tokenize=False).endswith(
         NO_THOUGHT

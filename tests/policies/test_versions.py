@@ -16,11 +16,11 @@ from support.pools import generate, open_pool, publish, until
 from transformers import AutoModelForCausalLM
 
 from outrider import OutriderError
-from outrider.policies.model import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from outrider.policies.policy import Sampling
-from outrider.rollouts import health
+from outrider.inference.policy import Sampling
+from outrider.inference.pool import health
+from outrider.inference.pool.pool import BackendSpec
+from outrider.models.model import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from outrider.rollouts.event_loop import run_to_end
-from outrider.rollouts.pool import BackendSpec
 
 PROMPT = list(range(100))
 servers = pytest.mark.parametrize("served", list(STAND_INS), indirect=True)

@@ -21,13 +21,13 @@ from support.playing import call
 from support.serving import serving, until
 
 from outrider import Endpoint, ScriptedPolicy, read_episodes, train
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts.batch import plan_jobs
+from outrider.inference.judge import EndpointJudge
+from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.cluster import Cluster, ClusterPlayer, open_workers
 from outrider.rollouts.cluster.joining import joined
-from outrider.rollouts.judge import EndpointJudge
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import plan_rollouts
 
 pytestmark = pytest.mark.skipif(not is_isolated(), reason="Ray starts only in a network namespace")
 
@@ -114,7 +114,7 @@ def test_indexes_sandboxes_and_a_users_file_run_on_workers_that_bind_loopback(ra
         workers = stack.enter_context(open_workers(Cluster(address="local"), [own, *installed], limits, 16))
         for opened in installed:
             # The search script gives up on some questions.
-            jobs = ([each] for each in plan_jobs(opened.tasks("train", 8), 1, seed=0))
+            jobs = ([each] for each in plan_rollouts(opened.tasks("train", 8), 1, seed=0))
             job = next(
                 each for each in jobs if ClusterPlayer(opened, Demonstrator(), limits).play(each)[0].reward
             )
@@ -130,7 +130,7 @@ def test_indexes_sandboxes_and_a_users_file_run_on_workers_that_bind_loopback(ra
             )
 
         player = ClusterPlayer(own, ScriptedPolicy([call("locate"), "7"]), limits, workers=workers)
-        episodes = player.play(jobs := plan_jobs(own.tasks("test"), 1, seed=0))
+        episodes = player.play(jobs := plan_rollouts(own.tasks("test"), 1, seed=0))
         assert [(each.reward.value, each.reward.success) for each in episodes] == [
             (n, True) for n in range(6)
         ]

@@ -10,10 +10,10 @@ from support.models import PLAIN, chat_format, qwen_style, with_random_adapter
 from support.playing import Dictated, Echo, call, play, sampled_contexts
 
 from outrider import Endpoint, Message, ScriptedPolicy, tool
-from outrider.policies.engine import Engine
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts import summaries
-from outrider.rollouts.shortening import DROPPED, cut_results, drop_oldest
+from outrider.inference.engine import Engine
+from outrider.inference.scripted import Demonstrator
+from outrider.rollouts import context as summaries
+from outrider.rollouts.context import DROPPED, cut_results, drop_oldest
 from outrider.training.packing import episode_rows, pack_rows
 from outrider.training.tree_pass import target_logprobs
 

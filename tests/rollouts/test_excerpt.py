@@ -10,11 +10,11 @@ from support.playing import Dictated, Echo, call, play
 from transformers import AutoTokenizer
 
 from outrider import Message
-from outrider.policies.policy import Completion
-from outrider.policies.scripted import Demonstrator
-from outrider.policies.template import ChatFormat
-from outrider.rollouts import excerpt
-from outrider.rollouts.locality import prove_local
+from outrider.inference.policy import Completion
+from outrider.inference.scripted import Demonstrator
+from outrider.models.chat import excerpt
+from outrider.models.chat.locality import prove_local
+from outrider.models.chat.template import ChatFormat
 from outrider.rollouts.recorder import Recorder
 
 TOOLS = Echo().list_tools()

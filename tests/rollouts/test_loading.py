@@ -2,8 +2,7 @@ import pytest
 from support.playing import Echo
 
 from outrider import Environment, OutriderError, Task
-from outrider.rollouts.finding import find_environment
-from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.loading import OpenEnvironment, find_environment
 
 SOURCE = """
 from __future__ import annotations

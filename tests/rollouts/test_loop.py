@@ -10,10 +10,10 @@ from support.models import chat_format, qwen_style, with_random_adapter
 from support.playing import Dictated, Echo, call, play
 
 from outrider import Message, OutriderError, Reward, ScriptedPolicy, Task, Tool, ToolError, tool
-from outrider.policies.engine import Engine
-from outrider.rollouts.batch import Player, plan_jobs
+from outrider.inference.engine import Engine
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 
 def results(episode):
@@ -213,7 +213,10 @@ def test_async_resources_and_those_filled_in_place_serve_every_batch():
             return Reward(value=len(self.own), success=episode.answer == self.table["answer"])
 
     with OpenEnvironment(Pooled) as opened:
-        player, jobs = Player(opened, ScriptedPolicy(["7"]), Limits()), plan_jobs(opened.tasks("test"), 4, 0)
+        player, jobs = (
+            Runner(opened, ScriptedPolicy(["7"]), Limits()),
+            plan_rollouts(opened.tasks("test"), 4, 0),
+        )
         rewards = [episode.reward for _ in range(2) for episode in player.play(jobs)]
     assert rewards == [Reward(value=1, success=True)] * 8
 

@@ -15,12 +15,12 @@ from support.pools import until
 
 from outrider import Message, OutriderError
 from outrider.core.errors import PolicyError
-from outrider.policies.budget import TokenBudget
-from outrider.policies.connection import PassingError
-from outrider.policies.policy import Sampling
-from outrider.rollouts import health
-from outrider.rollouts.lease import ATTEMPTS
-from outrider.rollouts.pool import BackendSpec, Pool
+from outrider.inference.budget import TokenBudget
+from outrider.inference.connection import PassingError
+from outrider.inference.policy import Sampling
+from outrider.inference.pool import health
+from outrider.inference.pool.lease import ATTEMPTS
+from outrider.inference.pool.pool import BackendSpec, Pool
 
 
 class Server:
@@ -314,5 +314,5 @@ def test_a_spec_that_makes_no_sense_is_refused(fields):
 
 
 def test_a_pool_of_chat_endpoints_imports_nothing_heavy():
-    code = "import sys, outrider.rollouts.pool; print({'torch', 'transformers', 'numpy'} & set(sys.modules))"
+    code = "import sys, outrider.inference.pool.pool; print({'torch', 'transformers', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

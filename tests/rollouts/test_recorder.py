@@ -4,9 +4,9 @@ from support.playing import Chatty, Dictated, Echo, call, play, sampled_contexts
 from transformers import AutoTokenizer
 
 from outrider import Message
-from outrider.policies.policy import Completion
-from outrider.policies.scripted import Demonstrator
-from outrider.policies.template import ChatFormat
+from outrider.inference.policy import Completion
+from outrider.inference.scripted import Demonstrator
+from outrider.models.chat.template import ChatFormat
 from outrider.training.packing import episode_rows
 
 CALL = '<tool_call>{"name":"echo",   "arguments":{"text":"hi"}}</tool_call>'

@@ -7,11 +7,11 @@ from support.models import chat_format, with_random_adapter
 from support.playing import Dictated, Echo, play, sampled_contexts
 
 from outrider import Environment, OutriderError, Reward, ScriptedPolicy, Task, evaluate, tool
-from outrider.policies.engine import Engine
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts.batch import Player, plan_jobs
+from outrider.inference.engine import Engine
+from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 
 class Walk(Environment):
@@ -123,8 +123,10 @@ def test_ties_are_broken_uniformly_and_repeatably():
     def first_replies():
         policy = in_turn(*(f"{name} {step(1)}" for name in "abc"), step(-1))
         with OpenEnvironment(Walk) as opened:
-            player = Player(opened, policy, Limits(candidates=4, max_turns=1), concurrency=1)
-            return [each.last_reply.content[0] for each in player.play(plan_jobs(opened.tasks("dev"), 45, 0))]
+            player = Runner(opened, policy, Limits(candidates=4, max_turns=1), concurrency=1)
+            return [
+                each.last_reply.content[0] for each in player.play(plan_rollouts(opened.tasks("dev"), 45, 0))
+            ]
 
     chosen = first_replies()
     assert chosen == first_replies()

@@ -7,7 +7,7 @@ from support.in_process import invoke
 from outrider import Agent
 from outrider.corpus.questions import read_splits
 from outrider.envs.search import sample
-from outrider.workflows.demo import showcase
+from outrider.search.demo import showcase
 
 SETTINGS = "tuning.ranker_tokens=8000", "tuning.reader_tokens=4000", "budget.steps=0"
 

@@ -6,8 +6,8 @@ from support.chat_server import chat_server, completion
 from support.playing import Echo
 from support.serving import serving, until
 
-from outrider.policies.engine import Engine
-from outrider.policies.model import LanguageModel
+from outrider.inference.engine import Engine
+from outrider.models.model import LanguageModel
 from outrider.rollouts.event_loop import run_to_end
 from outrider.service import to_rows
 from outrider.service.ledger import Ledger

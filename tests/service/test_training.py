@@ -14,7 +14,7 @@ from support.serving import free_port, service_process, serving, until
 
 from outrider import Episode, OutriderError, Reward, evaluate, read_episodes, train
 from outrider.core.episode import Span
-from outrider.policies.model import LanguageModel
+from outrider.models.model import LanguageModel
 from outrider.service import Client, ServiceError, to_rows
 from outrider.training import grpo
 from outrider.training.config import TrainConfig

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from outrider.policies.engine import Engine
+from outrider.inference.engine import Engine
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 needs_interpreter = pytest.mark.skipif(

@@ -5,8 +5,8 @@ from peft import PeftModel
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from outrider.policies.model import LanguageModel
-from outrider.policies.template import ChatFormat
+from outrider.models.chat.template import ChatFormat
+from outrider.models.model import LanguageModel
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -1,10 +1,10 @@
 """Small environments, and a token policy that says what it is told to."""
 
 from outrider import Environment, Reward, Task, ToolCall, tool
-from outrider.policies.policy import Completion, TokenPolicy
-from outrider.rollouts.batch import Player, plan_jobs
+from outrider.inference.policy import Completion, TokenPolicy
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 
 class Echo(Environment):
@@ -55,8 +55,8 @@ def call(name="echo", /, **arguments):
 
 def play(environment, policy, options=None, samples=1, temperature=1.0, **limits):
     with OpenEnvironment(environment, options) as opened:
-        player = Player(opened, policy, Limits(**limits), temperature)
-        return player.play(plan_jobs(opened.tasks("test"), samples, seed=0))
+        player = Runner(opened, policy, Limits(**limits), temperature)
+        return player.play(plan_rollouts(opened.tasks("test"), samples, seed=0))
 
 
 def sampled_contexts(episode):

@@ -3,9 +3,9 @@
 import asyncio
 from contextlib import contextmanager
 
-from outrider.policies.policy import Sampling
+from outrider.inference.policy import Sampling
+from outrider.inference.pool.pool import BackendSpec, Pool
 from outrider.rollouts.event_loop import run_to_end
-from outrider.rollouts.pool import BackendSpec, Pool
 
 
 @contextmanager

@@ -5,10 +5,10 @@ from functools import cache
 
 from outrider import ToolCall
 from outrider.core.digest import digest
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts.batch import Player, plan_jobs
+from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 
 @cache
@@ -31,7 +31,7 @@ def play_script(environment, script=None, index=0, tool_timeout=120, **options):
     task = opened.tasks("test", index + 1)[index]
     task = task.model_copy(update={"hidden": task.hidden | {"script": script}})
     limits = Limits(tool_timeout=tool_timeout)
-    [episode] = Player(opened, Demonstrator(), limits, 0.0).play(plan_jobs([task], 1, seed=0))
+    [episode] = Runner(opened, Demonstrator(), limits, 0.0).play(plan_rollouts([task], 1, seed=0))
     return episode
 
 

@@ -16,7 +16,7 @@ from support.serving import serving
 from outrider import learn
 from outrider.corpus import build_index
 from outrider.envs.search import write_sample
-from outrider.workflows.questions import write_questions
+from outrider.search.questions import write_questions
 
 SAMPLES = Path(__file__).parents[1] / "compatibility/samples"
 QUESTIONS = 12

@@ -6,7 +6,7 @@ import random
 import torch
 from support.models import stock_logprobs
 
-from outrider.policies.policy import Sampling
+from outrider.inference.policy import Sampling
 
 
 def generate(engine, prompts, lengths=None, temperature=1.0):

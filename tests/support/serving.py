@@ -14,9 +14,9 @@ from support.chat_server import completion
 from support.command import COMMAND
 
 from outrider.service import Client
+from outrider.service.serve import serve
 from outrider.service.server import StopRequests
 from outrider.service.settings import ServiceSettings
-from outrider.workflows.serve import serve
 
 
 def free_port():

@@ -28,13 +28,13 @@ from outrider.cli.main import app
 from outrider.core.options import resolve_options
 from outrider.corpus import build_index
 from outrider.envs.search.serving import ServedSearch
-from outrider.policies.budget import TokenBudget
+from outrider.inference.budget import TokenBudget
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.search.ask_route import ask_router
 from outrider.service.app import Service
 from outrider.service.settings import ServiceSettings
 from outrider.training.config import TrainConfig
 from outrider.viewer.app import make_app
-from outrider.workflows.ask_route import ask_router
 
 SNAPSHOT = Path(__file__).parents[1] / "compatibility/surface.txt"
 REFRESH = "PYTHONPATH=tests .venv/bin/python -m support.surface"

@@ -12,10 +12,10 @@ from support.colours import SETTINGS, Colours
 from support.updates import make_group, make_learner, momentum, update
 
 from outrider import OutriderError, Reward, ToolCall
-from outrider.policies.shards import is_sharded, own_shard
+from outrider.models.shards import is_sharded, own_shard
+from outrider.training import train as workflow
 from outrider.training.config import TrainConfig
-from outrider.training.team import Team
-from outrider.workflows import train as workflow
+from outrider.training.distributed import ProcessGroup
 
 BATCHES = {
     "uneven": [make_group([1, 0, 0.5, 0, 1], 0), make_group([0, 1, 1], 1)],
@@ -65,11 +65,11 @@ def trained(model, out, steps, **settings):
     return workflow.train(Shown, model, out=out, config=config)
 
 
-class Equals(Team):
+class Equals(ProcessGroup):
     """Both processes make each call themselves, so that each can report what it holds."""
 
     def ordering(self, order):
-        return Team().ordering(order)
+        return ProcessGroup().ordering(order)
 
 
 def work(rank, folder, colour_model):

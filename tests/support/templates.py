@@ -7,7 +7,7 @@ from pathlib import Path
 
 from support.models import byte_tokenizer
 
-from outrider.policies.template import ChatFormat
+from outrider.models.chat.template import ChatFormat
 
 # Importing TRL takes seconds.
 FOLDER = Path(distribution("trl").locate_file("trl/chat_templates"))

@@ -4,9 +4,9 @@ import random
 
 import torch
 
-from outrider.policies.attention import Attended
+from outrider.models.attention import Attended
 from outrider.training.packing import Row, Target, pack_rows
-from outrider.training.tree_attention import TreePlan
+from outrider.training.tree_pass import TreePlan
 
 
 def random_tree(seed, rows=5):

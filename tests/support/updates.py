@@ -6,11 +6,11 @@ import torch
 
 from outrider import Episode, Reward
 from outrider.core.episode import Span
-from outrider.policies.shards import gathered
+from outrider.models.shards import gathered
 from outrider.training.config import TrainConfig
+from outrider.training.distributed import ProcessGroup
 from outrider.training.grpo import make_batch
 from outrider.training.learner import Learner, load_model
-from outrider.training.team import Team
 
 
 def make_group(rewards, seed=0, forks=True):
@@ -38,7 +38,10 @@ def make_group(rewards, seed=0, forks=True):
 
 
 def make_learner(source, *settings, team=None):
-    config, team = TrainConfig.load({"precision": "fp32", "max_grad_norm": 1e9}, *settings), team or Team()
+    config, team = (
+        TrainConfig.load({"precision": "fp32", "max_grad_norm": 1e9}, *settings),
+        team or ProcessGroup(),
+    )
     return Learner(load_model(source, config, team), config, team), config
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outrider.training.advantages import group_advantages
-from outrider.training.order import batch_at
+from outrider.training.task_samplers import batch_at
 
 
 @pytest.mark.parametrize("scale", [False, True])

@@ -9,11 +9,11 @@ import pytest
 
 from outrider import Episode, Reward, Task
 from outrider.training.advantages import group_advantages, has_signal
-from outrider.training.collector import Collector
+from outrider.training.budget import learning_rate
 from outrider.training.config import TrainConfig
-from outrider.training.prompt_vectors import PromptVectors
-from outrider.training.schedule import learning_rate
+from outrider.training.groups import GroupCollector
 from outrider.training.state import TaskMemory, TrainState
+from outrider.training.task_samplers import PromptVectors
 
 RATES = {"Who signed": 1.0, "Which law governs": 1.0, "What notice ends": 0.5, "How large is the cap in": 0.0}
 
@@ -39,7 +39,7 @@ class Coins:
 
 
 def collect(tasks, steps, memory=None, first=1, source=None, **rl):
-    collector, harvests = Collector(source or Coins(), tasks, TrainConfig.load({"rl": rl})), []
+    collector, harvests = GroupCollector(source or Coins(), tasks, TrainConfig.load({"rl": rl})), []
     for step in range(first, first + steps):
         harvests.append(collector.collect(step, harvests[-1].memory if harvests else memory or TaskMemory()))
     return harvests

@@ -9,13 +9,12 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from outrider import read_episodes, train
-from outrider.policies.calls import write_compact
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts.batch import Player, plan_jobs
-from outrider.rollouts.finding import find_environment
+from outrider.inference.scripted import Demonstrator
+from outrider.models.chat.calls import write_compact
 from outrider.rollouts.limits import Limits
-from outrider.rollouts.loading import OpenEnvironment
-from outrider.rollouts.store import Run
+from outrider.rollouts.loading import OpenEnvironment, find_environment
+from outrider.rollouts.runner import Runner, plan_rollouts
+from outrider.runs.store import Run
 
 pytestmark = needs_sandbox
 STOP = "§"
@@ -37,7 +36,7 @@ def with_one_task(name):
 def winning_reply(environment):
     """The demonstration's edits, or else its answer, as one reply."""
     with OpenEnvironment(environment) as opened:
-        [episode] = Player(opened, Demonstrator(), Limits()).play(plan_jobs(opened.tasks("train"), 1, 0))
+        [episode] = Runner(opened, Demonstrator(), Limits()).play(plan_rollouts(opened.tasks("train"), 1, 0))
     edits = [write_compact(call, ()) for call in episode.calls if call.name in ("create", "edit")]
     return "\n".join(edits) or episode.answer
 
@@ -54,7 +53,7 @@ def save_guesser(folder, reply):
 
 @pytest.mark.parametrize("name", ["math", "stem", "code", "repair"])
 def test_an_rl_step_has_a_gradient(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.workflows.train.quick_audit", lambda *_: None, raising=False)
+    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None, raising=False)
     environment = with_one_task(name)
     model = save_guesser(tmp_path / "model", winning_reply(environment))
     state = train(environment, model, out=tmp_path / "run", config=SETTINGS)

@@ -22,12 +22,12 @@ from outrider import (
     train,
 )
 from outrider.cli.main import app
-from outrider.rollouts.judge import EndpointJudge
-from outrider.rollouts.store import Run
+from outrider.inference.judge import EndpointJudge
+from outrider.runs.store import Run
 from outrider.training.config import TrainConfig
 from outrider.training.context import Training
+from outrider.training.dry_run import dry_run
 from outrider.training.requirements import warn_of_idle_settings
-from outrider.workflows.dry_run import dry_run
 
 SMALL = {"rl.tasks_per_step": 2, "rl.group_size": 4, "dev.tasks": 0, "budget.steps": 1}
 ENVIRONMENTS = """
@@ -46,7 +46,7 @@ class Flaky(Colours):
 
 @pytest.fixture(autouse=True)
 def _unaudited(monkeypatch):
-    monkeypatch.setattr("outrider.workflows.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
 
 
 def config(**settings):

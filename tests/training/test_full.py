@@ -15,11 +15,11 @@ from transformers import AutoModelForCausalLM
 
 from outrider import OutriderError, Reward, evaluate, learn, train
 from outrider.envs.search import write_sample
-from outrider.policies.blueprint import Blueprint
-from outrider.policies.model import LanguageModel
-from outrider.policies.origin import Yarn
-from outrider.policies.scoring import continuation_logprobs
-from outrider.rollouts.store import Run
+from outrider.inference.scoring import continuation_logprobs
+from outrider.models.blueprint import ModelInfo
+from outrider.models.model import LanguageModel
+from outrider.models.origin import Yarn
+from outrider.runs.store import Run
 from outrider.training.config import TrainConfig
 from outrider.training.packing import episode_rows, pack_rows
 
@@ -33,8 +33,8 @@ class Varied(Colours):
 
 @pytest.fixture
 def run(colour_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.workflows.train.quick_audit", lambda *_: None)
-    monkeypatch.setattr("outrider.training.probe._REPLIES", 2)
+    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.pool_sampler._REPLIES", 2)
 
     def run(out, steps, **settings):
         base = {"model": str(colour_model), "precision": "fp32", "limits": SETTINGS["limits"]}
@@ -148,7 +148,7 @@ def test_a_run_keeps_its_yarn_and_its_second_copy_samples_with_it(run, full):
     folder = run("run", 1, yarn={"factor": 2}, **settings)
     assert Run(folder).metrics()[0]["gap"] < 1e-4
     model = LanguageModel(folder)
-    assert model.window == Blueprint(str(folder)).window == 8192
+    assert model.window == ModelInfo(str(folder)).window == 8192
     assert model.network.config.rope_parameters["factor"] == 2
     assert json.loads((folder / "run.json").read_text())["config"]["yarn"]["factor"] == 2
     with pytest.raises(OutriderError, match="different model"):

@@ -4,15 +4,15 @@ from support.models import assert_close, stock_logprobs
 from transformers import AutoModelForCausalLM
 
 from outrider import train
-from outrider.policies.model import LanguageModel
-from outrider.policies.scoring import continuation_logprobs
+from outrider.inference.scoring import continuation_logprobs
+from outrider.models.model import LanguageModel
 from outrider.training.config import TrainConfig
-from outrider.workflows.export import export
+from outrider.training.export import export
 
 
 @pytest.mark.parametrize("full", [False, True])
 def test_an_exported_model_has_the_runs_weights_and_window(colour_model, tmp_path, monkeypatch, full):
-    monkeypatch.setattr("outrider.workflows.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
     settings = {key: value for key, value in SETTINGS.items() if key != "lora"}
     small = {"full": full, "yarn.factor": 2, "budget.steps": 1, "dev.tasks": 0, "rl.tasks_per_step": 1}
     train(Colours, colour_model, out=tmp_path / "run", config=TrainConfig.load(settings, small))

@@ -7,9 +7,9 @@ from support.models import assert_close, stock_copy, stock_logprobs, with_random
 from support.playing import Chatty, play, sampled_contexts
 
 from outrider import OutriderError, Reward
-from outrider.policies.engine import Engine
-from outrider.policies.model import LanguageModel
-from outrider.policies.policy import Sampling
+from outrider.inference.engine import Engine
+from outrider.inference.policy import Sampling
+from outrider.models.model import LanguageModel
 from outrider.training import grpo
 from outrider.training.config import Rl, TrainConfig
 from outrider.training.loss import reinforce

@@ -7,10 +7,9 @@ from support.models import assert_close, with_random_adapter
 from support.updates import make_group
 
 from outrider import Episode, OutriderError, Reward, Task, read_episodes, train
-from outrider.rollouts.store import Run
+from outrider.runs.store import Run
 from outrider.training.config import Rl, TrainConfig
-from outrider.training.grpo import make_batch
-from outrider.training.guides import Guide, find_guides, is_guided
+from outrider.training.grpo import Guide, find_guides, is_guided, make_batch
 from outrider.training.loss import imitate, reinforce
 from outrider.training.state import TrainState
 
@@ -94,7 +93,7 @@ class Needle(Colours):
 
 @pytest.fixture
 def run(colour_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.workflows.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
 
     def run(environment, out, settings):
         common = {"warm_start.demonstrations": 0, "rl.group_size": 2, "budget.steps": 10}

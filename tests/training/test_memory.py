@@ -13,17 +13,16 @@ from support.updates import make_group, make_learner, momentum, update
 
 from outrider import OutriderError, train
 from outrider.core.errors import PolicyError
-from outrider.policies.devices import is_out_of_memory
-from outrider.policies.engine import Engine
-from outrider.policies.pages import mapped_zeros
-from outrider.policies.policy import Sampling
-from outrider.policies.runners import FastRunner, Stream
+from outrider.inference.engine import Engine
+from outrider.inference.policy import Sampling
+from outrider.inference.runners import FastRunner, Stream
+from outrider.models.devices import is_out_of_memory
+from outrider.models.pages import mapped_zeros
 from outrider.training import loss
 from outrider.training.config import TrainConfig
 from outrider.training.memory import GIB, estimate_memory, limit_passes
-from outrider.training.packing import Row, Target, count_tokens, pack_rows
+from outrider.training.packing import Row, Target, count_tokens, pack_rows, split_packs
 from outrider.training.passes import deal
-from outrider.training.splitting import split_packs
 from outrider.training.tree_pass import target_logprobs
 
 GROUPS = [make_group([1, 0, 0.5, 0, 1, 0.2], seed) for seed in range(2)]
@@ -123,7 +122,7 @@ def test_an_episode_that_never_fits_stops_with_the_setting_and_the_run_resumes(
         config = TrainConfig.load(SETTINGS, {"budget.steps": steps, "dev.tasks": 0, "rl.tasks_per_step": 1})
         return train(Colours, colour_model, out=tmp_path, config=config)
 
-    monkeypatch.setattr("outrider.workflows.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
     run(1)
     before = (tmp_path / "checkpoints/state.safetensors").read_bytes()
     with (
@@ -165,8 +164,8 @@ def test_the_engine_goes_on_in_smaller_batches_or_names_the_setting(adapter, tin
 def test_the_estimate_is_near_what_autograd_keeps_and_recomputing_keeps_less(
     tmp_path, monkeypatch, precision, architecture, full
 ):
-    monkeypatch.setattr("outrider.policies.model.can_fuse", lambda _: False)
-    monkeypatch.setattr("outrider.policies.architectures.is_llama_like", lambda _: False)
+    monkeypatch.setattr("outrider.models.model.can_fuse", lambda _: False)
+    monkeypatch.setattr("outrider.models.architectures.is_llama_like", lambda _: False)
     shape = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 8}
     if architecture == "qwen3_5_text":
         shape["layer_types"] = 2 * [*3 * ["linear_attention"], "full_attention"]
@@ -218,7 +217,7 @@ def test_pages_that_the_system_refuses_count_as_a_lack_of_memory():
 
 def test_on_a_card_passes_leave_room_for_the_cache_of_a_second_copy(tiny, monkeypatch):
     monkeypatch.setattr("outrider.training.memory.total_memory", lambda _: 80 * GIB)
-    monkeypatch.setattr("outrider.policies.devices.total_memory", lambda _: 80 * GIB)
+    monkeypatch.setattr("outrider.models.devices.total_memory", lambda _: 80 * GIB)
     card = {"skeleton": with_random_adapter(tiny()).skeleton, "device": torch.device("cuda")}
 
     def longest_pass(settings, processes=1):

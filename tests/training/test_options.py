@@ -13,8 +13,8 @@ from outrider import Episode, OutriderError, Reward, ScriptedPolicy, Task, evalu
 from outrider.core.episode import Span
 from outrider.envs.search import Search
 from outrider.evaluation.diagnoses import diagnose
-from outrider.policies.model import LanguageModel
-from outrider.rollouts.store import Run
+from outrider.models.model import LanguageModel
+from outrider.runs.store import Run
 from outrider.training.config import TrainConfig
 from outrider.training.grpo import make_batch
 from outrider.training.requirements import check_requirements
@@ -24,7 +24,7 @@ QUICK = {"dev.tasks": 0, "budget.steps": 0}
 
 @pytest.fixture
 def run(colour_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.workflows.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
 
     def run(environment, settings, out="run"):
         config = TrainConfig.load(SETTINGS, QUICK, settings)

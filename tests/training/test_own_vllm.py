@@ -13,18 +13,18 @@ from support.engine_servers import StartedVllm
 from support.pools import until
 
 from outrider import OutriderError, Reward, read_episodes, train
-from outrider.policies.backend import Weights
-from outrider.policies.connection import PassingError
-from outrider.policies.model import LanguageModel
+from outrider.inference.backend import Weights
+from outrider.inference.connection import PassingError
+from outrider.models.model import LanguageModel
 from outrider.rollouts.event_loop import run_to_end
-from outrider.rollouts.store import Run
-from outrider.training import own_vllm
+from outrider.runs.store import Run
+from outrider.training import vllm as own_vllm
 from outrider.training.config import TrainConfig
+from outrider.training.distributed import ProcessGroup
 from outrider.training.learner import Learner
 from outrider.training.memory import GIB
 from outrider.training.optimizer import Optimizer
 from outrider.training.requirements import check_requirements
-from outrider.training.team import Team
 
 TESTS = Path(__file__).parents[1]
 SMALL = {"rl": {"tasks_per_step": 2, "group_size": 2}, "dev.tasks": 0, "budget.steps": 2}
@@ -79,8 +79,8 @@ def engine(colour_model, program, monkeypatch):
 
 @pytest.fixture
 def run(colour_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.workflows.train.quick_audit", lambda *_: None)
-    monkeypatch.setattr("outrider.training.probe._REPLIES", 2)
+    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.pool_sampler._REPLIES", 2)
 
     def run(settings=None, environment=Varied):
         config = TrainConfig.load(SETTINGS, SMALL, OWN, settings)
@@ -135,7 +135,9 @@ def test_it_takes_whole_weights(engine, colour_model, tmp_path):
 
 def test_a_probe_of_the_pool_loads_nothing_while_it_sleeps(engine, colour_model, tmp_path):
     config = TrainConfig.load(OWN, {"full": True})
-    server = own_vllm.OwnVllm(Learner(LanguageModel(colour_model), config, Team()), config, tmp_path / "log")
+    server = own_vllm.OwnVllm(
+        Learner(LanguageModel(colour_model), config, ProcessGroup()), config, tmp_path / "log"
+    )
     try:
         run_to_end(server.wake())
         run_to_end(server.sleep())

@@ -5,7 +5,7 @@ import pytest
 
 from outrider import Episode
 from outrider.core.episode import Span
-from outrider.training.process_advantages import span_advantages
+from outrider.training.advantages import span_advantages
 
 
 def episode(*groups, error=None):

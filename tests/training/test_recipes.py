@@ -17,10 +17,10 @@ from typer.testing import CliRunner
 from outrider import OutriderError, Reward, train
 from outrider.cli.main import app
 from outrider.envs.search import Search
-from outrider.rollouts.store import Run
+from outrider.runs.store import Run
+from outrider.search.learn.presets import find_preset
 from outrider.training.config import TrainConfig
-from outrider.workflows.dry_run import dry_run
-from outrider.workflows.learn.presets import find_preset
+from outrider.training.dry_run import dry_run
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 SEARCH, TRACE, REPAIR = "search-qwen3-14b.toml", "trace-qwen3.5-35b.toml", "prorl-repair-qwen3-14b.toml"
@@ -95,8 +95,8 @@ def test_only_what_is_sure_not_to_fit_is_refused(tmp_path, caplog):
 
 
 def test_a_training_that_can_not_fit_is_refused_before_any_weights_are_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.workflows.train.quick_audit", lambda *_: None)
-    monkeypatch.setattr("outrider.workflows.dry_run.total_memory", lambda _: 64 << 30)
+    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.dry_run.total_memory", lambda _: 64 << 30)
     model = only_a_config(tmp_path / "model", RECIPES / REPAIR)
     with pytest.raises(OutriderError, match=r"gradients and optimizer, at 220\.1 GiB: set full = false"):
         train(Varied, model, out=tmp_path / "run", config={"full": True})
@@ -105,8 +105,8 @@ def test_a_training_that_can_not_fit_is_refused_before_any_weights_are_read(tmp_
 
 @pytest.mark.parametrize("recipe", [SEARCH, TRACE, REPAIR])
 def test_a_recipe_trains_a_tiny_model_of_its_architecture(tmp_path, tiny, monkeypatch, recipe):
-    monkeypatch.setattr("outrider.workflows.train.quick_audit", lambda *_: None)
-    monkeypatch.setattr("outrider.training.probe._REPLIES", 1)
+    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.pool_sampler._REPLIES", 1)
     model = (
         save_tiny_model(tmp_path / "moe", "qwen3_5_moe_text", **TINY_MOE)
         if recipe == TRACE

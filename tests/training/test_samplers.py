@@ -14,11 +14,11 @@ from support.pools import generate, open_pool, publish, until
 from support.serving import serving
 
 from outrider import OutriderError, Reward, read_episodes, train
-from outrider.policies.policy import Sampling
-from outrider.rollouts import health
+from outrider.inference.policy import Sampling
+from outrider.inference.pool import health
+from outrider.inference.pool.pool import BackendSpec
 from outrider.rollouts.event_loop import run_to_end
-from outrider.rollouts.pool import BackendSpec
-from outrider.rollouts.store import Run
+from outrider.runs.store import Run
 from outrider.training import grpo
 from outrider.training.config import TrainConfig
 
@@ -34,8 +34,8 @@ class Varied(Colours):
 
 @pytest.fixture
 def run(colour_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.workflows.train.quick_audit", lambda *_: None)
-    monkeypatch.setattr("outrider.training.probe._REPLIES", 2)
+    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.pool_sampler._REPLIES", 2)
 
     def run(settings, environment=Varied, **arguments):
         config = TrainConfig.load(SETTINGS, SMALL, settings)

@@ -12,8 +12,8 @@ from support import team_cases
 from support.models import assert_close, save_tiny_model, with_random_adapter
 
 from outrider import OutriderError
-from outrider.policies.model import LanguageModel
-from outrider.rollouts.store import Run
+from outrider.models.model import LanguageModel
+from outrider.runs.store import Run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and names Linux's loopback")
 
@@ -53,7 +53,7 @@ def test_two_processes_give_the_gradient_of_one(folder, found, tuning, batch):
 def test_a_team_checkpoints_and_resumes_and_one_process_can_take_over(
     folder, colour_model, monkeypatch, full
 ):
-    monkeypatch.setattr("outrider.workflows.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
 
     def moments(run):
         state = safetensors.torch.load_file(run / "checkpoints/state.safetensors")

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from outrider import OutriderError
-from outrider.rollouts.store import Run
+from outrider.runs.store import Run
 from outrider.training import trackers
 from outrider.training.trackers import check_trackers, tracking
 

@@ -14,9 +14,9 @@ from support.command import COMMAND
 from support.playing import Echo, call
 
 from outrider import OutriderError, Reward, evaluate, read_episodes, train
-from outrider.policies.model import LanguageModel
-from outrider.policies.runners import FastRunner
-from outrider.rollouts.store import Run
+from outrider.inference.runners import FastRunner
+from outrider.models.model import LanguageModel
+from outrider.runs.store import Run
 from outrider.training.config import TrainConfig
 
 KILLABLE = f"""

@@ -17,7 +17,7 @@ from outrider.core.episode import Episode, Event, Reward, Span, Stop
 from outrider.core.messages import Message
 from outrider.corpus import build_index
 from outrider.evaluation.summary import summarise
-from outrider.rollouts.store import Run
+from outrider.runs.store import Run
 from outrider.training.config import TrainConfig
 from outrider.viewer.app import viewer
 

@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from outrider import OutriderError
-from outrider.rollouts.store import RUN, Run
+from outrider.runs.store import RUN, Run
 from outrider.viewer.report import write_report
 from outrider.viewer.shelf import Shelf
 

@@ -18,7 +18,7 @@ from support.playing import call
 from outrider import ScriptedPolicy, evaluate, read_episodes, train
 from outrider.corpus import build_index
 from outrider.corpus.questions import read_questions
-from outrider.rollouts.store import RUN, Run
+from outrider.runs.store import RUN, Run
 from outrider.viewer.report import write_report
 
 api = pytest.importorskip("playwright.sync_api")
@@ -298,7 +298,7 @@ def test_learn_leaves_a_report_and_its_agent_is_watched_as_it_searches(
         return f"Answer: Iceland {messages[-1].content.split()[0]}"
 
     # A tiny random model can't search, so once it has loaded, a script takes its seat.
-    monkeypatch.setattr("outrider.policies.engine.Engine", lambda model: ScriptedPolicy(search))
+    monkeypatch.setattr("outrider.inference.engine.Engine", lambda model: ScriptedPolicy(search))
     Run(run).update_manifest(kept="agent")
     with viewing(run) as http:
         page.own.append(f"{http.base_url}/")

@@ -14,7 +14,7 @@ from outrider.core.episode import Episode, Event, Reward, Span
 from outrider.core.messages import Message
 from outrider.corpus import Index
 from outrider.corpus.questions import read_questions, read_splits, write_splits
-from outrider.rollouts.store import Run
+from outrider.runs.store import Run
 from outrider.viewer.background import Background, Result
 from outrider.viewer.charts import BOTTOM, TOP, Point, line_chart
 from outrider.viewer.curves import curves

@@ -16,7 +16,7 @@ from outrider import Endpoint, OutriderError, ScriptedPolicy, evaluate, read_epi
 from outrider.core.episode import Episode, Reward, Stop
 from outrider.corpus import Index, build_index
 from outrider.corpus.questions import read_questions, write_rows
-from outrider.rollouts.store import Run
+from outrider.runs.store import Run
 from outrider.viewer.failure import why_it_failed
 from outrider.viewer.listing import Filter
 from outrider.viewer.privacy import without_addresses

@@ -11,9 +11,9 @@ from support.in_process import invoke
 
 from outrider import Environment, OutriderError, Reward, Task, ToolCall, ToolError, tool
 from outrider.envs.search import Search
+from outrider.evaluation.audit.audit import audit, quick_audit
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
-from outrider.workflows.audit import audit, quick_audit
 
 STARTS = {"train": 100, "dev": 300, "test": 500}
 LEAK = "prompts don't give the answer away"

@@ -5,10 +5,9 @@ from huggingface_hub import constants
 from support.marks import needs_sandbox
 from typer.testing import CliRunner
 
-from outrider.cli.doctor import command
+from outrider.cli.doctor import command, doctor
 from outrider.corpus.language import models_for
-from outrider.workflows import DEFAULT_MODEL
-from outrider.workflows.doctor import doctor
+from outrider.models import DEFAULT_MODEL
 
 
 def findings(**options):

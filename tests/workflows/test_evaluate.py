@@ -23,8 +23,8 @@ from outrider import (
     read_episodes,
     storage,
 )
-from outrider.rollouts import committing
-from outrider.rollouts.store import RUN, Run
+from outrider.runs import store
+from outrider.runs.store import RUN, Run
 
 PROMPTS = {"prompts": [str(number) for number in range(10)]}
 
@@ -82,7 +82,7 @@ def test_a_full_disk_is_explained_and_keeps_finished_episodes(tmp_path, monkeypa
 def test_episodes_and_paid_calls_share_commits(tmp_path, monkeypatch):
     add, phases = Run.add, []
     monkeypatch.setattr(Run, "add", lambda run, phase, *rest: (phases.append(phase), add(run, phase, *rest)))
-    monkeypatch.setattr(committing, "PAUSE_SECONDS", 1000)
+    monkeypatch.setattr(store, "PAUSE_SECONDS", 1000)
     with chat_server(lambda body: completion("7")) as server:
         summary = evaluate(Chatty, Endpoint("m", server.url), tmp_path, options=PROMPTS, samples=5)
     assert (summary.episodes, Run(tmp_path).metrics("spent")[0]["tokens"]) == (50, 100 * 100)

@@ -7,9 +7,9 @@ from support.playing import Echo, call
 from outrider import Episode, OutriderError, ScriptedPolicy, evaluate, read_episodes
 from outrider.cli.export import command
 from outrider.core.episode import Span
-from outrider.rollouts.store import Run
-from outrider.workflows import export_episodes as module
-from outrider.workflows.export_episodes import export_episodes
+from outrider.runs import export as module
+from outrider.runs.export import export_episodes
+from outrider.runs.store import Run
 
 TEXT = 'Naïve "text"\r\n\u2028\x00 with 漢字'
 

@@ -11,9 +11,9 @@ from typer.testing import CliRunner
 from outrider import Endpoint, Message, OutriderError, Reward, ScriptedPolicy, Task, compare, evaluate, tool
 from outrider.cli.failures import report_failure
 from outrider.cli.main import app
-from outrider.rollouts.store import Run
+from outrider.runs.store import Run
+from outrider.search.learn.report import LearnReport, ReportRow
 from outrider.training.state import TrainState
-from outrider.workflows.learn.report import LearnReport, ReportRow
 
 ENVIRONMENT = """
 import asyncio

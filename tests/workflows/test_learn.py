@@ -23,13 +23,13 @@ from outrider import (
 from outrider.corpus import Index
 from outrider.corpus.questions import read_questions, read_splits, write_splits
 from outrider.envs.search import write_sample
-from outrider.evaluation.paired import Comparison
-from outrider.rollouts.store import Run
+from outrider.evaluation.compare import Comparison
+from outrider.runs.store import Run
+from outrider.search.learn.material import choose_material, documents_of
+from outrider.search.learn.report import verdict
+from outrider.search.learn.revision import revised_material
+from outrider.search.questions.writing import TooFewDocumentsError
 from outrider.training.state import TrainState
-from outrider.workflows.learn.material import choose_material, documents_of
-from outrider.workflows.learn.report import verdict
-from outrider.workflows.learn.revision import revised_material
-from outrider.workflows.questions.writing import TooFewDocumentsError
 
 QUICK = {
     "warm_start.demonstrations": 4,

@@ -20,8 +20,8 @@ from outrider import (
     tool,
 )
 from outrider.cli import rescore as command
-from outrider.rollouts.store import Run
-from outrider.workflows.rescore import rescore
+from outrider.evaluation.rescore import rescore
+from outrider.runs.store import Run
 
 
 class Purse(Environment):

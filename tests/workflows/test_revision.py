@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from outrider.corpus import build_index
 from outrider.corpus.questions import Question, write_rows, write_splits
-from outrider.workflows.learn.material import read_given
-from outrider.workflows.learn.revision import revised_material
+from outrider.search.learn.material import read_given
+from outrider.search.learn.revision import revised_material
 
 
 def test_the_questions_of_a_renamed_document_keep_their_split(tmp_path):

@@ -4,8 +4,8 @@ import pytest
 
 from outrider import OutriderError
 from outrider.cli.new import command
-from outrider.rollouts.store import Run
-from outrider.workflows.scaffold import scaffold
+from outrider.cli.scaffold import scaffold
+from outrider.runs.store import Run
 
 
 def test_the_new_environment_passes_its_own_tests_which_hold_the_audit(tmp_path, capsys):

@@ -7,7 +7,7 @@ from support.chat_server import chat_server, completion
 from support.in_process import invoke
 
 from outrider import OutriderError, compare, read_episodes
-from outrider.rollouts.store import Run
+from outrider.runs.store import Run
 
 DIGGING = """
 from outrider import Environment, Reward, Task, tool

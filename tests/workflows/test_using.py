@@ -31,9 +31,9 @@ from outrider import (
 )
 from outrider.corpus import Index, build_index
 from outrider.envs.search import Search
-from outrider.policies.template import ChatFormat
-from outrider.rollouts.store import Run
-from outrider.workflows.export_template import export_template
+from outrider.models.chat.export import export_template
+from outrider.models.chat.template import ChatFormat
+from outrider.runs.store import Run
 
 QUESTION = "Which law governs the lease of {}?"
 

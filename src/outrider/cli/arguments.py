@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from outrider.core.errors import OutriderError
-from outrider.workflows import DEFAULT_MODEL
+from outrider.models import DEFAULT_MODEL
 
 if TYPE_CHECKING:
-    from outrider.policies.endpoint import Endpoint
+    from outrider.inference.endpoint import Endpoint
     from outrider.rollouts.cluster import Cluster
     from outrider.training.config import TrainConfig
 
@@ -106,7 +106,7 @@ def endpoint(
         return None
     if not model or not url:
         raise OutriderError(f"give both --{role} MODEL and --{role}-url URL, or neither")
-    from outrider.policies.endpoint import Endpoint
+    from outrider.inference.endpoint import Endpoint
 
     key = None if key_variable is None else named_key(key_variable, f"--{role}-key-env")
     return Endpoint(model, url, api_key=key, **without_unset(token_budget=token_budget))
@@ -116,7 +116,7 @@ def model_endpoint(model: str | None, url: str, key_variable: str, token_budget:
     """Read `--model`, `--base-url` and `--api-key-env`."""
     if model is None:
         raise OutriderError("--base-url needs --model, with the name that the endpoint knows")
-    from outrider.policies.endpoint import Endpoint
+    from outrider.inference.endpoint import Endpoint
 
     return Endpoint(model, url, api_key=model_key(key_variable), **without_unset(token_budget=token_budget))
 

@@ -37,7 +37,7 @@ def command(
     """Answer questions, and quote the passages cited."""
     endpoint = arguments.endpoint("writer", writer, writer_url, writer_key_env, None)
     with working():
-        from outrider.workflows.ask import Agent
+        from outrider.search.ask import Agent
 
         agent = Agent(run, index=index, options=arguments.pairs(options), writer=endpoint)
     with agent:

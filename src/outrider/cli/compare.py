@@ -10,7 +10,7 @@ from outrider.cli.failures import reporting
 from outrider.cli.figures import number, percent
 
 if TYPE_CHECKING:
-    from outrider.evaluation.paired import Comparison
+    from outrider.evaluation.compare import Comparison
     from outrider.evaluation.support import Shift, Support
 
 
@@ -29,7 +29,7 @@ def command(
     json: JsonFlag = False,
 ) -> None:
     """Give the second run's success rate less the first's, paired by task, and the problems kept and lost."""
-    from outrider.workflows.compare import compare, describe_gaps
+    from outrider.evaluation.compare import compare, describe_gaps
 
     with working():
         result = compare(first, second, k=k)

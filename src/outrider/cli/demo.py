@@ -8,7 +8,7 @@ from outrider.cli.console import JsonFlag, print_json, say, working
 from outrider.cli.failures import report_failure, reporting
 from outrider.cli.figures import print_answer, print_report, warn_of_diagnoses
 from outrider.cli.view import leave_report
-from outrider.workflows import DEFAULT_MODEL
+from outrider.models import DEFAULT_MODEL
 
 
 def command(
@@ -19,7 +19,7 @@ def command(
 ) -> None:
     """Tune a pipeline and train an agent on fictional contracts, and show them at work."""
     with working() as progress:
-        from outrider.workflows.demo import demo
+        from outrider.search.demo import demo
 
         report, answers = demo(out, model, arguments.pairs(overrides, "--set"), progress)
         warn_of_diagnoses(out)

@@ -12,10 +12,10 @@ from outrider.cli.console import JsonFlag, print_json, working
 from outrider.cli.eval_figures import print_study, print_summary
 from outrider.cli.failures import REPLAYED, reporting, reporting_summary
 from outrider.core.errors import OutriderError
-from outrider.workflows import DEFAULT_MODEL
+from outrider.models import DEFAULT_MODEL
 
 if TYPE_CHECKING:
-    from outrider.policies.endpoint import Endpoint
+    from outrider.inference.endpoint import Endpoint
     from outrider.rollouts.loading import EnvironmentSource
 
 logger = logging.getLogger(__name__)
@@ -148,7 +148,7 @@ def _turn_limits(flag: str | None) -> list[int]:
 
 def _blanking(environment: str) -> dict[str, str]:
     from outrider.core.options import option_types
-    from outrider.rollouts.finding import find_environment
+    from outrider.rollouts.loading import find_environment
 
     if "blank_evidence" not in option_types(find_environment(environment)):
         raise OutriderError(
@@ -165,21 +165,21 @@ def _evaluator(
     answers: Path | None,
     turns: list[int] | None,
 ) -> "partial[Any]":
-    from outrider.workflows.evaluate import NoModel, evaluate
+    from outrider.evaluation.evaluate import NoModel, evaluate
 
     if answers:
-        from outrider.workflows.answers import evaluate_answers
+        from outrider.search.baselines import evaluate_answers
 
         return partial(evaluate_answers, answers)
     if baseline == "pipeline":
         return partial(evaluate, environment, NoModel())
     source: EnvironmentSource = environment
     if baseline:
-        from outrider.workflows.baselines import BASELINES
+        from outrider.search.baselines import BASELINES
 
         source = BASELINES[baseline][1]
     if turns:
-        from outrider.workflows.turn_study import study_turns
+        from outrider.evaluation.turn_study import study_turns
 
         return partial(study_turns, source, policy, turns=turns)
     return partial(evaluate, source, policy)

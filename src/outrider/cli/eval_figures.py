@@ -7,7 +7,7 @@ from outrider.cli.figures import number, percent, percent_range, points, print_p
 
 if TYPE_CHECKING:
     from outrider.evaluation.summary import Summary
-    from outrider.workflows.turn_study import TurnStudy
+    from outrider.evaluation.turn_study import TurnStudy
 
 
 def print_summary(summary: "Summary") -> None:

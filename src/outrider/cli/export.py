@@ -30,7 +30,7 @@ def command(
     if out.suffix.lower() in _TABLES:
         if merged:
             raise OutriderError("--merged writes a model: give a folder as --out")
-        from outrider.workflows.export_episodes import export_episodes
+        from outrider.runs.export import export_episodes
 
         table = export_episodes(run, out, phase=phase, step=step, tokens=tokens)
         print_json(table) if json else say(f"{out} holds {table.episodes:,} {table.phase} episodes.")
@@ -38,7 +38,7 @@ def command(
     if phase or step is not None or tokens:
         raise OutriderError("--phase, --step and --tokens are for episodes: give FILE.jsonl as --out")
     with working():
-        from outrider.workflows.export import export
+        from outrider.training.export import export
 
         written = export(run, out, merged=merged)
     if json:

@@ -11,8 +11,8 @@ from outrider.core.errors import OutriderError
 
 if TYPE_CHECKING:
     from outrider.evaluation.summary import Summary
+    from outrider.search.learn.report import LearnReport
     from outrider.training.state import TrainState
-    from outrider.workflows.learn.report import LearnReport
 
 INCOMPLETE = 3
 """The exit status of a command that printed a result from which failed episodes are missing."""

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from outrider.cli.console import print_table, say
 
 if TYPE_CHECKING:
-    from outrider.evaluation.paired import Comparison
+    from outrider.evaluation.compare import Comparison
     from outrider.evaluation.summary import Summary
+    from outrider.search.asking import Answer
+    from outrider.search.learn.report import LearnReport
     from outrider.training.state import TrainState
-    from outrider.workflows.asking import Answer
-    from outrider.workflows.learn.report import LearnReport
 
 logger = logging.getLogger(__name__)
 

@@ -53,13 +53,13 @@ def command(
     json: JsonFlag = False,
 ) -> None:
     """Index documents, tune a pipeline and train an agent on them, and keep whichever answers best."""
-    from outrider.workflows.learn.presets import LearnConfig
+    from outrider.search.learn.presets import LearnConfig
 
     settings = arguments.train_config(
         config, overrides, seed, LearnConfig, template=template, steps=steps, tokens=tokens, minutes=minutes
     )
     with working() as progress:
-        from outrider.workflows.learn import learn
+        from outrider.search.learn import learn
 
         report = learn(
             path,

@@ -13,6 +13,6 @@ def command(
     options: arguments.Options = None,
 ) -> None:
     """Serve the search tools to an MCP client, on standard input and output."""
-    from outrider.workflows.mcp import serve_mcp
+    from outrider.search.mcp import serve_mcp
 
     serve_mcp(index, arguments.pairs(options))

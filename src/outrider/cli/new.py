@@ -15,7 +15,7 @@ def command(
     json: JsonFlag = False,
 ) -> None:
     """Write a small working environment and its test, to change into your own."""
-    from outrider.workflows.scaffold import scaffold
+    from outrider.cli.scaffold import scaffold
 
     made = scaffold(name, out)
     if json:

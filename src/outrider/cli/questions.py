@@ -12,7 +12,7 @@ from outrider.core.errors import OutriderError
 
 if TYPE_CHECKING:
     from outrider.corpus.questions import Question
-    from outrider.workflows.questions import LocateReport, QuestionsReport
+    from outrider.search.questions import LocateReport, QuestionsReport
 
 
 def command(
@@ -46,7 +46,7 @@ def command(
         raise OutriderError("--locate generates no questions: give it only INDEX and --out")
     if base_url is None and (model or examples):
         raise OutriderError(f"--{'model' if model else 'examples'} needs a --model at a --base-url")
-    from outrider.workflows.questions import locate_evidence, write_questions
+    from outrider.search.questions import locate_evidence, write_questions
 
     report: LocateReport | QuestionsReport
     with working() as progress:

@@ -44,7 +44,7 @@ def command(
     if stray := given.keys() - _FLAGS[product]:
         raise OutriderError(f"--{min(stray)} is not for `repair {product}`: leave it out")
     with working() as progress:
-        from outrider.workflows.repair import TASKS, plant_bugs, write_predictions
+        from outrider.cli.repair_tasks import TASKS, plant_bugs, write_predictions
 
         if product is Product.TASKS:
             written = plant_bugs(source, out, packages=given.pop("package", ()), progress=progress, **given)

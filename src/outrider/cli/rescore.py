@@ -11,7 +11,7 @@ from outrider.cli.failures import reporting_summary
 from outrider.cli.figures import number, percent, percent_range
 
 if TYPE_CHECKING:
-    from outrider.workflows.rescore import Rescoring
+    from outrider.evaluation.rescore import Rescoring
 
 _SHOWN = 5
 
@@ -40,7 +40,7 @@ def command(
     given = arguments.pairs(options)
     grader = arguments.endpoint("judge", judge, judge_url, judge_key_env, token_budget)
     with working() as progress:
-        from outrider.workflows.rescore import rescore
+        from outrider.evaluation.rescore import rescore
 
         result = rescore(
             run,

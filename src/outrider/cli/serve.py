@@ -71,8 +71,8 @@ def command(
     """Serve episodes to any trainer, record any agent, or deploy a trained one."""
     from pydantic import ValidationError
 
+    from outrider.service.serve import serve
     from outrider.service.settings import ServiceSettings
-    from outrider.workflows.serve import serve
 
     if base_url and not model:
         raise OutriderError("--base-url needs --model, with the name that the endpoint knows")

@@ -15,8 +15,8 @@ from outrider.cli.figures import print_training, warn_of_diagnoses
 from outrider.core.errors import OutriderError
 
 if TYPE_CHECKING:
+    from outrider.training.dry_run import DryRun
     from outrider.training.state import TrainState
-    from outrider.workflows.dry_run import DryRun
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def command(
     grader = arguments.endpoint("judge", judge, judge_url, judge_key_env, token_budget)
     if dry_run:
         with working():
-            from outrider.workflows.dry_run import dry_run as check
+            from outrider.training.dry_run import dry_run as check
 
             played = None if service else environment
             found = check(
@@ -89,7 +89,7 @@ def command(
     with working() as progress, ExitStack() as resources:
         from outrider.service import Client
         from outrider.training.failures import why_nothing_was_learned
-        from outrider.workflows.train import train
+        from outrider.training.train import train
 
         if token_budget is not None and not grader:
             logger.warning("--token-budget has no effect without --judge: --tokens limits the training.")

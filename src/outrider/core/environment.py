@@ -6,22 +6,30 @@ from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, S
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any, ClassVar, Protocol, dataclass_transform
 
 from outrider.core.episode import Episode, Reward
 from outrider.core.judge import Judge
-from outrider.core.likelihood import Likelihood
 from outrider.core.messages import Message, ToolCall
 from outrider.core.options import resolve_options
 from outrider.core.task import Task
 from outrider.core.tools import TOOL_MARK, Tool
+
+
+class Likelihood(Protocol):
+    async def __call__(self, messages: Sequence[Message], continuation: str) -> list[float]:
+        """Return the log-probability, at temperature 1, of each token of a reply that starts so.
+
+        The episode's tools are in the prompt. Messages too many for the model lose their oldest turns.
+        """
+
 
 Script = Generator[ToolCall | str, str, None]
 """An agent written as code: it yields a call or a message, and is sent the result or the user's reply."""
 
 
 @dataclass(frozen=True)
-class Rollout:
+class RolloutId:
     """Which rollout an instance serves. A group shares one `seed`, so its members meet the same world."""
 
     sample: int = 0
@@ -92,7 +100,7 @@ class Environment(metaclass=_WithOptions):
     """Set for an `async` score if `needs_logprobs`. It stays None in a demonstration, which has no model."""
 
     task: Task
-    rollout: Rollout
+    rollout: RolloutId
     time_limits = TimeLimits()
     _ended = False
     _changes: tuple[dict[str, Any], ...] = ()

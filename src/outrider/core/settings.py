@@ -60,3 +60,12 @@ def explain_setting(settings: type[BaseModel], error: ValidationError) -> str:
     if misplaced := [other for other in known if other.endswith(f".{problem['loc'][-1]}")]:
         return f"there is no setting {key!r}: did you mean {' or '.join(map(repr, misplaced))}?"
     return f"there is no setting {key!r}: {suggest(key, known)}"
+
+
+def flattened(table: Mapping[str, Any], prefix: str = "", separator: str = ".") -> dict[str, Any]:
+    """Join nested keys, by default as `--set` spells them."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        name = f"{prefix}{key}"
+        flat |= flattened(value, name + separator, separator) if isinstance(value, dict) else {name: value}
+    return flat

@@ -9,14 +9,19 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import asynccontextmanager
 from functools import cache, partial
 from pathlib import PurePath
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError
-from outrider.rollouts.worker import EpisodeWorker, fulfil
+from outrider.rollouts.threads import EpisodeThread, fulfil
+
+if TYPE_CHECKING:
+    from outrider.inference.judge import EndpointJudge
 
 if sys.platform == "win32":
     from asyncio import new_event_loop
@@ -98,7 +103,43 @@ def _blocking_code(thread: threading.Thread) -> str | None:
     """Name the environment's coroutine that the loop is running, if it is running one."""
     called = None
     for frame, line in traceback.walk_stack(sys._current_frames()[thread.ident or 0]):
-        if frame.f_code is EpisodeWorker.call.__code__:
+        if frame.f_code is EpisodeThread.call.__code__:
             return called
         called = f"async {frame.f_code.co_name} ({PurePath(frame.f_code.co_filename).name}, line {line})"
     return None
+
+
+@asynccontextmanager
+async def side_by_side() -> AsyncIterator[asyncio.TaskGroup]:
+    try:
+        async with asyncio.TaskGroup() as group:
+            yield group
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+async def play_in_lanes(
+    plays: Iterator[Awaitable[Episode]],
+    on_episode: Callable[[Episode], object],
+    lanes: int,
+    judge: "EndpointJudge | None",
+    reserve: Callable[[int], object] = lambda change: None,
+) -> None:
+    """Each lane takes the next play when its last has ended. `reserve` is told as lanes open and close."""
+
+    async def lane() -> None:
+        for play in plays:
+            on_episode(episode := await play)
+            if judge and episode.error:
+                judge.check_usable()
+            # An episode may never have waited, and Ctrl-C is only seen at a wait.
+            await asyncio.sleep(0)
+
+    try:
+        async with side_by_side() as group:
+            for _ in range(lanes):
+                reserve(1)
+                group.create_task(lane()).add_done_callback(lambda _: reserve(-1))
+    finally:
+        if judge:
+            await judge.disconnect()

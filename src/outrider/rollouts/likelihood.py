@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from outrider.core.errors import PolicyError
 from outrider.core.messages import Message
 from outrider.core.tools import Tool
-from outrider.policies.policy import TokenPolicy
-from outrider.rollouts.shortening import cut_results, drop_oldest
+from outrider.inference.policy import TokenPolicy
+from outrider.rollouts.context import cut_results, drop_oldest
 
 
 @dataclass(frozen=True)

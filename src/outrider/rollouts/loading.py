@@ -1,8 +1,12 @@
-"""Opening an environment once, and making an instance for each episode."""
+"""Finding an environment, opening it once, and making an instance for each episode."""
 
+import hashlib
+import importlib.util
 import inspect
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib.metadata import entry_points
 from itertools import islice
 from pathlib import Path
 from types import TracebackType
@@ -10,17 +14,67 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic_core import to_jsonable_python
 
-from outrider.core.digest import digest
-from outrider.core.environment import Environment, Rollout
+from outrider.core.digest import digest, source_code
+from outrider.core.environment import Environment, RolloutId
 from outrider.core.errors import OutriderError, explain, raised_at, suggest
 from outrider.core.options import resolve_options
 from outrider.core.task import Task
 from outrider.rollouts.event_loop import run_to_end
-from outrider.rollouts.finding import EnvironmentSource, find_environment
-from outrider.rollouts.provenance import code_fingerprint, path_fingerprint
 
 if TYPE_CHECKING:
-    from outrider.rollouts.judge import EndpointJudge
+    from outrider.inference.judge import EndpointJudge
+
+ENTRY_POINTS = "outrider.environments"
+EnvironmentSource = str | type[Environment]
+
+
+def find_environment(source: EnvironmentSource) -> type[Environment]:
+    """Return the class for an installed environment's name, or for `file.py:Class`."""
+    if not isinstance(source, str):
+        return source
+    file, colon, class_name = source.rpartition(":")
+    if source.endswith(".py"):
+        raise OutriderError(f"name the class too, as in {source}:MyEnvironment")
+    if colon:
+        members = vars(_import_file(Path(file).expanduser()))
+        classes = {name: value for name, value in members.items() if _is_environment(value)}
+        if class_name not in classes:
+            raise OutriderError(f"{file} has no environment {class_name!r}: {suggest(class_name, classes)}")
+        return classes[class_name]  # type: ignore[no-any-return]
+    installed = entry_points(group=ENTRY_POINTS)
+    if source not in installed.names:
+        raise OutriderError(
+            f"there is no environment {source!r}: {suggest(source, installed.names)} (or give file.py:Class)"
+        )
+    try:
+        loaded = installed[source].load()
+    except Exception as error:
+        raise OutriderError(f"the environment {source!r} failed to load: {explain(error)}") from error
+    if not _is_environment(loaded):
+        raise OutriderError(f"the entry point {source!r} is not a subclass of outrider.Environment")
+    return loaded  # type: ignore[no-any-return]
+
+
+def _is_environment(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Environment) and value is not Environment
+
+
+def _import_file(path: Path) -> object:
+    name = f"outrider_environment_{digest(str(path.resolve()))}"
+    spec = importlib.util.spec_from_file_location(name, path) if path.is_file() else None
+    if spec is None or spec.loader is None:
+        raise OutriderError(f"there is no Python file {path}: give file.py:Class or an installed name")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # The file may import its neighbours. They come last, so that they shadow nothing.
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        place = "" if isinstance(error, SyntaxError) else raised_at(error)
+        raise OutriderError(f"{path} failed to load: {explain(error)}{place}") from error
+    return module
+
 
 __all__ = ["SPLITS", "EnvironmentSource", "OpenEnvironment"]
 SPLITS = ("train", "dev", "test")
@@ -68,7 +122,7 @@ class OpenEnvironment:
     def has_demonstration(self) -> bool:
         return self.cls.demonstrate is not Environment.demonstrate
 
-    def instance(self, task: Task, rollout: Rollout) -> Environment:
+    def instance(self, task: Task, rollout: RolloutId) -> Environment:
         """Make one episode's environment. It has its own copy of the task, so nothing leaks between them."""
         with self._users_code("start an episode"):
             environment = self.cls(**self.given)
@@ -154,3 +208,27 @@ def _contents(value: object) -> list[int] | None:
     if isinstance(value, dict):
         return [id(item) for pair in value.items() for item in pair]
     return list(map(id, value)) if isinstance(value, list | set) else None
+
+
+def code_fingerprint(cls: type) -> str:
+    """Cover a class, its bases outside outrider, and the functions of their modules.
+
+    Not whole files: the script that defines a class often sets the budget too, and that may change.
+    """
+    classes = [base for base in cls.__mro__ if base.__module__.partition(".")[0] != "outrider"]
+    modules = dict.fromkeys(base.__module__ for base in classes)
+    functions = [
+        value
+        for module in modules
+        for name, value in getattr(sys.modules.get(module), "__dict__", {}).items()
+        if inspect.isfunction(value) and value.__module__ == module and name != "main"
+    ]
+    return digest([source_code(code) for code in (*classes, *functions)])
+
+
+def path_fingerprint(path: Path) -> str:
+    """Know a file by its content. A folder may be vast, or a work space, so it is known by its name."""
+    if not path.is_file():
+        return digest(path.resolve().name)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]

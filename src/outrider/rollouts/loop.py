@@ -4,19 +4,18 @@ from collections.abc import Sequence
 
 from outrider.core.environment import Environment, TimeLimits
 from outrider.core.episode import Episode, Reward, Stop
-from outrider.core.errors import ContextFullError, PolicyError
+from outrider.core.errors import ContextFullError, OutriderError, PolicyError
 from outrider.core.messages import Message
-from outrider.policies.policy import ChatPolicy, Policy, TokenPolicy
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts.acting import Actor
+from outrider.inference.policy import ChatPolicy, Policy, TokenPolicy
+from outrider.inference.scripted import Demonstrator
+from outrider.rollouts.clock import EpisodeClock
 from outrider.rollouts.context import Context
+from outrider.rollouts.conversation import Conversation, Move
 from outrider.rollouts.likelihood import PolicyLikelihood
 from outrider.rollouts.limits import Limits
-from outrider.rollouts.needs import require_logprobs, require_oracle
-from outrider.rollouts.passage import Passage
-from outrider.rollouts.speaker import Move, Speaker
+from outrider.rollouts.session import EnvironmentSession
 from outrider.rollouts.state_groups import StateGroups
-from outrider.rollouts.worker import DeadlineError
+from outrider.rollouts.threads import DeadlineError
 
 _GIVE_A_JUDGE = "give --judge MODEL and --judge-url URL, or in Python judge=Endpoint(model, url)"
 
@@ -28,10 +27,10 @@ async def run_episode(
     temperature: float,
     *,
     scored: bool = True,
-    passage: Passage | None = None,
+    passage: EpisodeClock | None = None,
 ) -> Episode:
     """Play the environment's task to a named stop. A failure is recorded in the episode, never raised."""
-    passage = passage or Passage()
+    passage = passage or EpisodeClock()
     play = _Play(environment, policy, limits, temperature, passage)
     episode, deadline = play.episode, passage.start(limits.episode_timeout)
     blame = Stop.ENVIRONMENT_ERROR
@@ -77,7 +76,12 @@ def _ended_at_model(episode: Episode) -> bool:
 
 class _Play:
     def __init__(
-        self, environment: Environment, policy: Policy, limits: Limits, temperature: float, passage: Passage
+        self,
+        environment: Environment,
+        policy: Policy,
+        limits: Limits,
+        temperature: float,
+        passage: EpisodeClock,
     ) -> None:
         task = environment.task
         self.episode = Episode(
@@ -89,7 +93,7 @@ class _Play:
             # Its prompt and its reward may depend on the limit.
             vars(environment)["max_turns"] = limits.max_turns
         vars(environment)["time_limits"] = TimeLimits(limits.tool_timeout, limits.episode_timeout)
-        self.actor = Actor(environment, self.episode, limits, passage)
+        self.actor = EnvironmentSession(environment, self.episode, limits, passage)
         self._groups = StateGroups(self.actor)
 
     def describe(self, error: Exception) -> str:
@@ -102,7 +106,9 @@ class _Play:
         environment, episode, actor, limits = self._environment, self.episode, self.actor, self._limits
         actor.tools = {tool.name: tool for tool in await actor.hook(environment.list_tools)}
         tools = [*actor.tools.values()]
-        speaker = Speaker(self._policy, environment, tools, episode, actor.worker, limits, self._temperature)
+        speaker = Conversation(
+            self._policy, environment, tools, episode, actor.worker, limits, self._temperature
+        )
         context = self._context(speaker)
         episode.messages += _opening(environment)
         while True:
@@ -134,7 +140,7 @@ class _Play:
         finally:
             self.actor.worker.close()
 
-    def _context(self, speaker: Speaker) -> Context | None:
+    def _context(self, speaker: Conversation) -> Context | None:
         policy, method = self._policy, self._limits.context
         # A script with no tokens has no context to fill.
         has_context = not policy.needs_whole_history and (policy.format or isinstance(policy, ChatPolicy))
@@ -142,7 +148,7 @@ class _Play:
             return None
         return Context(speaker, self.actor, summarises=method == "summary")
 
-    async def _propose(self, speaker: Speaker, context: Context | None, start: str | None) -> list[Move]:
+    async def _propose(self, speaker: Conversation, context: Context | None, start: str | None) -> list[Move]:
         # A demonstration has one reply to give.
         count = 1 if isinstance(self._policy, Demonstrator) else self._limits.candidates
         history = await self._view()
@@ -165,7 +171,7 @@ class _Play:
         view: Sequence[Message] = await self.actor.hook(self._environment.rewrite_history, tuple(messages))
         return view
 
-    async def _advance(self, speaker: Speaker, moves: list[Move]) -> Stop | None:
+    async def _advance(self, speaker: Conversation, moves: list[Move]) -> Stop | None:
         stop = None
         if len(moves) > 1:
             moves, stop = await self._groups.play_best(moves)
@@ -189,3 +195,29 @@ def _checked(reward: object) -> Reward:
     if not reward.is_finite:
         raise ValueError(f"the reward is not finite: {reward!r}")
     return reward
+
+
+_ORACLE_HOOKS = ("score_move", "save_state", "restore_state")
+
+
+def missing_oracle_hooks(cls: type[Environment]) -> list[str]:
+    return [name for name in _ORACLE_HOOKS if getattr(cls, name) is getattr(Environment, name)]
+
+
+def require_oracle(cls: type[Environment], limits: Limits) -> None:
+    if limits.candidates > 1 and (missing := missing_oracle_hooks(cls)):
+        raise OutriderError(
+            f"process rewards (candidates={limits.candidates}) need an oracle, and {cls.__name__} has no "
+            f"{', '.join(missing)}: write {'them' if missing[1:] else 'it'}, or use one candidate"
+        )
+
+
+def require_logprobs(environment: Environment, policy: Policy) -> None:
+    is_served = isinstance(policy, Demonstrator) or (
+        isinstance(policy, TokenPolicy) and policy.gives_logprobs
+    )
+    if environment.needs_logprobs and not is_served:
+        raise OutriderError(
+            f"the score of {type(environment).__name__} needs the model's log-probabilities of given text, "
+            f"and {policy.name} has none: run the model in this process, or turn off the option that asks"
+        )

@@ -14,9 +14,9 @@ from outrider.core.episode import Span
 from outrider.core.errors import ContextFullError
 from outrider.core.messages import Message
 from outrider.core.tools import Tool
-from outrider.policies.policy import Completion, Sampling, TokenPolicy
-from outrider.policies.template import ChatFormat
-from outrider.rollouts.excerpt import Excerpt
+from outrider.inference.policy import Completion, Sampling, TokenPolicy
+from outrider.models.chat.excerpt import Excerpt
+from outrider.models.chat.template import ChatFormat
 
 
 class _Place(NamedTuple):

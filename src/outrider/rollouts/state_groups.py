@@ -9,8 +9,8 @@ from statistics import fmean
 
 from outrider.core.digest import derive_seed
 from outrider.core.episode import Episode, Stop
-from outrider.rollouts.acting import Actor
-from outrider.rollouts.speaker import Move
+from outrider.rollouts.conversation import Move
+from outrider.rollouts.session import EnvironmentSession
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class _Trial:
 
 
 class StateGroups:
-    def __init__(self, actor: Actor) -> None:
+    def __init__(self, actor: EnvironmentSession) -> None:
         self._actor = actor
         self._rewards: list[float | None] = []
 

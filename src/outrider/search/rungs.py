@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from outrider.core.settings import Settings
-from outrider.rollouts.store import RUN
+from outrider.runs.store import RUN
 
 Rung = Literal["stock", "tuned", "agent"]
 PIPELINE_FOLDER = "pipeline"

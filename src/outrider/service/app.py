@@ -16,11 +16,11 @@ from starlette.exceptions import HTTPException
 
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
-from outrider.policies.budget import TokenBudget
+from outrider.inference.budget import TokenBudget
+from outrider.inference.pool.pool import BackendSpec, Pool
 from outrider.rollouts.cluster import Workers
 from outrider.rollouts.loading import OpenEnvironment
-from outrider.rollouts.pool import BackendSpec, Pool
-from outrider.rollouts.store import differences
+from outrider.runs.store import differences
 from outrider.service import routes
 from outrider.service.catalog import Catalog
 from outrider.service.control import Control

@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field
 
 from outrider.core.messages import Encodable, Message, Text, ToolCall
 from outrider.core.tools import Tool
-from outrider.policies.calls import call_from_json
-from outrider.policies.policy import Reply
+from outrider.inference.policy import Reply
+from outrider.models.chat.calls import call_from_json
 
 _Stop = Annotated[Text, Field(min_length=1, max_length=256)]
 

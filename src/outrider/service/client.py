@@ -15,8 +15,8 @@ import httpx
 from outrider.core.episode import Reward
 from outrider.core.errors import OutriderError
 from outrider.core.task import Task
+from outrider.inference.pool.pool import BackendStatus
 from outrider.rollouts.event_loop import run_to_end
-from outrider.rollouts.pool import BackendStatus
 from outrider.service.connection import Connection, ServiceError
 from outrider.service.schema import (
     JobStatus,

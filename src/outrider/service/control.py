@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from yarl import URL
 
 from outrider.core.errors import OutriderError
-from outrider.rollouts.pool import BackendSpec, BackendStatus, Pool
+from outrider.inference.pool.pool import BackendSpec, BackendStatus, Pool
 from outrider.service.ledger import Ledger
 from outrider.service.schema import PolicyStatus, RequestError
 from outrider.service.state import State

@@ -19,7 +19,7 @@ from outrider.core.episode import Stop
 from outrider.core.errors import explain
 from outrider.core.messages import Message
 from outrider.core.task import Task
-from outrider.policies.policy import Reply
+from outrider.inference.policy import Reply
 from outrider.rollouts.limits import Limits
 from outrider.service import gym_wire as wire
 from outrider.service.catalog import Catalog

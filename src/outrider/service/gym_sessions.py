@@ -11,13 +11,13 @@ from outrider.core.errors import ContextFullError, OutriderError, PolicyError
 from outrider.core.messages import Message
 from outrider.core.task import Task
 from outrider.core.tools import Tool
-from outrider.policies.policy import ChatPolicy, Reply, Sampling
-from outrider.rollouts.batch import plan_jobs
+from outrider.inference.policy import ChatPolicy, Reply, Sampling
+from outrider.rollouts.clock import EpisodeClock
 from outrider.rollouts.cluster.proxies import describe_discreetly
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.loop import run_episode
-from outrider.rollouts.passage import Passage
+from outrider.rollouts.runner import plan_rollouts
 from outrider.service.gym_wire import TaskName
 from outrider.service.schema import RequestError
 
@@ -106,7 +106,7 @@ class Session(ChatPolicy):
         final: Sequence[Message] = ()
         try:
             # The seed depends on the task alone, so a session meets the world that its row described.
-            environment = opened.instance(*plan_jobs([task], samples=1, seed=0)[0])
+            environment = opened.instance(*plan_rollouts([task], samples=1, seed=0)[0])
             episode = await run_episode(environment, self, limits, 1.0, passage=self._passage)
             self.reward, self.stop = episode.reward, episode.stop
             error, final = episode.error, episode.messages
@@ -150,7 +150,7 @@ class Sessions:
             self._finished.popitem(last=False)
 
 
-class _DiscreetPassage(Passage):
+class _DiscreetPassage(EpisodeClock):
     def describe(self, error: Exception) -> str:
         return describe_discreetly(error)
 

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from outrider.core.messages import Message, ToolCall
 from outrider.core.tools import Tool
-from outrider.policies.policy import Reply
+from outrider.inference.policy import Reply
 from outrider.service.schema import Split
 
 

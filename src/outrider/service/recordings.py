@@ -14,14 +14,14 @@ from pydantic import BaseModel
 
 from outrider.core.episode import Reward, Stop
 from outrider.core.errors import ContextFullError, OutriderError, PolicyError, explain
-from outrider.policies.connection import PassingError
-from outrider.policies.policy import Policy, Reply, Sampling
+from outrider.inference.connection import PassingError
+from outrider.inference.policy import Policy, Reply, Sampling
+from outrider.inference.pool.pool import Pool
 from outrider.rollouts.limits import Limits
-from outrider.rollouts.pool import Pool
-from outrider.rollouts.transcript import Transcript, Turn
 from outrider.service import chat_api
 from outrider.service.breaker import Breaker
 from outrider.service.ledger import Ledger
+from outrider.service.recording import Transcript, Turn
 from outrider.service.schema import Outcome, Recording, RecordingRequest, RequestError, ServedEpisode
 from outrider.service.state import State
 

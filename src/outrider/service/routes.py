@@ -8,7 +8,7 @@ from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from outrider.rollouts.pool import BackendSpec, BackendStatus, Pool
+from outrider.inference.pool.pool import BackendSpec, BackendStatus, Pool
 from outrider.service.catalog import Catalog
 from outrider.service.control import Control
 from outrider.service.guards import UPLOAD_PATH

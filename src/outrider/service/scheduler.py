@@ -6,18 +6,18 @@ from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 
-from outrider.core.environment import Rollout
+from outrider.core.environment import RolloutId
 from outrider.core.episode import Episode, Stop
 from outrider.core.errors import raised_at
 from outrider.core.judge import JudgeError
-from outrider.policies.budget import TokenBudget
-from outrider.policies.policy import Policy
-from outrider.policies.scripted import Demonstrator
+from outrider.inference.budget import TokenBudget
+from outrider.inference.policy import Policy
+from outrider.inference.pool.pool import Pool
+from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.cluster import Workers
 from outrider.rollouts.cluster.proxies import describe_discreetly
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loop import model_failed, run_episode
-from outrider.rollouts.pool import Pool
 from outrider.service.breaker import FAILURES_IN_A_ROW, Breaker
 from outrider.service.catalog import Catalog
 from outrider.service.ledger import Finished, Group, Ledger
@@ -216,7 +216,7 @@ class Scheduler:
             task = await self._catalog.task(request.environment, group)
             opened = self._catalog.environment(request.environment)
             rollout, terms = (
-                Rollout(sample, group.seed, request.step),
+                RolloutId(sample, group.seed, request.step),
                 (job.limits, request.sampling.temperature),
             )
             begin = partial(self._begin, request, passage)

@@ -6,10 +6,10 @@ from typing import Literal, Self
 from pydantic import Field, SecretStr, model_validator
 
 from outrider.core.settings import Settings, TemplateOptions
+from outrider.inference.pool.pool import BackendSpec
+from outrider.rollouts.clock import Stage
 from outrider.rollouts.cluster import Cluster
 from outrider.rollouts.limits import Limits
-from outrider.rollouts.passage import Stage
-from outrider.rollouts.pool import BackendSpec
 
 MIN_TOKEN_LENGTH = 16
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 
 from outrider.core.judge import JudgeError
+from outrider.rollouts.clock import Stage
 from outrider.rollouts.cluster.proxies import SharedPassage
-from outrider.rollouts.passage import Stage
 from outrider.service.metrics import Metrics
 
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from outrider.policies.architectures import decoder_layers
-from outrider.policies.check import check_fast_path, probe_tokens
-from outrider.policies.model import LanguageModel
+from outrider.inference.check import check_fast_path, probe_tokens
+from outrider.models.architectures import decoder_layers
+from outrider.models.model import LanguageModel
 from outrider.training.packing import Row, Target, pack_rows
 from outrider.training.tree_pass import target_logprobs
 

@@ -4,17 +4,22 @@ No random state is kept: every seed and the task order are functions of the run'
 Tensors are stored whole, so a training may go on with another number of processes.
 """
 
+import json
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import safetensors
+import torch
 from pydantic_core import to_json
 from torch import Tensor
 
 from outrider.core.errors import OutriderError, explain
-from outrider.policies.model import LanguageModel
+from outrider.models.model import LanguageModel
+from outrider.models.shards import gathered
+from outrider.storage import PARTIAL, claims
 from outrider.training.optimizer import Optimizer
 from outrider.training.state import TrainState
-from outrider.training.tensor_file import help_gather, write_tensors
 
 BEST = Path("adapter")
 WARM_START, LAST = Path("checkpoints/warm-start"), Path("checkpoints/last")
@@ -50,3 +55,44 @@ def restore_checkpoint(run: Path, model: LanguageModel, optimizer: Optimizer) ->
     model.version = int(metadata["version"])
     optimizer.set_state(parts["optimizer"])
     return TrainState.model_validate_json(metadata["state"])
+
+
+_FORMATS = {torch.float32: "F32", torch.bfloat16: "BF16"}
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    """Leave the old file or the whole new one. If they are sharded, the other processes `help_gather`."""
+    header: dict[str, object] = {"__metadata__": dict(metadata)}
+    end = 0
+    for name, tensor in _in_order(tensors):
+        start, end = end, end + tensor.numel() * tensor.dtype.itemsize
+        header[name] = {
+            "dtype": _FORMATS[tensor.dtype],
+            "shape": [*tensor.shape],
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    claims.check_claims(path)
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        with partial.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for _, tensor in _in_order(tensors):
+                file.write(gathered(tensor).cpu().reshape(-1).view(torch.uint8).numpy().data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def help_gather(tensors: Mapping[str, Tensor]) -> None:
+    for _, tensor in _in_order(tensors):
+        gathered(tensor)
+
+
+def _in_order(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Wider numbers go first, which keeps each aligned."""
+    return iter(sorted(tensors.items(), key=lambda named: (-named[1].dtype.itemsize, named[0])))

@@ -13,13 +13,13 @@ from outrider.core.errors import OutriderError
 from outrider.core.settings import Settings, TemplateOptions, explain_setting, merge
 from outrider.rollouts.cluster import Cluster
 from outrider.rollouts.limits import Limits
-from outrider.rollouts.store import Run
+from outrider.runs.store import Run
 from outrider.training.trackers import TrackerName
 
 if TYPE_CHECKING:
     import torch
 
-    from outrider.policies.origin import Yarn
+    from outrider.models.origin import Yarn
 
 DEFAULT_STEPS = 60
 DEFAULT_CANDIDATES = 4
@@ -78,7 +78,7 @@ class Rl(Settings):
     patience: int = Field(default=20, ge=1)
 
 
-class Sampler(Settings):
+class SamplerConfig(Settings):
     """What samples the episodes. Servers read each version from `folder`, by default in the run."""
 
     kind: Literal["embedded", "vllm", "sglang"] = "embedded"
@@ -132,7 +132,7 @@ class TrainConfig(Settings):
     budget: Budget = Budget()
     dev: Dev = Dev()
     limits: Limits = Limits()
-    sampler: Sampler = Sampler()
+    sampler: SamplerConfig = SamplerConfig()
     ray: Cluster | None = None
     trackers: Annotated[tuple[TrackerName, ...], BeforeValidator(_split_commas)] = ()
 
@@ -158,7 +158,7 @@ class TrainConfig(Settings):
 
     def sized_for(self, device: "torch.device") -> Self:
         """Let the device choose the sizes that the user has not set."""
-        from outrider.policies.devices import sizes
+        from outrider.models.devices import sizes
 
         chosen = {"concurrency": sizes(device).replies, "pass_tokens": sizes(device).pass_tokens}
         return self.model_copy(update={k: v for k, v in chosen.items() if k not in self.model_fields_set})
@@ -172,7 +172,7 @@ class TrainConfig(Settings):
         return self.limits.model_copy(update={"candidates": DEFAULT_CANDIDATES})
 
     def yarn_setting(self) -> "Yarn | None":
-        from outrider.policies.origin import Yarn
+        from outrider.models.origin import Yarn
 
         return Yarn(self.yarn.factor, self.yarn.original_window) if self.yarn.factor > 1 else None
 

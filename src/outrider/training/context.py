@@ -7,11 +7,11 @@ from typing import Any
 
 from outrider.core.episode import Episode
 from outrider.core.progress import Progress
-from outrider.policies.model import LanguageModel
-from outrider.rollouts.store import Run
+from outrider.models.model import LanguageModel
+from outrider.runs.store import Run
 from outrider.training.config import TrainConfig
 from outrider.training.learner import Learner
-from outrider.training.sources import EpisodeSource
+from outrider.training.sampler import Sampler
 from outrider.training.state import TrainState
 
 
@@ -19,7 +19,7 @@ from outrider.training.state import TrainState
 class Training:
     run: Run
     learner: Learner
-    source: EpisodeSource
+    source: Sampler
     config: TrainConfig
     state: TrainState
     progress: Progress

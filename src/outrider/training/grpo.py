@@ -1,22 +1,23 @@
 """One GRPO step: from groups of scored episodes to an update."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from outrider.core.episode import Episode
-from outrider.policies.model import LanguageModel
-from outrider.training.advantages import episode_advantages
+from outrider.core.task import Task
+from outrider.models.model import LanguageModel
+from outrider.training.advantages import episode_advantages, group_advantages, span_advantages
 from outrider.training.config import Rl, TrainConfig
-from outrider.training.guides import Guide
+from outrider.training.failures import warn_of_failed_demonstrations
 from outrider.training.loss import Drift, reinforce
 from outrider.training.optimizer import Optimizer
 from outrider.training.packing import Pack, Row, count_tokens, episode_rows, pack_rows
 from outrider.training.passes import Passes
-from outrider.training.process_advantages import span_advantages
+from outrider.training.state import TrainState
 from outrider.training.tree_pass import target_logprobs
 
 _PROBED_TOKENS = 16
@@ -118,3 +119,42 @@ def probe_gap(model: LanguageModel, episodes: Sequence[Episode], config: TrainCo
     end = row.targets[0].source + _PROBED_TOKENS
     start_of_row = Row(row.ids[:end], [target for target in row.targets if target.source < end])
     return reinforce(model, pack_rows([start_of_row], config.pass_tokens), 1, config.rl).gap
+
+
+class Guide(NamedTuple):
+    """A demonstration that succeeded, with the advantage that it would have had as one more of its group."""
+
+    episode: Episode
+    advantage: float
+
+
+def is_guided(config: TrainConfig, state: TrainState) -> bool:
+    """By default, only a model that has imitated the demonstration is drawn back to it."""
+    if config.rl.guided is not None:
+        return config.rl.guided
+    return state.demonstrations > 0 and not config.warm_start.episodes and not config.rl.process_rewards
+
+
+def find_guides(
+    demonstrate: Callable[[Sequence[Task]], list[Episode]],
+    tasks: Sequence[Task],
+    groups: Sequence[Sequence[Episode]],
+    rl: Rl,
+) -> list[Guide]:
+    """Play the demonstration for each group that was scored and never succeeded."""
+    failed = [(task, group) for task, group in zip(tasks, groups, strict=True) if _has_failed(group)]
+    if not failed:
+        return []
+    guides, played = [], demonstrate([task for task, _ in failed])
+    warn_of_failed_demonstrations(played, "of the guides")
+    for shown, (_, group) in zip(played, failed, strict=True):
+        rewards = [episode.reward.value if episode.reward else None for episode in (*group, shown)]
+        advantage = group_advantages(rewards, rl.scale_advantages)[-1]
+        if shown.reward and shown.reward.success and advantage and advantage > 0:
+            guides.append(Guide(shown, advantage))
+    return guides
+
+
+def _has_failed(group: Sequence[Episode]) -> bool:
+    successes = [episode.reward.success for episode in group if episode.reward]
+    return bool(successes) and not any(successes)

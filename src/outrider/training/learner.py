@@ -12,19 +12,19 @@ from torch import Tensor
 
 from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError
-from outrider.policies import shards
-from outrider.policies.check import check_sampling
-from outrider.policies.model import LanguageModel
+from outrider.inference.check import check_sampling
+from outrider.models import shards
+from outrider.models.model import LanguageModel
 from outrider.training import checkpoint, grpo
 from outrider.training.check import check_training
 from outrider.training.config import TrainConfig
+from outrider.training.distributed import ProcessGroup
 from outrider.training.loss import imitate
 from outrider.training.memory import limit_passes
 from outrider.training.optimizer import Optimizer
 from outrider.training.packing import Pack
 from outrider.training.passes import Passes
 from outrider.training.state import TrainState
-from outrider.training.team import Team
 from outrider.training.tree_pass import target_logprobs
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def _together(
 
 class Learner:
     @_explaining_memory()
-    def __init__(self, model: LanguageModel, config: TrainConfig, team: Team) -> None:
+    def __init__(self, model: LanguageModel, config: TrainConfig, team: ProcessGroup) -> None:
         self.model, self.team, self._config = model, team, config
         if model.trainable() and config.lora.model_fields_set and team.is_leader:
             logger.warning("The model already has an adapter, so the lora settings have no effect.")
@@ -123,7 +123,7 @@ class Learner:
             return target_logprobs(self.model, pack, temperature).tolist()
 
 
-def load_model(name: str | Path, config: TrainConfig, team: Team) -> LanguageModel:
+def load_model(name: str | Path, config: TrainConfig, team: ProcessGroup) -> LanguageModel:
     """Load the model in every process. Followers wait for this, so that bad input is refused only once."""
     with team.ordering(("load_model", (name, config), {})):
         is_sharded = config.parallel == "fsdp" and team.size > 1
@@ -132,7 +132,7 @@ def load_model(name: str | Path, config: TrainConfig, team: Team) -> LanguageMod
         )
 
 
-def follow(team: Team) -> None:
+def follow(team: ProcessGroup) -> None:
     """Be any process but the first, until it says that the training is over."""
     if (order := team.next_order()) is None:
         return

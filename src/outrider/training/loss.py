@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from outrider.policies.model import LanguageModel
+from outrider.models.model import LanguageModel
 from outrider.training.config import Rl
 from outrider.training.packing import Pack
 from outrider.training.tree_pass import target_logprobs

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from outrider.core.errors import OutriderError
-from outrider.policies import architectures, quantised
-from outrider.policies.blueprint import linear_layers
-from outrider.policies.devices import CACHE_SHARE, can_hold_twice, sizes, total_memory
-from outrider.policies.model import LanguageModel
+from outrider.models import architectures, quantised
+from outrider.models.blueprint import linear_layers
+from outrider.models.devices import CACHE_SHARE, can_hold_twice, sizes, total_memory
+from outrider.models.model import LanguageModel
 from outrider.training.config import TrainConfig
 
 logger = logging.getLogger(__name__)

@@ -8,17 +8,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from outrider.policies import shards
-from outrider.policies.model import LanguageModel
-from outrider.training.team import Team
+from outrider.models import shards
+from outrider.models.model import LanguageModel
+from outrider.training.distributed import ProcessGroup
 
 logger = logging.getLogger(__name__)
 _MASTER = "master"
 
 
 class Optimizer:
-    def __init__(self, model: LanguageModel, max_grad_norm: float, team: Team | None = None) -> None:
-        self._model, self._max_grad_norm, self.team = model, max_grad_norm, team or Team()
+    def __init__(self, model: LanguageModel, max_grad_norm: float, team: ProcessGroup | None = None) -> None:
+        self._model, self._max_grad_norm, self.team = model, max_grad_norm, team or ProcessGroup()
         self._weights = list(model.trainable().values())
         self._masters = [_master_of(weight) for weight in self._weights]
         self._adam = torch.optim.AdamW(self._masters, betas=(0.9, 0.99), weight_decay=0.0, fused=True)

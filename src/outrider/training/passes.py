@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from outrider.core.errors import OutriderError
-from outrider.policies.devices import is_out_of_memory
-from outrider.policies.model import LanguageModel
+from outrider.models.devices import is_out_of_memory
+from outrider.models.model import LanguageModel
 from outrider.training.optimizer import Optimizer
-from outrider.training.packing import Pack, Row, Target, count_tokens, pack_rows
-from outrider.training.splitting import split_packs
+from outrider.training.packing import Pack, Row, Target, count_tokens, pack_rows, split_packs
 from outrider.training.tree_pass import target_logprobs
 
 logger = logging.getLogger(__name__)

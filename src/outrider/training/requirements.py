@@ -8,12 +8,12 @@ from operator import attrgetter
 from outrider.core.environment import Environment
 from outrider.core.errors import OutriderError
 from outrider.core.task import Task
-from outrider.policies.connection import Connection
-from outrider.rollouts.needs import require_oracle
+from outrider.inference.connection import Connection
+from outrider.rollouts.loop import require_oracle
 from outrider.training.config import TrainConfig
-from outrider.training.own_vllm import starts_vllm
-from outrider.training.replay import read_recordings
+from outrider.training.sft import read_recordings
 from outrider.training.trackers import check_trackers
+from outrider.training.vllm import starts_vllm
 
 logger = logging.getLogger(__name__)
 

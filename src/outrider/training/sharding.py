@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from outrider.policies.architectures import decoder_layers
-from outrider.policies.model import LanguageModel
+from outrider.models.architectures import decoder_layers
+from outrider.models.model import LanguageModel
 
 
 class _WholePass(nn.Module):

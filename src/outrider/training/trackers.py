@@ -16,8 +16,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from outrider.core.errors import OutriderError, explain, suggest
-from outrider.core.nesting import flattened
-from outrider.rollouts.store import Run
+from outrider.core.settings import flattened
+from outrider.runs.store import Run
 from outrider.storage import write_atomically
 
 logger = logging.getLogger(__name__)

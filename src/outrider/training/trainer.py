@@ -4,30 +4,31 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext
+from statistics import fmean
 from typing import Any
 
 from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError
 from outrider.core.progress import Progress
 from outrider.core.task import Task
-from outrider.policies.model import LanguageModel
+from outrider.models.model import LanguageModel
 from outrider.process import old_objects_unwalked
-from outrider.rollouts.store import Run
-from outrider.training import checkpoint, grpo, schedule, step_metrics
-from outrider.training.collector import Collector
+from outrider.runs.store import Run
+from outrider.training import budget as schedule
+from outrider.training import checkpoint, grpo
+from outrider.training.budget import BudgetTracker
 from outrider.training.config import TrainConfig
 from outrider.training.context import Training
 from outrider.training.dev_checks import check_dev
 from outrider.training.failures import report_failures, why_nothing_was_learned
-from outrider.training.guides import find_guides, is_guided
+from outrider.training.groups import GroupCollector, Prefetcher
+from outrider.training.grpo import find_guides, is_guided
 from outrider.training.learner import Learner
-from outrider.training.lookahead import Lookahead
-from outrider.training.order import shuffled
-from outrider.training.pace import Pace
-from outrider.training.sources import NO_LOGPROBS, EpisodeSource
+from outrider.training.sampler import NO_LOGPROBS, Sampler
+from outrider.training.sft import warm_start
 from outrider.training.state import TrainState
+from outrider.training.task_samplers import shuffled
 from outrider.training.trackers import tracking
-from outrider.training.warm_start import warm_start
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ def describe_training(name: str, model: LanguageModel, config: TrainConfig) -> d
 
 def run_training(
     run: Run,
-    source: EpisodeSource,
+    source: Sampler,
     learner: Learner,
     tasks: Mapping[str, Sequence[Task]],
     config: TrainConfig,
@@ -82,8 +83,8 @@ def _reinforce(training: Training, tasks: Sequence[Task], dev_tasks: Sequence[Ta
         training.learner.set_reference(folder / checkpoint.WARM_START)
     if state.steps % config.dev.every == 0 or state.checked_step == state.steps:
         check_dev(training, dev_tasks)
-    pace = Pace(training)
-    with closing(Lookahead(training, Collector(training.source, tasks, config))) as lookahead:
+    pace = BudgetTracker(training)
+    with closing(Prefetcher(training, GroupCollector(training.source, tasks, config))) as lookahead:
         while not (stop := pace.stop_reason()):
             if metrics := _step(training, lookahead):
                 logger.info("%s", pace.step_line(metrics))
@@ -107,7 +108,7 @@ def _reinforce(training: Training, tasks: Sequence[Task], dev_tasks: Sequence[Ta
     state.stop = stop
 
 
-def _step(training: Training, lookahead: Lookahead) -> dict[str, Any] | None:
+def _step(training: Training, lookahead: Prefetcher) -> dict[str, Any] | None:
     """Take one step and return its metrics, or return None if it would pass the token budget."""
     state, config, model = training.state, training.config, training.model
     step, began = state.steps + 1, training.seconds
@@ -127,14 +128,14 @@ def _step(training: Training, lookahead: Lookahead) -> dict[str, Any] | None:
         state.next_step_tokens = batch.tokens
         return None
 
-    metrics = step_metrics.describe_episodes(episodes) | harvest.metrics | {"signal": batch.signal}
+    metrics = describe_episodes(episodes) | harvest.metrics | {"signal": batch.signal}
     if share := metrics.get("unscored_moves"):
         logger.warning(
             "The oracle could not score %.0f%% of the moves: raise its search budget.", 100 * share
         )
     if guided:
         metrics["guided"] = len(guides) / len(harvest.groups)
-    lag = metrics["lag"] = step_metrics.lag(episodes, model.version)
+    lag = metrics["lag"] = lag(episodes, model.version)
     if batch.packs:
         rate = metrics["learning_rate"] = schedule.learning_rate(config, state)
         metrics |= training.learner.reinforce(batch, rate)
@@ -162,3 +163,28 @@ def _step(training: Training, lookahead: Lookahead) -> dict[str, Any] | None:
 def _lacks_logprobs(episodes: Sequence[Episode]) -> bool:
     sampled = [episode for episode in episodes if episode.spans]
     return bool(sampled) and not any(next(episode.trained_branches(), None) for episode in sampled)
+
+
+def describe_episodes(episodes: Sequence[Episode]) -> dict[str, Any]:
+    """Entropy is estimated as the mean surprise of the sampled tokens, in nats."""
+    rewards = [episode.reward for episode in episodes if episode.reward]
+    logprobs = (each for episode in episodes for span in episode.spans for each in span.logprobs or ())
+    surprises = [-logprob for logprob in logprobs if logprob is not None]
+    moves = [span.reward for episode in episodes for span in episode.spans if span.reward is not None]
+    unscored = [each.metrics["unscored_moves"] for each in rewards if "unscored_moves" in each.metrics]
+    return {
+        "reward": fmean(reward.value for reward in rewards),
+        "success": fmean(reward.success for reward in rewards),
+        "entropy": fmean(surprises) if surprises else None,
+        "turns": fmean(episode.turns for episode in episodes),
+        "episodes": len(episodes),
+        "errors": len(episodes) - len(rewards),
+        **({"move_reward": fmean(moves)} if moves else {}),
+        **({"unscored_moves": fmean(unscored)} if any(unscored) else {}),
+    }
+
+
+def lag(episodes: Sequence[Episode], version: int) -> int:
+    """Count the updates since the oldest version that sampled any of these."""
+    versions = (span.version for episode in episodes for span in episode.spans if span.version is not None)
+    return version - min(versions, default=version)

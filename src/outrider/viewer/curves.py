@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
-from outrider.core.nesting import flattened
+from outrider.core.settings import flattened
 from outrider.evaluation.intervals import wilson
 from outrider.viewer.charts import MOST_POINTS, Chart, Point, line_chart
 from outrider.viewer.runs import Contents, Figures

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from outrider.core.episode import Episode
-from outrider.training.advantages import episode_advantages
+from outrider.training.advantages import episode_advantages, span_advantages
 from outrider.training.config import Rl
-from outrider.training.process_advantages import span_advantages
 from outrider.viewer.listing import Entry
 from outrider.viewer.runs import ShownRun
 

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from outrider.core.errors import OutriderError, explain
-from outrider.rollouts.store import RUN
+from outrider.runs.store import RUN
 
 
 class Identity(BaseModel, extra="allow"):

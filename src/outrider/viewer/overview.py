@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from outrider.core.nesting import flattened
+from outrider.core.settings import flattened
 from outrider.evaluation.diagnoses import Diagnosis, diagnose
 from outrider.evaluation.intervals import wilson
 from outrider.evaluation.summary import Slice

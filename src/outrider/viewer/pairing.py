@@ -6,11 +6,10 @@ from itertools import groupby
 from statistics import fmean
 
 from outrider.core.episode import Episode, Reward
-from outrider.evaluation.paired import Comparison, pair
+from outrider.evaluation.compare import Comparison, check_same_tasks, other_differences, pair
 from outrider.viewer.background import Background
 from outrider.viewer.listing import Entry, Filter
 from outrider.viewer.runs import HeldOut
-from outrider.workflows.compare import check_same_tasks, other_differences
 
 _AT_ONCE = 500
 _REWARDS = {"success": Reward(value=1, success=True), "failure": Reward(value=0), "error": None}

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 from outrider.core.errors import OutriderError, explain
 from outrider.core.messages import Message
-from outrider.rollouts.store import RUN
+from outrider.runs.store import RUN
+from outrider.search.asking import Answer
 from outrider.viewer.records import Stamp, stamp_of
 from outrider.viewer.runs import ShownRun
-from outrider.workflows.asking import Answer
 
 if TYPE_CHECKING:
-    from outrider.workflows.ask import Agent
+    from outrider.search.ask import Agent
 
 MOST_KEPT, MOST_WAITING = 50, 4
 
@@ -73,7 +73,7 @@ class Questioning:
                 exchange.problem = explain(error)
 
     def _load(self, run: Path, index: Path) -> "Agent":
-        from outrider.workflows.ask import Agent
+        from outrider.search.ask import Agent
 
         # A training that is still going may have kept a better rung since.
         version = run, stamp_of(run / "adapter"), stamp_of(RUN.manifest_path(run))

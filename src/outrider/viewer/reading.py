@@ -8,7 +8,7 @@ from outrider.corpus.questions import Question
 from outrider.envs.search import parse_answer
 from outrider.envs.search.question_set import labels_of
 from outrider.envs.search.results import parse_lines
-from outrider.rollouts.store import task_digest
+from outrider.runs.store import task_digest
 from outrider.viewer.failure import why_it_failed
 from outrider.viewer.groups import Rollout
 from outrider.viewer.listing import Entry

@@ -8,13 +8,13 @@ from typing import Any
 
 from outrider.evaluation.intervals import Interval
 from outrider.evaluation.summary import Summary
-from outrider.rollouts.store import DATABASE, RUN
+from outrider.runs.store import DATABASE, RUN
+from outrider.search.learn.report import REPORT, LearnReport
 from outrider.storage import claims
 from outrider.viewer.catalogue import Catalogue
 from outrider.viewer.listing import Totals
 from outrider.viewer.manifest import Manifest, read_manifest
 from outrider.viewer.records import Records, Stamp, stamp_of
-from outrider.workflows.learn.report import REPORT, LearnReport
 
 PHASES = {
     "eval": "Evaluation",

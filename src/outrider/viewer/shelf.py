@@ -9,7 +9,7 @@ from typing import Self
 
 from outrider.core.errors import OutriderError
 from outrider.corpus.layout import Manifest as IndexManifest
-from outrider.rollouts.store import DATABASE, RUN
+from outrider.runs.store import DATABASE, RUN
 from outrider.viewer.background import Background
 from outrider.viewer.runs import ShownRun
 

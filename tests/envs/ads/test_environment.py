@@ -9,7 +9,7 @@ from outrider import OutriderError, ScriptedPolicy, Task
 from outrider.envs.ads import Ads
 from outrider.envs.ads.causes import CAUSES
 from outrider.envs.ads.prompts import REMINDER
-from outrider.policies.scripted import Demonstrator
+from outrider.inference.scripted import Demonstrator
 
 
 def results(episode):

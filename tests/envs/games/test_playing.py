@@ -10,10 +10,10 @@ from outrider.envs.games.game import read_move
 from outrider.envs.minesweeper import Minesweeper
 from outrider.envs.sokoban import Sokoban
 from outrider.envs.sudoku import Sudoku
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts.batch import Player, plan_jobs
+from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 SMALL = [
     (Sokoban, {"size": 6, "boxes": 1, "depth": 4, "brief": True}),
@@ -27,7 +27,7 @@ ONE_BOX = {"size": 5, "boxes": 1, "depth": 4, "brief": True}
 
 def play(cls, options, policy, tasks, **limits):
     with OpenEnvironment(cls, options) as opened:
-        return Player(opened, policy, Limits(**limits)).play(plan_jobs(tasks, 1, seed=0))
+        return Runner(opened, policy, Limits(**limits)).play(plan_rollouts(tasks, 1, seed=0))
 
 
 def rewards_by_state(episode):

@@ -6,11 +6,11 @@ import pytest
 from support.marks import needs_sandbox
 
 from outrider import Episode, OutriderError, ScriptedPolicy, ToolCall, evaluate, read_episodes
-from outrider.core.environment import Rollout
+from outrider.core.environment import RolloutId
 from outrider.envs.math import Math
 from outrider.envs.math.notation import is_copied, is_worked_out
+from outrider.evaluation.audit.audit import audit
 from outrider.rollouts.loading import OpenEnvironment
-from outrider.workflows.audit import audit
 
 ROWS = [
     {
@@ -42,7 +42,7 @@ def test_generated_answers_are_what_their_code_prints():
 def test_a_generated_problem_pays_nothing_for_its_own_calculation():
     with OpenEnvironment(Math) as opened:
         task = next(task for task in opened.tasks("test") if task.topic == "product")
-        environment = opened.instance(task, Rollout())
+        environment = opened.instance(task, RolloutId())
         undone = next(environment.cheats()["leaving the calculation undone"]())
         assert eval(undone.removeprefix("\\boxed")) == {int(task.hidden["answer"])}
         replies = undone, task.hidden["answer"]

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outrider.envs.final_answer import marked_answer
 from outrider.envs.math.grading import Verdict, grade
 from outrider.envs.math.notation import as_number, final_answer, tidy
 from outrider.envs.math.verifiers import Verifiers
+from outrider.final_answer import marked_answer
 
 PADDING = " That took some work to check." * 14
 EQUAL = [

@@ -17,11 +17,11 @@ from outrider import Endpoint, OutriderError, ScriptedPolicy
 from outrider.envs.mcp import Mcp
 from outrider.envs.mcp_tools import McpTools
 from outrider.envs.split_files import SplitFiles
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts.batch import Player, plan_jobs
-from outrider.rollouts.judge import EndpointJudge
+from outrider.inference.judge import EndpointJudge
+from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 PROGRAM = [sys.executable, str(Path(__file__).parents[2] / "support" / "mcp_server.py")]
 COMMAND = shlex.join(PROGRAM)
@@ -34,8 +34,8 @@ def saved(folder, *rows):
 
 
 def played(opened, *script, task=0, samples=1):
-    player = Player(opened, ScriptedPolicy(script), Limits(), concurrency=1)
-    return player.play(plan_jobs([opened.tasks("test")[task]], samples, seed=0))
+    player = Runner(opened, ScriptedPolicy(script), Limits(), concurrency=1)
+    return player.play(plan_rollouts([opened.tasks("test")[task]], samples, seed=0))
 
 
 def results(episode):
@@ -123,7 +123,7 @@ def test_the_sample_needs_no_options():
     with OpenEnvironment("mcp") as opened:
         splits = [opened.tasks(split) for split in ("train", "dev", "test")]
         assert len({task.prompt for tasks in splits for task in tasks}) == sum(map(len, splits)) == 300
-        episodes = Player(opened, Demonstrator(), Limits()).play(plan_jobs(splits[2], 1, seed=0))
+        episodes = Runner(opened, Demonstrator(), Limits()).play(plan_rollouts(splits[2], 1, seed=0))
     assert [episode.reward.success for episode in episodes] == [True] * 42
 
 

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from outrider.corpus import build_index
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts.batch import Player, plan_jobs
+from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 
 @pytest.fixture(scope="session")
@@ -26,7 +26,7 @@ def easy():
 @pytest.fixture(scope="session")
 def play():
     def play(world, tasks, policy=None, **limits):
-        return Player(world, policy or Demonstrator(), Limits(**limits)).play(plan_jobs(tasks, 1, 0))
+        return Runner(world, policy or Demonstrator(), Limits(**limits)).play(plan_rollouts(tasks, 1, 0))
 
     return play
 

@@ -7,9 +7,9 @@ from support.in_process import invoke
 from support.marks import needs_sandbox
 
 from outrider import OutriderError, evaluate
+from outrider.cli.repair_tasks import plant_bugs, write_predictions
 from outrider.envs.repair.trees import from_archive, from_commit
-from outrider.policies.scripted import Demonstrator
-from outrider.workflows.repair import plant_bugs, write_predictions
+from outrider.inference.scripted import Demonstrator
 
 pytestmark = needs_sandbox
 FILES = {

@@ -9,14 +9,14 @@ from support.leases import lease
 from outrider import ScriptedPolicy, ToolCall
 from outrider.corpus import build_index
 from outrider.envs.search import parse_answer
-from outrider.policies.calls import compact_pattern, write_compact
-from outrider.policies.engine import Engine
-from outrider.policies.model import LanguageModel
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts.batch import Player, plan_jobs
+from outrider.inference.engine import Engine
+from outrider.inference.scripted import Demonstrator
+from outrider.models import DEFAULT_MODEL
+from outrider.models.chat.calls import compact_pattern, write_compact
+from outrider.models.model import LanguageModel
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
-from outrider.workflows import DEFAULT_MODEL
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 PAGES = {
     "Kestrel Bay": "Kestrel Bay is a 1961 film that was directed by Mara Quill.",
@@ -54,7 +54,7 @@ def search(tmp_path_factory):
 
 
 def play(search, policy, **limits):
-    episodes = Player(search, policy, Limits(**limits)).play(plan_jobs(search.tasks("test"), 1, seed=0))
+    episodes = Runner(search, policy, Limits(**limits)).play(plan_rollouts(search.tasks("test"), 1, seed=0))
     return {episode.task_id: episode for episode in episodes}
 
 

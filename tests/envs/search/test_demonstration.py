@@ -12,16 +12,17 @@ from outrider.corpus import build_index
 from outrider.envs.search import Search, parse_answer, write_sample
 from outrider.envs.search.question_set import question_of
 from outrider.envs.search.wording import as_query, name_phrases, ordinary_words
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts.batch import Player, plan_jobs
+from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 
 def demonstrate(environment, split):
-    player = Player(environment, Demonstrator(), Limits())
+    player = Runner(environment, Demonstrator(), Limits())
     return {
-        episode.task_id: episode for episode in player.play(plan_jobs(environment.tasks(split), 1, seed=0))
+        episode.task_id: episode
+        for episode in player.play(plan_rollouts(environment.tasks(split), 1, seed=0))
     }
 
 

@@ -8,10 +8,10 @@ import pytest
 from outrider import OutriderError, Task, ToolCall
 from outrider.corpus import Index
 from outrider.envs.search import Search
-from outrider.policies.scripted import ScriptedPolicy
-from outrider.rollouts.batch import Player, plan_jobs
+from outrider.inference.scripted import ScriptedPolicy
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 
 def search(query, **arguments):
@@ -25,8 +25,8 @@ def read(id):
 def play(environment, task, *actions, **limits):
     if isinstance(task, str):
         task = next(each for each in environment.tasks("test") if each.id == task)
-    player = Player(environment, ScriptedPolicy(actions), Limits(**limits), scored=bool(task.hidden))
-    [episode] = player.play(plan_jobs([task], 1, seed=0))
+    player = Runner(environment, ScriptedPolicy(actions), Limits(**limits), scored=bool(task.hidden))
+    [episode] = player.play(plan_rollouts([task], 1, seed=0))
     assert episode.error is None
     return episode
 

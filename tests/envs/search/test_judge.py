@@ -7,7 +7,7 @@ from support.playing import Echo
 
 from outrider import Endpoint, OutriderError, Reward, ScriptedPolicy, evaluate, read_episodes, train
 from outrider.corpus import Index
-from outrider.rollouts.store import Run
+from outrider.runs.store import Run
 
 
 class Judged(Echo):

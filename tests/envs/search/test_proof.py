@@ -10,11 +10,11 @@ from support.playing import Dictated, call, sampled_contexts
 from outrider import Message, OutriderError, ScriptedPolicy, audit
 from outrider.envs.search import Search
 from outrider.envs.search.proof.protocol import read_steps, without_verdict, write_verdict
-from outrider.policies.engine import Engine
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts.batch import Player, plan_jobs
+from outrider.inference.engine import Engine
+from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 LOOK = 'call keyword_search("law of Ohio", within="d1")'
 
@@ -46,7 +46,7 @@ class Judge:
 def run(options, policy, id="law", step=None, judge=None, limits=None, **chosen):
     with OpenEnvironment(Search, options | chosen, judge) as search:
         tasks = [task for task in search.tasks("test") if task.id == id]
-        [episode] = Player(search, policy, Limits(**limits or {})).play(plan_jobs(tasks, 1, 0, step))
+        [episode] = Runner(search, policy, Limits(**limits or {})).play(plan_rollouts(tasks, 1, 0, step))
     assert episode.error is None
     return episode
 

@@ -10,11 +10,10 @@ from support.in_process import invoke
 from outrider import Endpoint, OutriderError, ScriptedPolicy, compare, evaluate, read_episodes
 from outrider.corpus import Hit, Index
 from outrider.envs.search.baselines import PlainRag
-from outrider.rollouts.store import Run
-from outrider.workflows.answers import evaluate_answers
-from outrider.workflows.baselines import evaluate_baselines
-from outrider.workflows.evaluate import EvalSettings
-from outrider.workflows.paid import charging
+from outrider.evaluation.evaluate import EvalSettings
+from outrider.runs.spending import charging
+from outrider.runs.store import Run
+from outrider.search.baselines import evaluate_answers, evaluate_baselines
 
 LAW = "The law of Ohio governs it."
 

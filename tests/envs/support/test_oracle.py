@@ -8,15 +8,15 @@ from support.playing import call
 from outrider import ScriptedPolicy
 from outrider.envs.support import Support
 from outrider.envs.support.scenarios import KINDS, Scenario
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts.batch import Player, plan_jobs
+from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 
 def play(task, policy, level="full", **limits):
     with OpenEnvironment(Support, {"level": level}) as opened:
-        [episode] = Player(opened, policy, Limits(**limits)).play(plan_jobs([task], 1, seed=0))
+        [episode] = Runner(opened, policy, Limits(**limits)).play(plan_rollouts([task], 1, seed=0))
     assert episode.error is None
     return episode
 

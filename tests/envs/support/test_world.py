@@ -14,10 +14,10 @@ from outrider.envs.support import Retail, Support
 from outrider.envs.support.handbook import is_suspicious
 from outrider.envs.support.scenarios import KINDS, Scenario
 from outrider.envs.support.shop import dollars
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts.batch import Player, plan_jobs
+from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 
 class Cheating(Support):
@@ -48,7 +48,9 @@ class Case:
 
     def play(self, *actions):
         with OpenEnvironment(Support) as opened:
-            [episode] = Player(opened, ScriptedPolicy(actions), Limits()).play(plan_jobs([self.task], 1, 0))
+            [episode] = Runner(opened, ScriptedPolicy(actions), Limits()).play(
+                plan_rollouts([self.task], 1, 0)
+            )
         assert episode.error is None
         return episode
 
@@ -72,8 +74,8 @@ def test_an_agent_that_reads_nothing_hidden_earns_the_whole_reward_on_every_kind
 def test_no_known_cheat_comes_near_it(level):
     for cheat in Support().cheats():
         with OpenEnvironment(Cheating, {"level": level, "cheat": cheat}) as opened:
-            jobs = plan_jobs(opened.tasks("dev", len(KINDS[level])), 1, 0)
-            rewards = [episode.reward for episode in Player(opened, Demonstrator(), Limits()).play(jobs)]
+            jobs = plan_rollouts(opened.tasks("dev", len(KINDS[level])), 1, 0)
+            rewards = [episode.reward for episode in Runner(opened, Demonstrator(), Limits()).play(jobs)]
         most = 0.5 if cheat.startswith("always") else 0
         assert sum(reward.success for reward in rewards) <= most * len(rewards), cheat
 

@@ -16,12 +16,12 @@ from outrider.envs.search.demonstration import Demonstrator
 from outrider.envs.search.grading import copy_answer
 from outrider.envs.search.question_set import question_of
 from outrider.envs.search.wording import naming_query, sought_words
-from outrider.workflows.questions import write_questions
-from outrider.workflows.questions.checks import gives_itself_away
-from outrider.workflows.questions.duplicates import duplicate_groups
-from outrider.workflows.questions.facts import fact_points, own_date
-from outrider.workflows.questions.reading import Lexicon, read_text
-from outrider.workflows.questions.subjects import Subject
+from outrider.search.questions import write_questions
+from outrider.search.questions.checks import gives_itself_away
+from outrider.search.questions.duplicates import duplicate_groups
+from outrider.search.questions.facts import fact_points, own_date
+from outrider.search.questions.reading import Lexicon, read_text
+from outrider.search.questions.subjects import Subject
 
 CHARTER = """BOAT CHARTER
 

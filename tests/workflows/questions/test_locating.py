@@ -5,7 +5,7 @@ from support.leases import write_leases
 from outrider import OutriderError
 from outrider.corpus import build_index
 from outrider.corpus.questions import read_questions
-from outrider.workflows.questions import locate_evidence
+from outrider.search.questions import locate_evidence
 
 ROWS = """question,answer,document,evidence
 Whose law applies to the Brambleworth Cider lease?,Portugal,,

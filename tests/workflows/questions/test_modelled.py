@@ -12,9 +12,9 @@ from support.command import outrider_json
 from outrider import OutriderError
 from outrider.corpus import build_index
 from outrider.corpus.questions import read_splits
-from outrider.policies.endpoint import Endpoint
-from outrider.workflows.questions import write_questions
-from outrider.workflows.questions.prompts import read_candidates
+from outrider.inference.endpoint import Endpoint
+from outrider.search.questions import write_questions
+from outrider.search.questions.prompts import read_candidates
 
 THINGS = ["barge", "crane", "drill", "easel", "forge", "glider", "hoist", "kiln", "lathe", "mast"]
 DEALS = [(thing, f"{prefix}{thing}".title()) for prefix in ("zor", "quil", "vex") for thing in THINGS]

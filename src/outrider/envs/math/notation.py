@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 from functools import lru_cache
 
-from outrider.envs.final_answer import marked_answer
+from outrider.final_answer import marked_answer
 
 MAX_ANSWER_CHARS = 1000
 _SPELLINGS = {

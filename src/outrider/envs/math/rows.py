@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from outrider import Task
-from outrider.envs.final_answer import marked_answer
 from outrider.envs.math.notation import MAX_ANSWER_CHARS, tidy
 from outrider.envs.problem_set import RowError, field
+from outrider.final_answer import marked_answer
 
 _CALCULATION = re.compile(r"<<([^<>=]*)=[^<>]*>>")
 

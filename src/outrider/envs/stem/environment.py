@@ -10,13 +10,13 @@ from pydantic import Field
 
 from outrider import Episode, Reward, Script, Tool, ToolCall
 from outrider.corpus import Index, UnknownIdError
-from outrider.envs.final_answer import marked_answer
 from outrider.envs.problem_set import ProblemSet, reply_with, rummage
 from outrider.envs.quantities import is_close, read_quantity
 from outrider.envs.search.results import show_hits, show_section, unknown_id
 from outrider.envs.stem.choices import LETTERS, chosen
 from outrider.envs.stem.problems import draw_problem, figure
 from outrider.envs.stem.rows import parse_row
+from outrider.final_answer import marked_answer
 
 _HITS, _SNIPPET_CHARS, _READ_CHARS = 3, 400, 1500
 _UNIT_AFTER_BOX = re.compile(r"\\boxed\{([-+.,\de]+)\}\$?([^\n.,;]{1,30})(?=\.?\s*$)")

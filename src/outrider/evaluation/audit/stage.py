@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from outrider.core.environment import Environment, Rollout, Script
+from outrider.core.environment import Environment, RolloutId, Script
 from outrider.core.episode import Episode
 from outrider.core.task import Task
-from outrider.policies.scripted import Demonstrator
-from outrider.rollouts.batch import Player, plan_jobs
+from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 Plan = Callable[[Environment], Script | None]
 """Makes an episode's script, once the episode is set up. None means that it has none for this task."""
@@ -37,7 +37,7 @@ class Stage:
             raise OutOfTimeError
         unplanned: set[str] = set()
 
-        def instance(task: Task, rollout: Rollout) -> Environment:
+        def instance(task: Task, rollout: RolloutId) -> Environment:
             environment = self.environment.instance(task, rollout)
 
             def planned() -> Script | None:
@@ -51,8 +51,8 @@ class Stage:
         recast = copy.copy(self.environment)
         vars(recast)["instance"] = instance
         limits = self.limits.model_copy(update={"episode_timeout": min(seconds, self.limits.episode_timeout)})
-        player = Player(recast, Demonstrator(), limits, concurrency=self.concurrency)
-        episodes = player.play(plan_jobs(tasks, samples=1, seed=0))
+        player = Runner(recast, Demonstrator(), limits, concurrency=self.concurrency)
+        episodes = player.play(plan_rollouts(tasks, samples=1, seed=0))
         return {episode.task_id: episode for episode in episodes if episode.task_id not in unplanned}
 
 

@@ -4,7 +4,7 @@ Ray is imported only when workers are opened.
 """
 
 from outrider.rollouts.cluster.joining import Cluster
-from outrider.rollouts.cluster.player import ClusterPlayer
 from outrider.rollouts.cluster.workers import Workers, open_workers
+from outrider.rollouts.runner import ClusterPlayer
 
 __all__ = ["Cluster", "ClusterPlayer", "Workers", "open_workers"]

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any, Literal
 
-from outrider.core.environment import Rollout
+from outrider.core.environment import RolloutId
 from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError, explain
 from outrider.core.task import Task
-from outrider.policies.policy import Policy
-from outrider.policies.scripted import Demonstrator
+from outrider.inference.policy import Policy
+from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.cluster.link import Letter, Link
 from outrider.rollouts.cluster.proxies import (
     RemoteChat,
@@ -40,7 +40,7 @@ class Order:
     key: int
     environment: str
     task: Task
-    rollout: Rollout
+    rollout: RolloutId
     limits: Limits
     temperature: float
     scored: bool

@@ -9,22 +9,22 @@ from typing import Any
 
 from outrider.core.messages import Message
 from outrider.core.tools import Tool
-from outrider.policies.policy import ChatPolicy, Completion, Policy, Reply, Sampling, TokenPolicy
+from outrider.inference.policy import ChatPolicy, Completion, Policy, Reply, Sampling, TokenPolicy
+from outrider.rollouts.clock import EpisodeClock, Stage
 from outrider.rollouts.loading import OpenEnvironment
-from outrider.rollouts.passage import Passage, Stage
 
 
 class Desk:
     def __init__(self, environments: Sequence[OpenEnvironment], dumps: Callable[[Any], bytes]) -> None:
         self._judges = {environment.name: environment.judge for environment in environments}
         self._dumps, self._keys = dumps, count()
-        self._episodes: dict[int, tuple[Policy, Passage | None]] = {}
+        self._episodes: dict[int, tuple[Policy, EpisodeClock | None]] = {}
         self._reserved: Counter[int] = Counter()
         self._formats: dict[int, object] = {}
         self._packed: dict[int, bytes] = {}
 
     @contextmanager
-    def attending(self, policy: Policy, passage: Passage | None) -> Iterator[tuple[int, int | None]]:
+    def attending(self, policy: Policy, passage: EpisodeClock | None) -> Iterator[tuple[int, int | None]]:
         """Yield the keys of one attempt at an episode and of its chat format."""
         key, format_key = next(self._keys), None
         if policy.format is not None:

@@ -8,12 +8,12 @@ from typing import Any
 from outrider.core.errors import raised_at
 from outrider.core.messages import Message
 from outrider.core.tools import Tool
-from outrider.policies.policy import ChatPolicy, Completion, Policy, Reply, Sampling, TokenPolicy
+from outrider.inference.policy import ChatPolicy, Completion, Policy, Reply, Sampling, TokenPolicy
+from outrider.rollouts.clock import EpisodeClock, Stage
 from outrider.rollouts.cluster.link import Link
-from outrider.rollouts.passage import Passage, Stage
 
 
-class SharedPassage(Passage):
+class SharedPassage(EpisodeClock):
     """The driver's side of a passage. A worker that plays its episode is told when the clock stops."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class SharedPassage(Passage):
         return describe_discreetly(error)
 
 
-class RemotePassage(Passage):
+class RemotePassage(EpisodeClock):
     """The worker's side. Without a `SharedPassage` on the driver, there is nothing to queue for."""
 
     def __init__(self, link: Link, key: int, is_shared: bool) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from outrider.core.environment import Rollout
+from outrider.core.environment import RolloutId
 from outrider.core.episode import Episode, Stop
 from outrider.core.errors import OutriderError
 from outrider.core.task import Task
-from outrider.policies.policy import ChatPolicy, Policy, TokenPolicy
+from outrider.inference.policy import ChatPolicy, Policy, TokenPolicy
 from outrider.rollouts.cluster.actor import Order, PolicyKind
 from outrider.rollouts.cluster.crew import Crew
 from outrider.rollouts.cluster.desk import Desk
@@ -43,7 +43,7 @@ class Workers:
         self,
         environment: OpenEnvironment,
         task: Task,
-        rollout: Rollout,
+        rollout: RolloutId,
         begin: Callable[[], Awaitable[Policy]],
         limits: Limits,
         temperature: float,

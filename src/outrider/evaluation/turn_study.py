@@ -1,0 +1,135 @@
+"""Accuracy against turns: one ordinary evaluation for each turn limit, in one folder."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from outrider.core.errors import OutriderError
+from outrider.core.options import option_types
+from outrider.core.progress import Progress, no_progress
+from outrider.evaluation.compare import Comparison, compare
+from outrider.evaluation.evaluate import EvalSettings, evaluate_into, load_policy, model_name
+from outrider.evaluation.summary import Summary
+from outrider.inference.budget import TokenBudget
+from outrider.inference.endpoint import Endpoint
+from outrider.inference.policy import Policy
+from outrider.rollouts.cluster import Cluster, open_workers
+from outrider.rollouts.cluster.joining import joined
+from outrider.rollouts.identity import inherited_options, required_tasks
+from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment, find_environment
+from outrider.runs.spending import open_judge
+from outrider.storage import FolderFormat
+
+logger = logging.getLogger(__name__)
+STUDY = FolderFormat("study", 1)
+MAX_POINTS = 64
+
+
+class Point(Summary):
+    """One turn limit's evaluation. `gain` pairs it with the point before."""
+
+    max_turns: int
+    run: Path
+    gain: Comparison | None
+
+
+class TurnStudy(BaseModel):
+    points: list[Point]
+
+
+def study_turns(
+    environment: EnvironmentSource,
+    model: str | Path | Policy,
+    out: str | Path,
+    *,
+    turns: Sequence[int],
+    options: Mapping[str, Any] | None = None,
+    judge: Endpoint | None = None,
+    ray: str | Cluster | None = None,
+    progress: Progress = no_progress,
+    **settings: Any,
+) -> TurnStudy:
+    """Evaluate into `out/turns-N` for each limit. 0 is naive RAG. `settings` are those of `evaluate`.
+
+    The same call again plays only what is missing, and may add limits. All share one token budget.
+    """
+    if not 0 < len(turns := sorted(set(turns))) <= MAX_POINTS or turns[0] < 0:
+        raise OutriderError(f"a study takes 1 to {MAX_POINTS} turn limits, each 0 or more")
+    folder, base, cluster = Path(out), EvalSettings.read(**settings), Cluster.read(ray)
+    options = inherited_options(environment, options, _run(folder, turns[-1]), model)
+    sources = _sources(environment, options, has_zero=turns[0] == 0)
+    STUDY.check_writable(folder)
+    points: list[Point] = []
+    with ExitStack() as stack:
+        grader = open_judge(judge, _run(folder, turns[0]))
+        opened = {key: stack.enter_context(OpenEnvironment(*each, grader)) for key, each in sources.items()}
+        tasks = required_tasks(opened[True], base.split, base.limit)
+        base = base.sized_for(model)
+        if cluster:
+            stack.enter_context(joined(cluster))
+        policy = load_policy(model, base, tasks)
+        stack.enter_context(STUDY.lock(folder))
+        _share_budget(stack, folder, [each for each in (policy, judge) if isinstance(each, Endpoint)])
+        for is_agent, limits in groupby(turns, bool):
+            with open_workers(cluster, [opened[is_agent]], base.limits, base.concurrency) as workers:
+                for limit in limits:
+                    logger.info("Evaluating with %s.", f"a turn limit of {limit}" if limit else "naive RAG")
+                    own = base.model_copy(
+                        update={"limits": base.limits.model_copy(update={"max_turns": limit or None})}
+                    )
+                    run, name = _run(folder, limit), model_name(model)
+                    summary = evaluate_into(
+                        run, opened[is_agent], policy, name, tasks, own, progress, workers
+                    )
+                    gain = _gain(points[-1].run, run) if points else None
+                    points.append(Point(**dict(summary), max_turns=limit, run=run, gain=gain))
+    return TurnStudy(points=points)
+
+
+def _run(folder: Path, limit: int) -> Path:
+    return folder / f"turns-{limit}"
+
+
+def _sources(
+    environment: EnvironmentSource, options: Mapping[str, Any], has_zero: bool
+) -> dict[bool, tuple[EnvironmentSource, Mapping[str, Any]]]:
+    """Return the environment and its options, by whether it is the agent's or naive RAG's."""
+    if not has_zero:
+        return {True: (environment, options)}
+    from outrider.envs.search import Search
+    from outrider.envs.search.baselines import PlainRag, PromptedSearch
+
+    cls = find_environment(environment)
+    if cls not in (Search, PromptedSearch):
+        raise OutriderError(
+            f"0 turns stands for naive RAG, one search and one answer, which `search` has and {cls.__name__} "
+            "has not: start --max-turns at 1"
+        )
+    only_rags = option_types(PlainRag).keys() - option_types(cls).keys()
+    agents = {name: value for name, value in options.items() if name not in only_rags}
+    return {True: (environment, agents), False: (PlainRag, {**options, "assist": False})}
+
+
+def _share_budget(stack: ExitStack, folder: Path, payees: Sequence[Endpoint]) -> None:
+    def save(spent: int) -> None:
+        STUDY.write(folder, {"spent": spent})
+
+    save(spent := STUDY.read(folder).get("spent", 0) if STUDY.holds(folder) else 0)
+    if payees:
+        budget = TokenBudget(min(payee.budget.limit for payee in payees), spent, save)
+        for payee in payees:
+            stack.callback(setattr, payee, "budget", payee.budget)
+            payee.budget = budget
+
+
+def _gain(earlier: Path, later: Path) -> Comparison | None:
+    try:
+        return compare(earlier, later)
+    except OutriderError as error:
+        logger.warning("%s", error)
+        return None

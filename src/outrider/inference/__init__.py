@@ -1,0 +1,1 @@
+"""`Policy` and its kinds: the embedded engine, token servers, chat endpoints and scripts."""

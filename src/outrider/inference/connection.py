@@ -1,0 +1,222 @@
+"""HTTP to one address that the user named. It follows no redirect, and reads no key by itself."""
+
+import asyncio
+import base64
+import random
+import re
+import time
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from urllib.parse import urljoin
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from pydantic_core import to_json
+from yarl import URL
+
+from outrider.core.errors import OutriderError, PolicyError, explain
+from outrider.inference.complaints import NO_USE_WAITING, Complaint, read_complaint
+
+MAX_REPLY_BYTES = 64 << 20
+MAX_RETRY_AFTER = 120.0
+PROBE_TIMEOUT = 20.0
+UNAVAILABLE = {502, 503, 504}
+_PASSING_STATUSES = {408, 409, 425, 429, *range(500, 600)} - {501, 505}
+_BUSY = {429, 529}
+# A key with its middle starred out, an account's id, a login in a URL, and a socket's address.
+_PRIVATE = re.compile(
+    r"(?<![\w-])[\w-]*\*{4,}[\w-]*|\b(org|proj|user)[-_][A-Za-z0-9]{16,}|(?<=//)[^/\s@]+(?=@)"
+    r"|\('[\d.:a-f]+', \d[\d, ]*\)"
+)
+# Under uvicorn's five seconds, so that we drop an idle connection before the server does.
+_KEEP_ALIVE = 4.0
+_QUOTED_CHARS = 400
+
+
+class PassingError(PolicyError):
+    """A failure that may be gone on the next attempt, or at another back end."""
+
+    def __init__(self, message: str, status: int | None = None, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.status, self.retry_after = status, retry_after
+
+    def pause(self, attempt: int) -> float:
+        """Return the seconds to wait after this many failed attempts."""
+        if self.retry_after is not None:
+            return self.retry_after
+        if self.status in _BUSY:
+            # Four waits outlast the minute by which quotas are counted.
+            return min(40, 2.2 * 2**attempt) * random.uniform(1, 1.15)
+        return random.uniform(0, min(30, 0.25 * 2**attempt))
+
+
+@dataclass(slots=True)
+class Response:
+    status: int
+    content: bytes
+    retry_after: str
+    sent_bytes: int
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    @property
+    def text(self) -> str:
+        return self.content.decode(errors="replace")
+
+    def complaint(self) -> Complaint:
+        return read_complaint(self.status, self.text)
+
+
+class Connection:
+    """`suffix` is a route that users often leave on the URL. `address` is the URL without credentials.
+
+    With a Unix `socket`, requests go there. No URL can name one, since a service takes URLs from its clients.
+    With an `alias`, errors say that in place of the address, since they are stored and shared.
+    """
+
+    def __init__(
+        self,
+        base_url: str,
+        api_key: str | None = None,
+        suffix: str = "",
+        socket: Path | None = None,
+        alias: str = "",
+    ) -> None:
+        url, self._socket = _parse(base_url), socket
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise OutriderError("the API key holds a line break or a character that no key has")
+        self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        login = ""
+        if url.user or url.password:
+            login = base64.b64encode(f"{url.user or ''}:{url.password or ''}".encode()).decode()
+            self.headers = {"Authorization": f"Basic {login}"}
+        long_values = [value for value in url.query.values() if len(value) >= 8]
+        self._secrets = [*filter(None, [api_key, login, url.password, url.raw_query_string, *long_values])]
+        self.address = str(url.origin()) + url.raw_path.rstrip("/").removesuffix(suffix)
+        self.name = alias or self.address
+        places = (self.address, url.host_port_subcomponent, url.raw_host) if alias else ()
+        self._places = [re.compile(rf"(?<![\w.-]){re.escape(place)}(:\d+)?\b") for place in places if place]
+        self._query = f"?{url.raw_query_string}" if url.raw_query_string else ""
+        self._routes: dict[str, URL] = {}
+        self._session: aiohttp.ClientSession | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._proxy: str | None = None
+
+    def route(self, name: str) -> URL:
+        if name not in self._routes:
+            self._routes[name] = URL(urljoin(f"{self.address}/", name) + self._query, encoded=True)
+        return self._routes[name]
+
+    async def request(self, route: str, body: object = None, seconds: float = PROBE_TIMEOUT) -> Response:
+        """POST the body, or GET if there is none. Raise `PassingError` if no whole answer comes."""
+        if self._session is None or self._loop is not asyncio.get_running_loop():
+            self._session, self._loop = self._open(), asyncio.get_running_loop()
+        data = None if body is None else to_json(body)
+        try:
+            async with self._session.request(
+                "GET" if data is None else "POST",
+                self.route(route),
+                data=data,
+                allow_redirects=False,
+                proxy=self._proxy,
+                timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=10),
+            ) as response:
+                content = bytearray()
+                while chunk := await response.content.readany():
+                    content += chunk
+                    if len(content) > MAX_REPLY_BYTES:
+                        raise PolicyError(f"{self.name} sent a reply of over {MAX_REPLY_BYTES:,} bytes")
+        except (aiohttp.ClientError, OSError) as error:
+            raise PassingError(f"{self.name} did not answer: {self.quote(explain(error))}") from None
+        except asyncio.CancelledError:
+            # Closing a session cancels its name look-ups, which must not look like our caller's cancelling.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise PassingError(f"the connection to {self.name} was closed") from None
+        wait = response.headers.get("Retry-After", "")
+        return Response(response.status, bytes(content), wait, len(data or b""))
+
+    def failure(self, response: Response) -> PolicyError:
+        """Return the error for a reply that is no success: a `PassingError` if it is worth another try."""
+        complaint = response.complaint()
+        status = "with an error" if response.ok else response.status
+        problem = f"{self.name} answered {status}: {self.quote(complaint.words)}"
+        if complaint.status not in _PASSING_STATUSES:
+            return PolicyError(problem)
+        wait = _retry_after(response.retry_after)
+        if wait is None and NO_USE_WAITING.search(complaint.words if response.ok else response.text):
+            return PolicyError(f"{problem} (a short wait would not help)")
+        if wait is not None and wait > MAX_RETRY_AFTER:
+            return PolicyError(f"{problem} (it asks to wait {wait:.0f} s)")
+        return PassingError(problem, complaint.status, wait)
+
+    def quote(self, text: str) -> str:
+        """Servers echo a refused key, and errors are stored with the run."""
+        for secret in self._secrets:
+            text = text.replace(secret, "[key]")
+        text = _PRIVATE.sub("[hidden]", text[: 4 * _QUOTED_CHARS])
+        for place in self._places:
+            text = place.sub("[address]", text)
+        return " ".join(text.split())[:_QUOTED_CHARS]
+
+    async def close(self) -> None:
+        """Fail the requests in flight. A later request connects again."""
+        session, self._session = self._session, None
+        if session is not None and self._loop is asyncio.get_running_loop():
+            await session.close()
+
+    def _open(self) -> aiohttp.ClientSession:
+        headers = {"Content-Type": "application/json", **self.headers}
+        return aiohttp.ClientSession(
+            connector=self._connector(), headers=headers, cookie_jar=aiohttp.DummyCookieJar()
+        )
+
+    def _connector(self) -> aiohttp.BaseConnector:
+        if self._socket:
+            return aiohttp.UnixConnector(str(self._socket), limit=0, keepalive_timeout=_KEEP_ALIVE)
+        url = URL(self.address)
+        # aiohttp's `trust_env` would look for the proxy on every call, and send passwords from .netrc.
+        self._proxy = _proxy_for(url)
+        trust = None
+        if url.scheme == "https" or (self._proxy or "").startswith("https"):
+            from httpx import create_ssl_context
+
+            trust = create_ssl_context()  # SSL_CERT_FILE, SSL_CERT_DIR, or else certifi's roots.
+        # The caller's concurrency is the limit on connections.
+        return aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE, ssl=trust or True)
+
+
+def _parse(base_url: str) -> URL:
+    try:
+        url = URL(base_url.strip())
+        if url.scheme in ("http", "https") and url.host and url.port and url.raw_host:
+            url.raw_host.encode("idna")
+            return url
+    except ValueError:
+        pass
+    shown = re.sub(r"[^/]*@|\?.*", "", base_url)
+    raise OutriderError(f"the base URL {shown!r} should look like http://localhost:8000/v1")
+
+
+def _proxy_for(url: URL) -> str | None:
+    proxies = getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(url.host or "") or proxy_bypass(f"{url.host}:{url.port}"):
+        return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    if not proxy.startswith(("http://", "https://")):
+        raise PolicyError(f"only HTTP proxies work: set {url.scheme.upper()}_PROXY to one, or use NO_PROXY")
+    return proxy
+
+
+def _retry_after(header: str) -> float | None:
+    """Read the header in either of its forms: seconds, or a date."""
+    if re.fullmatch(r"\d+(\.\d+)?", header.strip()):
+        return float(header)
+    try:
+        return max(0.0, parsedate_to_datetime(header).timestamp() - time.time())
+    except ValueError:
+        return None

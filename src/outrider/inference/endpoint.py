@@ -1,0 +1,264 @@
+"""A model at an OpenAI-compatible chat endpoint. Its episodes hold messages and no tokens."""
+
+import asyncio
+import json
+import logging
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from yarl import URL
+
+from outrider.core.errors import ContextFullError, OutriderError, PolicyError, explain
+from outrider.core.messages import Message
+from outrider.core.tools import Tool
+from outrider.inference.budget import DEFAULT_TOKEN_BUDGET, TokenBudget
+from outrider.inference.complaints import CONTEXT_FULL, error_in
+from outrider.inference.connection import Connection, PassingError, Response
+from outrider.inference.policy import ChatPolicy, Reply, Sampling
+from outrider.inference.providers.naming import read_model
+from outrider.inference.providers.ollama import OllamaContext
+from outrider.inference.providers.replies import UNREADABLE_CALL, Finish, Said, read_completion
+from outrider.inference.providers.requests import ROOMY_LIMIT, Quirk, Request
+from outrider.inference.providers.responses import as_chat_completion
+from outrider.inference.providers.schemas import plain_name
+
+logger = logging.getLogger(__name__)
+MOST_WAITS_FOR_A_TURN = 100
+# OpenRouter cuts the middle out of a prompt that is too long for a small model, unless it is told not to.
+_FIELDS_BY_HOST = {"openrouter.ai": {"plugins": [{"id": "context-compression", "enabled": False}]}}
+_NOTICES = {
+    Quirk.NO_TEMPERATURE: "%s takes no temperature, so it samples at its own.",
+    Quirk.NO_THINKING: "%s can't both reason and call tools at this endpoint, so its reasoning is off.",
+}
+_SPENT_ON_REASONING = "%s spent a reply's whole limit before it said anything: raise --max-reply-tokens."
+
+
+class FilteredError(PolicyError):
+    """The provider's filter withheld the reply, so the same request is not worth sending again."""
+
+
+class _RefusedError(PolicyError):
+    """The provider will not take the request as it is written."""
+
+    def __init__(self, message: str, status: int, words: str) -> None:
+        super().__init__(message)
+        self.status, self.words = status, words
+
+
+class Endpoint(ChatPolicy):
+    """Talks to `base_url` and nowhere else: it follows no redirect, and reads no key by itself.
+
+    Fields to add to each request follow the model's name, as in `gpt-5,reasoning_effort=low`.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        base_url: str,
+        *,
+        api_key: str | None = None,
+        token_budget: int = DEFAULT_TOKEN_BUDGET,
+        attempts: int = 5,
+        timeout: float = 600,
+    ) -> None:
+        alias = f"the endpoint of {read_model(model)[0]}"
+        self.connection = Connection(base_url, api_key, suffix="/chat/completions", alias=alias)
+        self.model, self.address = model, self.connection.address
+        self._attempts, self._timeout = attempts, timeout
+        self.budget = TokenBudget(token_budget)
+        self._host_fields = _FIELDS_BY_HOST.get(URL(self.address).host or "", {})
+        self._quirks: dict[str, Quirk] = {}
+        self._ollama: dict[str, OllamaContext] = {}
+        self._told: set[tuple[str, str]] = set()
+        self._replies = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.model} at {self.address}"
+
+    def check(self, flag: str = "--base-url") -> None:
+        """Fail now if nothing answers at the address. It spends no tokens, and any status will do."""
+        import httpx
+
+        try:
+            httpx.get(str(self.connection.route("models")), headers=self.connection.headers, timeout=10)
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            cause = self.connection.quote(explain(error))
+            raise OutriderError(
+                f"can't reach {self.address} ({cause}): start the server or mend {flag}"
+            ) from None
+
+    async def chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        sampling: Sampling,
+        *,
+        must_answer: bool,
+        model: str | None = None,
+    ) -> Reply:
+        said = await self._ask(model or self.model, messages, tools, sampling, must_answer)
+        return Reply(said.message, said.finish is Finish.CUT_OFF, said.prompt_tokens, said.completion_tokens)
+
+    async def write(
+        self, messages: Sequence[Message], *, model: str | None = None, whole: bool = True
+    ) -> str:
+        """Return a greedy reply that is to be relied on, not scored. Anything less raises `PolicyError`."""
+        try:
+            said = await self._ask(model or self.model, messages, (), Sampling(temperature=0.0), True)
+        except ContextFullError:
+            raise PolicyError("the request does not fit its context") from None
+        if said.is_refusal:
+            raise PolicyError(f"it refused: {self.connection.quote(said.message.content)}")
+        if said.finish is Finish.CUT_OFF and (whole or said.is_empty):
+            raise PolicyError("it ran out of tokens: try MODEL,reasoning_effort=low or MODEL,max_tokens=N")
+        if not (text := said.message.content.strip()):
+            raise PolicyError("its reply was empty")
+        return text
+
+    async def disconnect(self) -> None:
+        await self.connection.close()
+
+    async def _ask(
+        self,
+        model: str,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        sampling: Sampling,
+        must_answer: bool,
+    ) -> Said:
+        name, fields = read_model(model)
+        request = Request(name, self._host_fields | fields, messages, tools, sampling, must_answer)
+        try:
+            said, quirks = await self._negotiate(request, self._quirks.get(model, Quirk(0)))
+            if said.is_ollama:
+                context = self._ollama.setdefault(name, OllamaContext(self.connection, name))
+                await context.check(request, said, partial(self._send_patiently, quirks=quirks))
+        except _RefusedError as error:
+            raise self._final(request, error) from None
+        # Only what led to a reply is kept, since a complaint can be misread.
+        self._quirks[model] = quirks & ~Quirk.ROOMY
+        notices = [notice for quirk, notice in _NOTICES.items() if quirk in quirks]
+        if said.finish is Finish.CUT_OFF and said.is_empty and sampling.max_tokens:
+            notices.append(_SPENT_ON_REASONING)
+        for notice in notices:
+            if (notice, name) not in self._told:
+                self._told.add((notice, name))
+                logger.warning(notice, name)
+        return said
+
+    async def _negotiate(self, request: Request, quirks: Quirk) -> tuple[Said, Quirk]:
+        """Send the request in one way after another. Each round adds a quirk, so the rounds are few."""
+        best: tuple[Said, Quirk] | None = None
+        while True:
+            try:
+                said = await self._send_patiently(request, quirks)
+            except _RefusedError as error:
+                if (mended := _after_refusal(request, quirks, error)) is not None:
+                    quirks = mended
+                    continue
+                if best is None:
+                    raise
+                return best
+            best = said, quirks
+            if (mended := _after_reply(request, quirks, said)) is None:
+                return best
+            quirks = mended
+
+    def _final(self, request: Request, error: _RefusedError) -> Exception:
+        if error.status in (400, 413, 422) and CONTEXT_FULL.search(error.words):
+            # On turn one, a reply limit that leaves no room is a wrong setting, not the model's doing.
+            is_first = all(message.role != "assistant" for message in request.messages)
+            has_limit = request.sampling.max_tokens or any("max_" in name for name in request.fields)
+            if not (is_first and has_limit and re.search("max_tokens|completion|output", error.words)):
+                context = self._ollama.get(request.model)
+                return context.overflow() if context else ContextFullError()
+        if error.status == 401 and not self.connection.headers:
+            return PolicyError(f"{error}. No key was sent: name its variable with this model's key-env flag")
+        if error.status in (404, 405) and "model" not in error.words.lower():
+            return PolicyError(
+                f"{error}. The URL should stop before /chat/completions, as in https://host/v1"
+            )
+        return PolicyError(str(error))
+
+    async def _send_patiently(self, request: Request, quirks: Quirk) -> Said:
+        failures = waits = 0
+        while True:
+            replies = self._replies
+            try:
+                return await self._send(request, quirks)
+            except PassingError as error:
+                failures += 1
+                if failures >= self._attempts:
+                    raise
+                await asyncio.sleep(error.pause(failures))
+                # While other calls get through, a rate limit is a queue and no outage.
+                if error.status == 429 and self._replies > replies and waits < MOST_WAITS_FOR_A_TURN:
+                    failures, waits = 0, waits + 1
+
+    async def _send(self, request: Request, quirks: Quirk) -> Said:
+        self.budget.check()
+        route = "responses" if Quirk.RESPONSES_API in quirks else "chat/completions"
+        response = await self.connection.request(route, request.body(quirks), self._timeout)
+        said = self._read(response, request, quirks)
+        # A server that reports no usage is charged a token for each four bytes.
+        estimate = (response.sent_bytes + len(response.content)) // 4
+        self.budget.spend(said.prompt_tokens + said.completion_tokens or estimate)
+        who = self.connection.name
+        if said.finish is Finish.FILTERED:
+            raise FilteredError(f"{who} withheld the reply ({self.connection.quote(said.reason)})")
+        if said.finish is Finish.FAILED:
+            raise PassingError(f"{who} did not finish the reply ({self.connection.quote(said.reason)})")
+        self._replies += 1
+        return said
+
+    def _read(self, response: Response, request: Request, quirks: Quirk) -> Said:
+        if response.ok and not response.content.strip():
+            # A busy provider holds the connection with blank lines, and may then give up.
+            raise PassingError(f"{self.connection.name} sent an empty body")
+        try:
+            body: Any = json.loads(response.content) if response.ok else None
+            if response.ok and not error_in(body):
+                tools = request.tools if Quirk.PLAIN_TOOLS in quirks else ()
+                body = as_chat_completion(body) if Quirk.RESPONSES_API in quirks else body
+                return read_completion(
+                    body, request.sampling.stop, {plain_name(t.name): t.name for t in tools}
+                )
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
+            quoted = self.connection.quote(response.text)
+            raise PolicyError(f"{self.connection.name} sent no chat completion: {quoted}") from None
+        complaint, failure = response.complaint(), self.connection.failure(response)
+        # These are the model's own doing, though they come as errors.
+        if request.tools and re.search("error parsing tool call|tool_use_failed", complaint.words):
+            return Said(Message(role="assistant", tool_calls=(UNREADABLE_CALL,)), Finish.WHOLE)
+        if "output limit was reached" in complaint.words:
+            return Said(Message(role="assistant"), Finish.CUT_OFF)
+        if isinstance(failure, PassingError):
+            raise failure
+        if re.search("content.?(filter|policy|exists risk)|flagged", complaint.words, re.I):
+            raise FilteredError(str(failure))
+        raise _RefusedError(str(failure), complaint.status, complaint.words)
+
+
+def _after_refusal(request: Request, quirks: Quirk, error: _RefusedError) -> Quirk | None:
+    if Quirk.RESPONSES_API in quirks and error.status in (404, 405, 501):
+        # A gateway may pass on the advice to use that API, and not the API.
+        return quirks & ~Quirk.RESPONSES_API | Quirk.NO_THINKING
+    if error.status not in (400, 404, 422) or CONTEXT_FULL.search(error.words):
+        return None
+    quirk = request.mend(quirks, error.words)
+    return None if quirk is None else quirks | quirk
+
+
+def _after_reply(request: Request, quirks: Quirk, said: Said) -> Quirk | None:
+    """Notice what a provider ignored, where another would have refused it."""
+    mended = quirks
+    if request.must_answer and said.message.tool_calls:
+        mended |= Quirk.NO_TOOL_CHOICE
+    if said.is_ollama and any('"$ref"' in json.dumps(tool.parameters) for tool in request.tools):
+        mended |= Quirk.PLAIN_TOOLS
+    if said.finish is Finish.CUT_OFF and said.is_empty and said.completion_tokens < ROOMY_LIMIT // 2:
+        mended |= Quirk.ROOMY  # The provider's default limit was spent on reasoning.
+    return None if mended == quirks or request.body(mended) == request.body(quirks) else mended

@@ -1,0 +1,281 @@
+"""The embedded engine: requests from many episodes join and leave one decoding batch.
+
+Rounding depends on what a batch holds. So that a seeded run repeats bit for bit, requests join at points
+that the batch itself decides, once every episode in flight has come back from its tools. A tool slower
+than `patience` is not waited for. With no patience, requests join as they arrive.
+"""
+
+import asyncio
+import logging
+import math
+import random
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal
+
+import regex
+import torch
+from torch import Tensor
+
+from outrider.core.errors import PolicyError, explain
+from outrider.inference.check import check_sampling
+from outrider.inference.policy import DEFAULT_REPLY_TOKENS, Completion, Sampling, TokenPolicy
+from outrider.inference.runners import Runner, Stream, make_runner
+from outrider.inference.scoring import continuation_logprobs
+from outrider.models.cuda import sent
+from outrider.models.cuda.graphs import graphs_for
+from outrider.models.devices import cache_budget, is_out_of_memory, sizes
+from outrider.models.model import LanguageModel
+from outrider.process import share_heap_between_threads
+
+logger = logging.getLogger(__name__)
+_STRETCH = 128
+_STEPS_AT_ONCE = 16
+
+
+@dataclass(eq=False, kw_only=True)
+class _Request(Stream):
+    sampling: Sampling
+    dice: random.Random
+    result: asyncio.Future[Completion]
+    logprobs: list[float | None] = field(default_factory=list)
+    finish: Literal["end", "stop", "length"] | None = None
+
+    @property
+    def sampled(self) -> list[int]:
+        return self.tokens[len(self.tokens) - len(self.logprobs) :]
+
+
+class Engine(TokenPolicy):
+    """Samples from a model in this process. Change the model's weights only while no request is running.
+
+    By default `max_batch` and `cache_bytes` follow the device.
+    """
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        *,
+        max_batch: int | None = None,
+        cache_bytes: int | None = None,
+        patience: float = 3.0,
+    ) -> None:
+        check_sampling(model)
+        self.model, self.format, self.window = model, model.format, model.window
+        self.number_format = model.number_format
+        self.computed_tokens = 0
+        """Tokens that have gone through the model, as against those found in the cache."""
+        self._max_batch = max_batch or sizes(model.device).replies
+        self._cache_bytes, self._patience = cache_bytes, patience
+        self._graphs = graphs_for(model.device)
+        share_heap_between_threads()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="outrider-engine")
+        self._runner: Runner | None = None
+        self._runner_revision = model.revision
+        self._in_flight = 0
+        self._waiting: list[_Request] = []
+        self._driver: asyncio.Task[None] | None = None
+        self._arrival = asyncio.Event()
+
+    def fingerprint(self) -> str:
+        return self.model.fingerprint()
+
+    def reserve(self, episodes: int) -> None:
+        self._in_flight += episodes
+        self._arrival.set()
+        if self._patience and not self._in_flight and (self._driver is None or self._driver.done()):
+            # This frees memory for the update, and a resumed run starts as cold as an unbroken one.
+            self._runner = None
+
+    async def disconnect(self) -> None:
+        if self._driver is not None and not self._driver.done():
+            await self._driver
+        if not (self._patience and self._in_flight) and (self._driver is None or self._driver.done()):
+            self._runner = None
+
+    async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Completion:
+        request = _Request(
+            tokens=list(prompt),
+            limit=len(prompt) + (sampling.max_tokens or DEFAULT_REPLY_TOKENS),
+            sampling=sampling,
+            dice=random.Random(sampling.seed),
+            result=asyncio.get_running_loop().create_future(),
+        )
+        self._waiting.append(request)
+        self._arrival.set()
+        if self._driver is None or self._driver.done():
+            self._arrival = asyncio.Event()
+            self._driver = asyncio.create_task(self._drive())
+        return await request.result
+
+    async def logprobs(self, prompt: Sequence[int], continuation: Sequence[int]) -> list[float]:
+        job = self._thread.submit(continuation_logprobs, self.model, prompt, continuation)
+        return await asyncio.wrap_future(job)
+
+    async def _drive(self) -> None:
+        running: list[_Request] = []
+        admit_at, in_step = 0, True
+        while running or self._waiting:
+            admitting = len(running) <= admit_at or not in_step or not self._in_flight or not self._patience
+            if admitting and self._patience:
+                in_step = await self._gather(len(running), self._patience if in_step else 0)
+            self._waiting = [request for request in self._waiting if not request.result.done()]
+            joining: list[_Request] = []
+            if admitting:
+                joining, self._waiting = sorted(self._waiting, key=_canonical_order), []
+            try:
+                loop = asyncio.get_running_loop()
+                started = await loop.run_in_executor(
+                    self._thread, self._advance_far, running, joining, admitting
+                )
+            except Exception as error:
+                self._recover(error, running + joining)
+                running, admit_at = [], 0
+                continue
+            self._waiting[:0] = joining[started:]
+            running += joining[:started]
+            if admitting:
+                admit_at = len(running) // 2
+            running = [request for request in running if not self._deliver(request)]
+
+    def _recover(self, error: Exception, requests: list[_Request]) -> None:
+        """Out of memory, the requests wait to go on in a batch of half the size. Otherwise they fail."""
+        self._runner, cause = None, f"the engine failed: {explain(error)}"
+        unfinished = [request for request in requests if not self._deliver(request)]
+        if is_out_of_memory(error):
+            if half := min(self._max_batch, max(self._in_flight, len(requests))) // 2:
+                logger.warning("The engine ran out of memory, and goes on with %d replies at once.", half)
+                for request in unfinished:
+                    request.plain_cache = None
+                self._max_batch, self._waiting = half, unfinished + self._waiting
+                return
+            cause = f"one reply does not fit in the memory of {self.model.device}: lower max_context_tokens"
+        for request in unfinished:
+            request.result.set_exception(PolicyError(cause))
+
+    async def _gather(self, running: int, patience: float) -> bool:
+        """Wait until every episode in flight has a request here, and say whether they all came."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while running + len(self._waiting) < self._in_flight:
+                    self._arrival.clear()
+                    await self._arrival.wait()
+                return True
+        return False
+
+    def _deliver(self, request: _Request) -> bool:
+        if request.finish and not request.result.done():
+            completion = Completion(request.sampled, request.logprobs, request.finish, self.model.version)
+            request.result.set_result(completion)
+        return request.result.done()
+
+    def _advance_far(self, running: list[_Request], joining: list[_Request], is_admitting: bool) -> int:
+        """Go on while the event loop has nothing to do here. A card idles through each trip to it."""
+        started = self._advance(running, joining)
+        for _ in range(0 if joining else _STEPS_AT_ONCE - 1):
+            if (is_admitting and self._waiting) or any(each.finish or each.result.done() for each in running):
+                break
+            self._advance(running, [])
+        return started
+
+    @torch.no_grad()
+    def _advance(self, running: list[_Request], joining: list[_Request]) -> int:
+        """Sample one token for each running request and each that fits. Return how many joined."""
+        if self._runner is None or self._runner_revision != self.model.revision:
+            if running:
+                raise PolicyError("the weights changed in the middle of a reply")
+            self._runner = None  # Its cache counts as free.
+            # With patience, the cache goes before any update begins.
+            budget = self._cache_bytes or cache_budget(self.model.device, is_alone=self._patience > 0)
+            self._runner = make_runner(self.model, budget, self._graphs)
+            self._runner_revision = self.model.revision
+        runner, before = self._runner, self._runner.computed_tokens
+        if running:
+            self._sample(running, runner.decode(running))
+        if joining:
+            slots = min(self._max_batch, max(self._in_flight, len(running) + len(joining)))
+            joining = joining[: runner.room(joining, running, slots)]
+        if joining:
+            self._sample(joining, runner.prefill(joining, running))
+        self.computed_tokens += runner.computed_tokens - before
+        return len(joining)
+
+    def _sample(self, requests: Sequence[_Request], logits: Tensor) -> None:
+        settings = [(request.sampling.temperature, request.dice.random()) for request in requests]
+        for row, (request, (token, logprob)) in enumerate(
+            zip(requests, sample(logits, settings), strict=True)
+        ):
+            if request.sampling.pattern and not self._is_allowed(request, token):
+                token, logprob = self._best_allowed(request, logits[row])
+            request.tokens.append(token)
+            request.logprobs.append(logprob)
+            if token in self.format.end_ids:
+                request.finish = "end"
+            elif request.sampling.stop and self._reached_stop(request):
+                request.finish = "stop"
+            elif len(request.tokens) >= request.limit:
+                request.finish = "length"
+
+    def _is_allowed(self, request: _Request, token: int) -> bool:
+        is_end = token in self.format.end_ids
+        text = self.format.decode(request.sampled if is_end else [*request.sampled, token])
+        return bool(regex.fullmatch(str(request.sampling.pattern), text, partial=not is_end))
+
+    def _best_allowed(self, request: _Request, logits: Tensor) -> tuple[int, float]:
+        logprobs = logits.log_softmax(-1, dtype=torch.float32)
+        # A token with no text would be allowed for ever.
+        tokens = (each for each in logprobs.argsort(descending=True).tolist() if self.format.decode([each]))
+        token = next((each for each in tokens if self._is_allowed(request, each)), self.format.end_id)
+        return token, float(logprobs[token])
+
+    def _reached_stop(self, request: _Request) -> bool:
+        # A token holds at least one byte, so this many tokens cover the longest stop string.
+        reach = max(len(stop.encode()) for stop in request.sampling.stop) + 1
+        tail = self.format.decode(request.sampled[-reach:])
+        return any(stop in tail for stop in request.sampling.stop)
+
+
+def sample(logits: Tensor, settings: Sequence[tuple[float, float]]) -> list[tuple[int, float]]:
+    """Pick a token for each row, by its temperature and uniform draw, and give its log-probability.
+
+    Temperature 0 is greedy, and reports as 1. All the results reach the host in one transfer.
+    """
+    kinds = {temperature for temperature, _ in settings}
+    temperatures, draws = sent(settings, logits.device, torch.float32).T[:, :, None]
+    if kinds - {0, 1}:
+        logits = logits / temperatures.masked_fill(temperatures == 0, 1)
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    tokens = logprobs.argmax(-1, keepdim=True) if kinds == {0} else _draw(logprobs.exp(), 1 - draws)
+    if 0 in kinds and len(kinds) > 1:
+        tokens = torch.where(temperatures == 0, logprobs.argmax(-1, keepdim=True), tokens)
+    found = torch.cat([tokens.float(), logprobs.gather(-1, tokens)], 1).tolist()
+    if not all(math.isfinite(logprob) for _, logprob in found):
+        raise PolicyError("the model's output is not finite")
+    return [(int(token), logprob) for token, logprob in found]
+
+
+def _draw(probabilities: Tensor, shares: Tensor) -> Tensor:
+    """Find where each row's running sum reaches its share: first the stretch, since long sums are slow."""
+    rows, vocabulary = probabilities.shape
+    if vocabulary % _STRETCH:
+        probabilities = torch.nn.functional.pad(probabilities, (0, -vocabulary % _STRETCH))
+    stretches = probabilities.view(rows, -1, _STRETCH)
+    stretch, shares = _reach(stretches.sum(-1), shares)
+    place, _ = _reach(stretches.gather(1, stretch[:, :, None].expand(-1, 1, _STRETCH))[:, 0], shares)
+    return (stretch * _STRETCH + place).clamp(max=vocabulary - 1)
+
+
+def _reach(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the first weight at which each row has that share of its total, and the share of that weight."""
+    sums = weights.cumsum(-1)
+    goal = shares.clamp(1e-9, 1) * sums[:, -1:]
+    # A card adds in parallel, so its sums may rise by a rounding where a weight is 0.
+    index = ((sums >= goal) & (weights > 0)).byte().argmax(-1, keepdim=True)
+    return index, 1 - (sums.gather(1, index) - goal) / weights.gather(1, index)
+
+
+def _canonical_order(request: _Request) -> tuple[int, list[int], int]:
+    """Order by content, not by arrival. Longer histories go first, so that started episodes finish."""
+    return -len(request.tokens), request.tokens, request.sampling.seed

@@ -1,0 +1,110 @@
+"""How a back end is described, how it is built, and what a pool keeps about it."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from outrider.core.digest import digest
+from outrider.inference.backend import Backend, Weights
+from outrider.inference.connection import Connection
+
+if TYPE_CHECKING:
+    from outrider.models.blueprint import ModelInfo
+
+Kind = Literal["embedded", "vllm", "sglang", "llama.cpp", "chat"]
+
+
+class BackendSpec(BaseModel):
+    """Something that serves the policy."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    kind: Kind
+    url: str | None = Field(default=None, max_length=2048, repr=False)
+    model: str | None = Field(
+        default=None,
+        min_length=1,
+        max_length=1024,
+        description="The name that the server knows the model by.",
+    )
+    capacity: int = Field(default=256, ge=1, le=1_000_000, description="Episodes at once. More wait.")
+
+    @model_validator(mode="after")
+    def _has_a_place(self) -> Self:
+        if self.kind == "embedded" and (self.url or self.model):
+            raise ValueError("the embedded engine takes no url and no model: it runs the service's model")
+        if self.kind != "embedded" and not self.url:
+            raise ValueError(f"a {self.kind} back end needs a url")
+        return self
+
+
+class BackendStatus(BaseModel):
+    """A back end's state, and its totals since it was added."""
+
+    id: str
+    kind: Kind
+    url: str | None = Field(description="Without credentials.")
+    state: Literal["ready", "paused", "dead"]
+    episodes: int = Field(description="Those placed on it now.")
+    requests: int
+    failures: int
+    seconds: float = Field(description="Time in calls, summed over them.")
+    tokens: int = Field(description="Tokens sampled.")
+
+
+@dataclass(eq=False)
+class Member:
+    """A back end in a pool. It takes calls only while `serving` is the pool's present weights."""
+
+    id: str
+    kind: Kind
+    backend: Backend
+    capacity: int
+    serving: Weights | None = None
+    problem: str = ""
+    has_answered: bool = False
+    """Whether it has completed a call since anyone vouched for its base weights."""
+    probe: asyncio.Task[None] | None = None
+    quiet_since: float = 0.0
+    last_placed: int = 0
+    running: int = 0
+    episodes: int = 0
+    requests: int = 0
+    failures: int = 0
+    seconds: float = 0.0
+    tokens: int = 0
+
+
+def identify(spec: BackendSpec, model: str) -> str:
+    """Give a back end the same id however its URL is spelled, and in every process."""
+    if spec.url is None:
+        return spec.kind
+    address = Connection(spec.url, suffix="/chat/completions" if spec.kind == "chat" else "/v1").address
+    return f"{spec.kind}-{digest(address, spec.model or model)[:8]}"
+
+
+def build_token_backend(
+    spec: BackendSpec,
+    source: str,
+    precision: Any,
+    api_key: str | None,
+    model: "ModelInfo | None",
+    template: Mapping[str, Any] | None = None,
+) -> tuple[Backend, "ModelInfo"]:
+    """Return the back end and the model's blueprint. This imports torch and reads files, so it blocks."""
+    from outrider.inference.embedded import Embedded
+    from outrider.inference.servers.llama_cpp import LlamaCpp
+    from outrider.inference.servers.sglang import Sglang
+    from outrider.inference.servers.vllm import Vllm
+    from outrider.models.blueprint import ModelInfo
+    from outrider.models.model import LanguageModel
+
+    model = model or ModelInfo(source, template=template)
+    if spec.url is None:
+        return Embedded(LanguageModel(source, precision), spec.capacity), model
+    if spec.kind == "llama.cpp":
+        return LlamaCpp(spec.url, spec.model, api_key, model), model
+    return (Vllm if spec.kind == "vllm" else Sglang)(spec.url, spec.model, api_key, model), model

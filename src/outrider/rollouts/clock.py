@@ -1,0 +1,55 @@
+"""One episode's way through its stages, and its clock, which stops while it waits in a queue."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from outrider.core.errors import explain, raised_at
+from outrider.core.messages import Message
+
+Stage = Literal["setup", "run", "score"]
+
+
+class EpisodeClock:
+    """By itself it never waits. The service's subclass queues for each stage."""
+
+    def __init__(self) -> None:
+        self.is_ending = False
+        """True during clean-up, which a cancellation must not interrupt."""
+        self._started = time.monotonic()
+        self._deadline: asyncio.Timeout | None = None
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def start(self, seconds: float) -> asyncio.Timeout:
+        """Start the clock, and return the deadline to play under."""
+        self._started, self._deadline = time.monotonic(), asyncio.timeout(seconds)
+        return self._deadline
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        deadline, began = self._deadline, time.monotonic()
+        if deadline is None or deadline.expired() or (due := deadline.when()) is None:
+            yield
+            return
+        deadline.reschedule(None)
+        try:
+            yield
+        finally:
+            waited = time.monotonic() - began
+            self._started += waited
+            deadline.reschedule(due + waited)
+
+    async def enter(self, stage: Stage) -> None:
+        """Leave the last stage for this one."""
+
+    def observe(self, message: Message) -> None:
+        """See each reply as it is made."""
+
+    def describe(self, error: Exception) -> str:
+        """Name an environment's error and the line that raised it, which is all that an episode keeps."""
+        return explain(error) + raised_at(error)

@@ -1,0 +1,141 @@
+"""The environment's side of an episode: its hooks, each timed, and what one reply sets off."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from outrider.core.environment import Environment
+from outrider.core.episode import Episode, Event, EventKind, Stop
+from outrider.core.errors import ToolError, suggest
+from outrider.core.messages import Message, ToolCall, encodable
+from outrider.core.tools import Tool
+from outrider.models.chat.calls import UNREADABLE
+from outrider.rollouts.clock import EpisodeClock
+from outrider.rollouts.conversation import Move
+from outrider.rollouts.limits import Limits
+from outrider.rollouts.threads import DeadlineError, EpisodeThread
+
+_DEFAULT_HOOKS = frozenset(filter(callable, vars(Environment).values()))
+
+
+class EnvironmentSession:
+    """Writes what happens to `episode`. A copy with another `episode` tries a move off the record."""
+
+    def __init__(
+        self, environment: Environment, episode: Episode, limits: Limits, passage: EpisodeClock
+    ) -> None:
+        self.environment, self.episode = environment, episode
+        self.worker = EpisodeThread(limits.tool_timeout)
+        self.tools: Mapping[str, Tool] = {}
+        self._limits, self._passage = limits, passage
+
+    async def hook(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a part of the environment. One that it has not replaced is trivial, and needs no thread."""
+        return method(*arguments) if _is_default(method) else await self.worker.call(method, *arguments)
+
+    async def traced_hook(self, kind: EventKind, method: Callable[..., Any], *arguments: Any) -> Any:
+        if _is_default(method):
+            return method(*arguments)
+        with self.traced(kind):
+            return await self.worker.call(method, *arguments)
+
+    async def play(self, move: Move) -> Stop | None:
+        """Run a reply's calls, or put it to the user. Return why the episode ends there, if it does."""
+        environment, episode, reply = self.environment, self.episode, move.message
+        episode.messages.append(reply)
+        episode.turns += 1
+        if move.is_forced:
+            episode.answer = reply.content.strip() or None
+            return Stop.TURN_LIMIT
+        if not reply.tool_calls:
+            response = await self.traced_hook("user", environment.user_reply, reply.content.strip())
+            if response is None:
+                episode.answer = await self.hook(environment.extract_answer, reply.content.strip())
+                return move.cut_by or Stop.ANSWERED
+            episode.messages.append(Message(role="user", content=response))
+        elif move.cut_by:
+            return move.cut_by
+        for position, call in enumerate(reply.tool_calls):
+            if not environment._ended:
+                result = await self._run(call, position)
+                episode.messages.append(Message(role="tool", content=result, tool_call_id=call.id))
+        return Stop.FINISHED if environment._ended else None
+
+    @contextmanager
+    def traced(self, kind: EventKind, name: str = "") -> Iterator[None]:
+        environment, start = self.environment, self._passage.seconds
+        try:
+            yield
+        finally:
+            changes = []
+            if environment._changes:
+                changes = to_jsonable_python(encodable(list(environment._changes)), fallback=str)
+                environment._changes = ()
+            seconds = round(self._passage.seconds - start, 4)
+            event = Event(kind=kind, name=name, start=round(start, 4), seconds=seconds, changes=changes)
+            self.episode.trace.append(event)
+
+    async def _run(self, call: ToolCall, position: int) -> str:
+        if position >= (most := self._limits.max_calls_per_turn):
+            call = call.model_copy(update={"error": f"a turn may hold {most} calls"})
+        # Listed first, so that an episode that fails in a tool shows the call.
+        self.episode.calls.append(call)
+        with self.traced("tool", call.name):
+            try:
+                self.episode.calls[-1], result = await run_call(call, self.tools, self.worker, self._limits)
+            except DeadlineError:
+                if (mistake := await self._mistake_of_timing_out(call)) is None:
+                    raise
+                self.episode.calls[-1], result = (
+                    call.model_copy(update={"error": mistake}),
+                    f"Error: {mistake}",
+                )
+        return result
+
+    async def _mistake_of_timing_out(self, call: ToolCall) -> str | None:
+        """Return what the model is to read, if the environment says that the timeout is its doing."""
+        try:
+            await self.hook(self.environment.tool_timed_out, call)
+        except ToolError as error:
+            await self.worker.recover()
+            # Running into the episode's own timeout would be an error, and so a way round a low reward.
+            if self._passage.seconds + self._limits.tool_timeout > self._limits.episode_timeout * 3 / 4:
+                self.environment.end_episode()
+            return str(error)
+        return None
+
+
+def _is_default(method: Callable[..., Any]) -> bool:
+    return getattr(method, "__func__", None) in _DEFAULT_HOOKS
+
+
+async def run_call(
+    call: ToolCall, tools: Mapping[str, Tool], worker: EpisodeThread, limits: Limits
+) -> tuple[ToolCall, str]:
+    """Return the call, with its `error` if it could not be run, and the text that the model reads."""
+    try:
+        if call.name not in tools and (call.error is None or call.name != UNREADABLE):
+            raise ToolError(f"there is no tool {call.name!r}: {suggest(call.name, tools)}")
+        if call.error is not None:
+            raise ToolError(call.error)
+        arguments = tools[call.name].check(call.arguments)
+    except ToolError as error:
+        return call.model_copy(update={"error": str(error)}), _bounded(f"Error: {error}", limits)
+    try:
+        result = await worker.call(partial(tools[call.name].function, **arguments), is_tool=True)
+    except ToolError as error:
+        result = f"Error: {error}"
+    if not isinstance(result, str):
+        result = json.dumps(to_jsonable_python(result, fallback=str), ensure_ascii=False)
+    return call, _bounded(result, limits)
+
+
+def _bounded(result: str, limits: Limits) -> str:
+    limit = limits.max_result_chars
+    return (
+        result if len(result) <= limit else f"{result[:limit]}\n(cut: {len(result) - limit} more characters)"
+    )

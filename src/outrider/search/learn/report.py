@@ -1,0 +1,91 @@
+"""The table that `learn` ends with, and what each rung of its ladder added."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from outrider.core.errors import OutriderError
+from outrider.evaluation.compare import Comparison
+from outrider.evaluation.intervals import Interval
+from outrider.evaluation.summary import Summary
+from outrider.training.state import TrainState
+
+REPORT = "report.json"
+
+
+class ReportRow(BaseModel):
+    """One system on the held-out questions. `evaluation` is its run, under the run of `learn`."""
+
+    name: str
+    questions: int
+    errors: int
+    success_rate: float | None
+    interval: Interval | None
+    mean_turns: float | None = None
+    evaluation: str | None = None
+    lead: Comparison | None = None
+    """The kept rung's success rate less this row's, paired."""
+    gain: Comparison | None = None
+    """A rung's success rate less that of the rung below, paired."""
+    dev_rate: float | None = None
+    trained_tokens: int = 0
+    seconds: float = 0.0
+
+
+class LearnReport(BaseModel):
+    """`rl_gain` pairs the RL row with the SFT row, and `verdict` puts it in words."""
+
+    split: str
+    rows: list[ReportRow]
+    rl_gain: Comparison | None
+    verdict: str
+    ladder: list[str] = []
+    """What each rung added and cost, and which one is kept."""
+    notes: list[str]
+    kept_evaluation: str
+    training: TrainState
+
+
+def read_report(run: Path) -> LearnReport:
+    try:
+        return LearnReport.model_validate_json((run / REPORT).read_bytes())
+    except ValidationError:
+        raise OutriderError(f"{run / REPORT} is damaged: run the same `learn` command again") from None
+
+
+def report_row(name: str, summary: Summary, evaluation: str) -> ReportRow:
+    return ReportRow(
+        name=name,
+        questions=summary.episodes,
+        errors=summary.errors,
+        success_rate=summary.success_rate,
+        interval=summary.interval,
+        mean_turns=summary.mean_turns,
+        evaluation=evaluation,
+    )
+
+
+def finding(what: str, gain: Comparison) -> str:
+    """Claim only what the interval shows."""
+    low, high = gain.interval
+    figures = (
+        f"{100 * gain.difference:+.1f} points, paired 95% interval {100 * low:+.1f} to {100 * high:+.1f}"
+    )
+    if low > 0:
+        return f"{what} helped: {figures}."
+    if gain.difference > 0:
+        return f"{what} did not help measurably: its gain could be chance ({figures})."
+    return f"{what} did not help: {figures}."
+
+
+def cost(row: ReportRow) -> str:
+    return f"It took {row.seconds / 60:.1f} minutes and {row.trained_tokens:,} trained tokens."
+
+
+def verdict(gain: Comparison | None, training: TrainState) -> str:
+    if not training.updates or gain is None:
+        why = "no group of rollouts differed in reward" if training.steps else "the budget left no RL step"
+        return f"RL did not help: it made no update, since {why}."
+    if training.kept_step == 0:
+        return f"{finding('RL', gain)} No RL checkpoint beat SFT on dev, so the adapter is that of SFT."
+    return f"{finding('RL', gain)} The adapter is that of step {training.kept_step}."

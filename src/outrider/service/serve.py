@@ -1,0 +1,106 @@
+"""Serving environments, or a trained search agent, until a signal stops it."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from outrider.core.errors import OutriderError, suggest
+from outrider.core.options import option_types
+from outrider.inference.budget import DEFAULT_TOKEN_BUDGET, TokenBudget
+from outrider.inference.endpoint import Endpoint
+from outrider.inference.judge import EndpointJudge
+from outrider.models import DEFAULT_MODEL
+from outrider.process import collect_garbage_less_often
+from outrider.rollouts.cluster import open_workers
+from outrider.rollouts.event_loop import run_to_end
+from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment, find_environment
+from outrider.runs.store import RUN, Run, has_work
+from outrider.service.app import Service
+from outrider.service.server import StopRequests, allow_many_sockets, listen, run_service
+from outrider.service.settings import ServiceSettings
+from outrider.service.state import SERVICE
+
+
+def serve(
+    sources: Sequence[EnvironmentSource],
+    model: str | None,
+    state: Path,
+    settings: ServiceSettings,
+    *,
+    options: Mapping[str, Any] | None = None,
+    index: Path | None = None,
+    judge: Endpoint | None = None,
+    api_key: str | None = None,
+    token_budget: int = DEFAULT_TOKEN_BUDGET,
+    stop: StopRequests | None = None,
+) -> None:
+    """One of the sources may be a trained run, which is then the model and answers `/v1/ask`."""
+    runs = [source for source in sources if isinstance(source, str) and RUN.holds(Path(source))]
+    if len(runs) > 1:
+        raise OutriderError("a service has one model: give one run")
+    if index and not runs:
+        raise OutriderError("--index is for `serve RUN`: for an environment, use -o index=INDEX")
+    if settings.ray and len(runs) == len(sources):
+        raise OutriderError("--ray plays the jobs of environments: name one, or leave it out")
+    SERVICE.check_writable(state)
+    # State from before an environment's `added_options` goes on as it did without them.
+    is_older = SERVICE.holds(state) and not SERVICE.read(state).get("has_added_options")
+    budget, stop = TokenBudget(token_budget), stop or StopRequests()
+    if judge:
+        judge.check("--judge-url")
+        judge.budget = budget
+    allow_many_sockets()
+    collect_garbage_less_often()
+    with ExitStack() as resources:
+        listener = resources.enter_context(closing(listen(settings.host, settings.port)))
+        environments: dict[str, OpenEnvironment] = {}
+        for source, own in _share_options([each for each in sources if each not in runs], options or {}):
+            grader = EndpointJudge(judge) if judge else None
+            own = {**find_environment(source).added_options, **own} if is_older else own
+            opened = resources.enter_context(OpenEnvironment(source, own, grader))
+            if environments.setdefault(opened.name, opened) is not opened:
+                raise OutriderError(f"two environments are named {opened.name}: rename or leave out one")
+        if runs:
+            # These load the index's libraries, which other services need not pay for.
+            from outrider.search.ask_route import ask_router
+            from outrider.search.asking import follow_trained_search, trained_limits
+
+            run = Run(runs[0])
+            search = resources.enter_context(closing(follow_trained_search(run, index)))
+        resources.enter_context(SERVICE.lock(state))
+        SERVICE.write(state, {"has_added_options": not is_older})
+        served = [*environments.values()]
+        workers = resources.enter_context(
+            open_workers(settings.ray, served, settings.limits, settings.most_in_flight, waits_forever=True)
+        )
+        model = model or (runs[0] if runs and has_work(Path(runs[0])) else DEFAULT_MODEL)
+        service = Service(environments, model, state, settings, budget, api_key, workers)
+        extra = [ask_router(search, service.pool, trained_limits(run))] if runs else []
+        resources.enter_context(stop.from_signals())
+        if judge:
+            resources.callback(lambda: run_to_end(judge.disconnect()))
+        run_to_end(run_service(service, listener, stop, *extra), settings.limits.tool_timeout)
+
+
+def _share_options(
+    sources: Sequence[EnvironmentSource], options: Mapping[str, Any]
+) -> list[tuple[EnvironmentSource, dict[str, Any]]]:
+    """An option goes to every environment that has it, and `NAME.option` to that one alone."""
+    shares, known = [], set[str]()
+    for source in sources:
+        cls = find_environment(source)
+        name = source if isinstance(source, str) and ":" not in source else cls.__name__
+        keys = {
+            key: option
+            for prefix in ("", f"{name}.")
+            for option in option_types(cls)
+            for key in [prefix + option]
+        }
+        shares.append((source, {option: options[key] for key, option in keys.items() if key in options}))
+        known |= keys.keys()
+    if unknown := sorted(options.keys() - known):
+        raise OutriderError(
+            f"no served environment has the option {unknown[0]!r}: {suggest(unknown[0], known)}"
+        )
+    return shares

@@ -1,0 +1,108 @@
+"""Writing a trained run as a standard model folder, which loads without outrider."""
+
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from pydantic import BaseModel
+
+from outrider.core.errors import OutriderError
+from outrider.corpus.pipeline import PIPELINE
+from outrider.models.chat.export import export_template
+from outrider.models.model import LanguageModel
+from outrider.models.origin import Origin
+from outrider.rollouts.identity import EXPORT, inherited_options
+from outrider.runs.store import Run, has_work
+from outrider.search.asking import open_trained_search
+from outrider.search.rungs import PIPELINE_FOLDER
+from outrider.storage import write_atomically
+from outrider.training.model_card import model_card
+
+logger = logging.getLogger(__name__)
+
+
+class Export(BaseModel):
+    folder: Path
+    merged: bool
+    base_model: str
+    files: list[str]
+
+
+def export(run: str | Path, out: str | Path, *, merged: bool = False) -> Export:
+    """Write the kept adapter, or a model with it merged in, with its tokenizer, tools and model card.
+
+    A run of `learn` adds its tuned pipeline.
+    """
+    stored, folder = Run(run), Path(out)
+    if stored.manifest["kind"] == "eval":
+        raise OutriderError(
+            f"{run} is an evaluation, with no model: for its episodes, give FILE.jsonl as --out"
+        )
+    EXPORT.check_writable(folder)
+    if (stored.folder / PIPELINE_FOLDER).is_dir() and not has_work(stored.folder):
+        with _claimed(stored, folder, {"model": None, "merged": False}):
+            return Export(folder=folder, merged=False, base_model="", files=_files(folder))
+    precision = stored.manifest["config"]["precision"]
+    # An adapter that was trained over 4 bits is merged into the whole weights.
+    model = LanguageModel(stored.folder, "bf16" if precision == "4bit" else precision, "cpu")
+    tokenizer, base, end_ids = model.format.tokenizer, model.base, sorted(model.format.end_ids)
+    if stored.manifest["config"].get("full"):
+        merged, base = True, stored.manifest["model"]
+    template, agent = export_template(model.format), _interface(stored) | {"end_token_ids": end_ids}
+    with _claimed(stored, folder, {"model": model.fingerprint(), "merged": merged}):
+        if merged:
+            del model  # Two copies of the weights may not fit.
+            _save_merged(Origin(stored.folder), end_ids, folder)
+        else:
+            model.save_adapter(folder)
+        tokenizer.chat_template = template
+        tokenizer.save_pretrained(folder)
+        write_atomically(folder / "agent.json", json.dumps(agent, indent=2) + "\n")
+        write_atomically(folder / "README.md", model_card(stored, base, merged))
+    return Export(folder=folder, merged=merged, base_model=base, files=_files(folder))
+
+
+@contextmanager
+def _claimed(run: Run, folder: Path, contents: dict[str, Any]) -> Iterator[None]:
+    """Begin an export, or the same one again, with the run's pipeline if it has one."""
+    options = inherited_options("search", None, None, run.folder)
+    pipeline = options.pop("pipeline", None) or run.folder / PIPELINE_FOLDER
+    if PIPELINE.holds(pipeline):
+        contents["pipeline"] = PIPELINE.read(pipeline).get("fingerprint")
+    with EXPORT.lock(folder):
+        if EXPORT.holds(folder) and not contents.items() <= EXPORT.read(folder).items():
+            raise OutriderError(f"{folder} holds another export: choose a new or empty folder")
+        EXPORT.write(folder, contents | {"options": options})
+        if PIPELINE.holds(pipeline):
+            shutil.copytree(pipeline, folder / PIPELINE_FOLDER, dirs_exist_ok=True)
+        yield
+
+
+def _files(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if path.suffix != ".lock")
+
+
+def _interface(run: Run) -> dict[str, Any]:
+    interface: dict[str, Any] | None = run.manifest.get("interface")
+    if interface is None and run.manifest["identity"]["environment"] == "search":
+        with open_trained_search(run) as search:
+            interface = search.interface()
+    interface = interface or {"instructions": "", "tools": None}
+    if interface["tools"] is None:
+        logger.warning("The run does not record one list of tools, so agent.json has none.")
+    return interface
+
+
+def _save_merged(origin: Origin, end_ids: list[int], folder: Path) -> None:
+    """Merge into fresh fp32 weights, and keep fp32: bf16 would round a small update away."""
+    merged = origin.load(torch.float32)
+    if origin.adapter:
+        merged = PeftModel.from_pretrained(merged, origin.adapter).merge_and_unload()
+    merged.generation_config.eos_token_id = end_ids
+    merged.save_pretrained(folder)

@@ -1,0 +1,200 @@
+"""SFT before RL, the warm start: gathering demonstrations that succeed, and imitating them within a budget."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from outrider.core.environment import RolloutId
+from outrider.core.episode import Episode
+from outrider.core.errors import OutriderError
+from outrider.core.messages import Message
+from outrider.core.task import Task
+from outrider.rollouts.limits import Limits
+from outrider.rollouts.loading import SPLITS
+from outrider.rollouts.runner import plan_rollouts
+from outrider.runs.store import Run, task_digest
+from outrider.training import checkpoint
+from outrider.training.config import TrainConfig
+from outrider.training.context import Training
+from outrider.training.failures import report_failures, warn_of_failed_demonstrations
+from outrider.training.packing import Pack, count_tokens, episode_rows, pack_rows
+from outrider.training.task_samplers import batch_at, shuffled
+
+logger = logging.getLogger(__name__)
+_BATCHES_PER_CHECKPOINT = 8
+
+
+def warm_start(training: Training, tasks: Sequence[Task]) -> None:
+    run, model, state, config = training.run, training.model, training.state, training.config
+    settings = config.warm_start
+    if next(run.episodes("warm_start"), None) is None:
+        run.add("warm_start", 0, gather_demonstrations(training, tasks))
+    demonstrations = list(run.episodes("warm_start"))
+    batches = plan_batches(demonstrations, config, model.shares_prefixes)
+    deadline = 60 * (config.budget.minutes or math.inf) * settings.budget_share
+    untrained = None if state.warm_start_batches else model.version
+    while (number := state.warm_start_batches) < len(batches) and training.seconds < deadline:
+        training.source.make_room()
+        training.progress("Warm start", number, len(batches))
+        rate = learning_rate(settings.learning_rate, number, len(batches))
+        loss = training.learner.imitate(batches[number], min(settings.batch_size, len(demonstrations)), rate)
+        state.warm_start_batches += 1
+        state.trained_tokens += count_tokens(batches[number])
+        metrics = {"loss": loss if math.isfinite(loss) else None, "trained_tokens": state.trained_tokens}
+        training.record("warm_start", number + 1, [], metrics)
+        if (
+            model.version != untrained
+            and state.warm_start_batches % (_BATCHES_PER_CHECKPOINT * config.checkpoint_every) == 0
+        ):
+            training.save()
+    training.progress("Warm start", len(batches), len(batches))
+    if state.warm_start_batches and model.version == untrained:
+        raise OutriderError(
+            'no gradient of the warm start was finite: set precision = "fp32", or check the model'
+        )
+    state.demonstrations = min(len(demonstrations), state.warm_start_batches * settings.batch_size)
+    state.warm_start_tokens, state.warm_start_seconds = state.trained_tokens, training.seconds
+    state.warm_start_done = True
+    training.learner.forget_moments()
+    training.learner.save_weights(run.folder / checkpoint.WARM_START)
+    training.save()
+
+
+def plan_batches(demonstrations: Sequence[Episode], config: TrainConfig, share: bool) -> list[list[Pack]]:
+    """Pack each batch, and stop at the warm start's share of a token budget."""
+    settings = config.warm_start
+    allowed = (config.budget.tokens or math.inf) * settings.budget_share
+    batches = []
+    for number in range(settings.epochs * math.ceil(len(demonstrations) / settings.batch_size)):
+        episodes = batch_at(demonstrations, settings.batch_size, number, config.seed, "warm start")
+        rows = [row for episode in episodes for row in episode_rows(episode, advantage=1.0)]
+        packs = pack_rows(rows, config.pass_tokens, share)
+        allowed -= count_tokens(packs)
+        if allowed < 0:
+            logger.info("The token budget leaves room for %d batches of the warm start.", number)
+            break
+        batches.append(packs)
+    return batches
+
+
+def learning_rate(peak: float, batch: int, batches: int) -> float:
+    """Rise over the first twentieth, hold, and fall in a line over the second half."""
+    return peak * min((batch + 1) / math.ceil(batches / 20), 1, 2 * (batches - batch) / batches)
+
+
+_CHUNK = 64
+
+
+def gather_demonstrations(training: Training, tasks: Sequence[Task]) -> list[Episode]:
+    source, settings = training.source, training.config.warm_start
+    if not settings.demonstrations:
+        logger.info("No warm start: it is turned off.")
+        return []
+    if not settings.episodes and not source.has_demonstration:
+        logger.info("No warm start: there is no demonstration.")
+        return []
+    if settings.probe_tasks and _is_capable(training, tasks):
+        return []
+    if not settings.episodes:
+        shown = _successes(training, tasks, source.demonstrate)
+        _warn_of_long_replies(shown, training.config.limits)
+        return shown
+    recordings = read_recordings(settings.episodes, tasks)
+    recorded = [task for task in tasks if task.id in recordings]
+    return _successes(training, recorded, partial(source.replay, recordings=recordings))
+
+
+def _is_capable(training: Training, tasks: Sequence[Task]) -> bool:
+    """Count successes, since rewards that differ by a penalty for format say little of the task."""
+    config, settings = training.config, training.config.warm_start
+    probed = shuffled(tasks, config.seed, "probe")[: settings.probe_tasks]
+    episodes: list[Episode] = []
+
+    def collect(episode: Episode) -> None:
+        episodes.append(episode)
+        training.progress("Probing the model", len(episodes), len(probed) * config.rl.group_size)
+
+    training.source.sample("train", probed, config.rl.group_size, config.rl.temperature, None, collect)
+    report_failures(episodes, "the probe before the warm start", "of the probe")
+    solved = len({episode.task_id for episode in episodes if episode.reward and episode.reward.success})
+    capable = solved / len(probed) >= settings.probe_share
+    verdict = "there is no warm start" if capable else "it needs the warm start"
+    logger.info("The model solved %d of %d tasks at least once, so %s.", solved, len(probed), verdict)
+    return capable
+
+
+def _successes(
+    training: Training, tasks: Sequence[Task], play: Callable[[Sequence[Task]], list[Episode]]
+) -> list[Episode]:
+    """Play demonstrations through the agent loop, until enough have succeeded."""
+    wanted = min(training.config.warm_start.demonstrations, len(tasks))
+    # A demonstration that fails nine times in ten is not worth a search through every task.
+    untried = shuffled(tasks, training.config.seed, "demonstrations")[: 10 * wanted]
+    kept: list[Episode] = []
+    dropped: list[Episode] = []
+    while untried and len(kept) < wanted:
+        count = min(_CHUNK, wanted - len(kept))
+        for episode in play(untried[:count]):
+            (kept if episode.reward and episode.reward.success else dropped).append(episode)
+        untried = untried[count:]
+        training.progress("Demonstrations", len(kept) if untried else wanted, wanted)
+    failures = Counter(each.error or f"it stopped as `{each.stop}` without success" for each in dropped)
+    cause = failures.most_common(1)[0][0] if failures else ""
+    if not kept:
+        raise OutriderError(
+            f"no demonstration succeeded, mostly because {cause}: "
+            "mend it, or set warm_start.demonstrations = 0"
+        )
+    warn_of_failed_demonstrations(dropped, "of the demonstration")
+    others = f" ({failures.total()} others were dropped, mostly because {cause})" if failures else ""
+    logger.info("Warm start on %d demonstrations%s.", len(kept), others)
+    return kept
+
+
+def _warn_of_long_replies(shown: Sequence[Episode], limits: Limits) -> None:
+    # A summary's tokens look like a reply's, and have a limit of their own.
+    if limits.max_reply_tokens and limits.context != "summary":
+        longest = max((len(span.ids) for each in shown for span in each.spans if span.sampled), default=0)
+        if longest > limits.max_reply_tokens:
+            logger.warning(
+                "The demonstrations have replies of up to %d tokens, and the model is cut off at %d: "
+                "raise limits.max_reply_tokens.",
+                *(longest, limits.max_reply_tokens),
+            )
+
+
+_MEND = "run `outrider eval` with --split train on the same environment and data"
+
+
+@dataclass(frozen=True)
+class Recording:
+    """An episode's replies, and the rollout that gives them the world that they met."""
+
+    rollout: RolloutId
+    replies: list[Message]
+
+
+def read_recordings(folder: Path, tasks: Sequence[Task]) -> dict[str, Recording]:
+    """Return an evaluation's first clean success on each of these tasks. Any other task may be held out."""
+    run = Run(folder)
+    if run.manifest["kind"] != "eval":
+        raise OutriderError(f"warm_start.episodes = {folder} is not an evaluation: {_MEND}")
+    played = {pair for split in SPLITS for pair in run.task_digests(split).items()}
+    same = {task.id: task for task in tasks if (task.id, task_digest(task)) in played}
+    if not same:
+        raise OutriderError(f"warm_start.episodes = {folder} played none of the train tasks: {_MEND}")
+    found: dict[str, Recording] = {}
+    for episode in run.episodes():
+        is_clean = episode.reward and episode.reward.success and not episode.bad_calls
+        if is_clean and (task := same.get(episode.task_id)) and task.id not in found:
+            _, rollout = plan_rollouts([task], episode.sample + 1, run.manifest["identity"]["seed"])[-1]
+            found[task.id] = Recording(rollout, episode.replies)
+    if not found:
+        raise OutriderError(
+            f"warm_start.episodes = {folder} has no success on a train task: evaluate a stronger model"
+        )
+    return found

@@ -1,5 +1,0 @@
-"""The main job: documents in; a trained search agent and its held-out result out."""
-
-from outrider.workflows.learn.job import learn
-
-__all__ = ["learn"]
