@@ -31,9 +31,9 @@ GROUPS, GROUP_SIZE = 4, 8
 
 
 def play(model, environment):
-    player = Runner(environment, Engine(model), Limits(max_reply_tokens=64), 1.0, GROUPS * GROUP_SIZE)
+    runner = Runner(environment, Engine(model), Limits(max_reply_tokens=64), 1.0, GROUPS * GROUP_SIZE)
     jobs, began = plan_rollouts(environment.tasks("train")[:GROUPS], GROUP_SIZE, 0), time.perf_counter()
-    episodes = player.play(jobs)
+    episodes = runner.play(jobs)
     return time.perf_counter() - began, episodes
 
 

@@ -17,20 +17,21 @@ import time
 from pathlib import Path
 from statistics import median
 
+# ruff: noqa: E402
 from outrider.process import set_library_defaults
 
 set_library_defaults()
 
-import torch  # noqa: E402
+import torch
 
 from outrider.inference.runners import Stream, make_runner
-from outrider.models import DEFAULT_MODEL  # noqa: E402
+from outrider.models import DEFAULT_MODEL
 from outrider.models.model import LanguageModel
 from outrider.models.native import kernels_for
-from outrider.training.config import TrainConfig  # noqa: E402
-from outrider.training.loss import imitate  # noqa: E402
-from outrider.training.optimizer import Optimizer  # noqa: E402
-from outrider.training.packing import Row, Target, pack_rows  # noqa: E402
+from outrider.training.config import TrainConfig
+from outrider.training.loss import imitate
+from outrider.training.optimizer import Optimizer
+from outrider.training.packing import Row, Target, pack_rows
 
 EPISODES, STREAMS, DECODED = 6, 24, 8
 SAMPLED_SHARE = 6

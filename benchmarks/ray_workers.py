@@ -13,11 +13,11 @@ from collections.abc import Iterable
 from tempfile import TemporaryDirectory
 
 from outrider import Environment, Episode, Reward, ScriptedPolicy, Task, ToolCall, tool
-from outrider.rollouts.cluster import Cluster, ClusterPlayer, open_workers
+from outrider.rollouts.cluster import Cluster, open_workers
 from outrider.rollouts.cluster.joining import joined
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
-from outrider.rollouts.runner import plan_rollouts
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 TOOL_CALLS = 2
 
@@ -48,11 +48,11 @@ def rate(count: int, slots: int, episodes: int, seconds: float) -> float:
         assert workers is not None
         while workers.alive < count:
             time.sleep(0.1)
-        player = ClusterPlayer(opened, policy, limits, concurrency=episodes, workers=workers)
+        runner = Runner(opened, policy, limits, concurrency=episodes, workers=workers)
         jobs = plan_rollouts(opened.tasks("test"), episodes, seed=0)
-        player.play(jobs[:count])
+        runner.play(jobs[:count])
         start = time.perf_counter()
-        played = player.play(jobs)
+        played = runner.play(jobs)
         elapsed = time.perf_counter() - start
     assert all(episode.reward and episode.reward.value == TOOL_CALLS for episode in played)
     return episodes / elapsed

@@ -17,11 +17,10 @@ SHORT = {
     "budget.steps": 2,
     "dev.tasks": 2,
     "limits.max_reply_tokens": 24,
-    "limits.max_turns": 3,
 }
 TRAININGS = {
-    "SFT, then GRPO with tools": ("search", {}, {"rl.kl": 0.01}),
-    "process rewards": ("sudoku", {"size": 4}, {"rl.process_rewards": True, "rl.group_size": 1}),
+    "SFT, then GRPO with tools": ("search", {}, {"rl.kl": 0.01, "limits.max_turns": 3}),
+    "process rewards": ("sudoku", {"size": 4, "blanks": 2}, {"rl.process_rewards": True, "rl.group_size": 1}),
 }
 
 

@@ -24,7 +24,7 @@ from outrider.search.learn.presets import LearnConfig
 from outrider.training.config import TrainConfig
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 COMMANDS = typer.main.get_command(app).commands
 UNTUNED = {"tuning.ranker_tokens": 0, "tuning.reader_tokens": 0}
 QUICK = {
@@ -43,7 +43,7 @@ def blocks(page, language):
 
 
 def example(page, holding, language="python"):
-    return next(block for block in blocks(ROOT / "docs" / page, language) if holding in block)
+    return next(block for block in blocks(ROOT / "docs/guides" / page, language) if holding in block)
 
 
 def commands(block, program="outrider"):

@@ -28,9 +28,9 @@ from outrider.training.config import TrainConfig
 class Steps(TrainerCallback):
     """The rollout function, and the clock around each step."""
 
-    def __init__(self, side: Side, player: Runner, config: TrainConfig, facts: dict[str, Any]) -> None:
-        self._side, self._player, self._config, self._facts = side, player, config, facts
-        self._tasks = {task.id: task for task in player.environment.tasks("train")}
+    def __init__(self, side: Side, runner: Runner, config: TrainConfig, facts: dict[str, Any]) -> None:
+        self._side, self._runner, self._config, self._facts = side, runner, config, facts
+        self._tasks = {task.id: task for task in runner.environment.tasks("train")}
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._side.answer(**self._facts)
@@ -48,7 +48,7 @@ class Steps(TrainerCallback):
             if self._side.given["trl"]["merge"] and not trainer.use_vllm:
                 afterwards.callback(model.unmerge_adapter)
                 model.merge_adapter()
-            self._episodes = self._player.play(jobs)
+            self._episodes = self._runner.play(jobs)
         self._sampling = self._side.clock() - self._start
         if failed := [episode.error for episode in self._episodes if episode.error]:
             raise SystemExit(f"{len(failed)} episodes failed: {failed[0]}")
@@ -126,8 +126,8 @@ def main(side: Side) -> None:
         how = (chosen[name] for name in ("generation", "generation_batch", "cached_tokens"))
         policy = StockGeneration(base, blueprint.format, *how)
         policy.window = blueprint.window
-        player = Runner(environment, policy, config.limits, rl.temperature, concurrency=episodes)
-        steps = Steps(side, player, config, facts)
+        runner = Runner(environment, policy, config.limits, rl.temperature, concurrency=episodes)
+        steps = Steps(side, runner, config, facts)
         trainer = trl.GRPOTrainer(
             model,
             args=arguments,

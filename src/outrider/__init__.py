@@ -61,28 +61,36 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `import outrider` and `--help` need neither torch nor Pydantic.
-# A name that is not listed here is in the workflow of that name.
-_HOMES = {
-    **dict.fromkeys(["Environment", "Grammar", "Script"], "core.environment"),
-    **dict.fromkeys(["Episode", "Reward"], "core.episode"),
-    **dict.fromkeys(["OutriderError", "ToolError"], "core.errors"),
-    **dict.fromkeys(["Judge", "JudgeError"], "core.judge"),
-    **dict.fromkeys(["Message", "ToolCall"], "core.messages"),
-    **dict.fromkeys(["Tool", "tool"], "core.tools"),
-    "Task": "core.task",
-    "Agent": "workflows.ask",
-    "Endpoint": "policies.endpoint",
-    "ScriptedPolicy": "policies.scripted",
-    "diagnose": "evaluation.diagnoses",
-    "read_episodes": "workflows.episodes",
+_MODULES = {
+    "core.environment": "Environment Grammar Script",
+    "core.episode": "Episode Reward",
+    "core.errors": "OutriderError ToolError",
+    "core.judge": "Judge JudgeError",
+    "core.messages": "Message ToolCall",
+    "core.task": "Task",
+    "core.tools": "Tool tool",
+    "evaluation.audit.audit": "audit",
+    "evaluation.compare": "compare",
+    "evaluation.diagnoses": "diagnose",
+    "evaluation.evaluate": "evaluate",
+    "evaluation.rescore": "rescore",
+    "inference.endpoint": "Endpoint",
+    "inference.scripted": "ScriptedPolicy",
+    "runs.episodes": "read_episodes",
+    "runs.export": "export_episodes",
+    "search.ask": "Agent ask",
+    "search.learn": "learn",
+    "training.export": "export",
+    "training.train": "train",
 }
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module 'outrider' has no attribute {name!r}")
-        return getattr(import_module("outrider." + _HOMES.get(name, f"workflows.{name}")), name)
+        return getattr(import_module(f"outrider.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

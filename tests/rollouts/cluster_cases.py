@@ -23,11 +23,11 @@ from support.serving import serving, until
 from outrider import Endpoint, ScriptedPolicy, read_episodes, train
 from outrider.inference.judge import EndpointJudge
 from outrider.inference.scripted import Demonstrator
-from outrider.rollouts.cluster import Cluster, ClusterPlayer, open_workers
+from outrider.rollouts.cluster import Cluster, open_workers
 from outrider.rollouts.cluster.joining import joined
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
-from outrider.rollouts.runner import plan_rollouts
+from outrider.rollouts.runner import Runner, plan_rollouts
 
 pytestmark = pytest.mark.skipif(not is_isolated(), reason="Ray starts only in a network namespace")
 
@@ -115,12 +115,9 @@ def test_indexes_sandboxes_and_a_users_file_run_on_workers_that_bind_loopback(ra
         for opened in installed:
             # The search script gives up on some questions.
             jobs = ([each] for each in plan_rollouts(opened.tasks("train", 8), 1, seed=0))
-            job = next(
-                each for each in jobs if ClusterPlayer(opened, Demonstrator(), limits).play(each)[0].reward
-            )
+            job = next(each for each in jobs if Runner(opened, Demonstrator(), limits).play(each)[0].reward)
             [ours], [theirs] = (
-                ClusterPlayer(opened, Demonstrator(), limits, workers=where).play(job)
-                for where in (None, workers)
+                Runner(opened, Demonstrator(), limits, workers=where).play(job) for where in (None, workers)
             )
             assert theirs.reward.success
             assert (ours.calls, ours.answer, ours.reward.value) == (
@@ -129,8 +126,8 @@ def test_indexes_sandboxes_and_a_users_file_run_on_workers_that_bind_loopback(ra
                 theirs.reward.value,
             )
 
-        player = ClusterPlayer(own, ScriptedPolicy([call("locate"), "7"]), limits, workers=workers)
-        episodes = player.play(jobs := plan_rollouts(own.tasks("test"), 1, seed=0))
+        runner = Runner(own, ScriptedPolicy([call("locate"), "7"]), limits, workers=workers)
+        episodes = runner.play(jobs := plan_rollouts(own.tasks("test"), 1, seed=0))
         assert [(each.reward.value, each.reward.success) for each in episodes] == [
             (n, True) for n in range(6)
         ]
@@ -140,7 +137,7 @@ def test_indexes_sandboxes_and_a_users_file_run_on_workers_that_bind_loopback(ra
         for mark in (marks := [tmp_path / str(number) for number in range(6)]):
             mark.unlink()
         with pytest.raises(ZeroDivisionError):
-            player.stream(jobs, lambda episode: 1 / 0)
+            runner.stream(jobs, lambda episode: 1 / 0)
         assert all(mark.exists() for mark in marks)
 
         listening = [each.laddr.ip for each in psutil.net_connections() if each.status == "LISTEN"]

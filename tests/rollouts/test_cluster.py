@@ -21,7 +21,7 @@ from support.serving import free_port
 from outrider import OutriderError, ScriptedPolicy, evaluate
 from outrider.rollouts.cluster import crew, joining, workers
 from outrider.rollouts.cluster.link import Link, LinkLostError
-from outrider.rollouts.cluster.proxies import RemotePassage
+from outrider.rollouts.cluster.proxies import RemoteClock
 from outrider.rollouts.cluster.shipping import Parcel
 from outrider.rollouts.loading import OpenEnvironment
 
@@ -121,7 +121,7 @@ def test_a_cancelled_call_waits_for_its_clean_up_and_a_lost_link_fails_the_rest(
 
 def test_a_workers_clock_stops_until_the_last_of_overlapping_waits_ends():
     async def main():
-        passage = RemotePassage(Link(None), 0, is_shared=True)
+        passage = RemoteClock(Link(None), 0, is_shared=True)
         async with passage.start(1000) as deadline:
             running = []
             for is_waiting in True, True, False, False, True:

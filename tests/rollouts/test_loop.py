@@ -213,11 +213,11 @@ def test_async_resources_and_those_filled_in_place_serve_every_batch():
             return Reward(value=len(self.own), success=episode.answer == self.table["answer"])
 
     with OpenEnvironment(Pooled) as opened:
-        player, jobs = (
+        runner, jobs = (
             Runner(opened, ScriptedPolicy(["7"]), Limits()),
             plan_rollouts(opened.tasks("test"), 4, 0),
         )
-        rewards = [episode.reward for _ in range(2) for episode in player.play(jobs)]
+        rewards = [episode.reward for _ in range(2) for episode in runner.play(jobs)]
     assert rewards == [Reward(value=1, success=True)] * 8
 
 

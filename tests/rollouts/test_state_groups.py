@@ -123,9 +123,9 @@ def test_ties_are_broken_uniformly_and_repeatably():
     def first_replies():
         policy = in_turn(*(f"{name} {step(1)}" for name in "abc"), step(-1))
         with OpenEnvironment(Walk) as opened:
-            player = Runner(opened, policy, Limits(candidates=4, max_turns=1), concurrency=1)
+            runner = Runner(opened, policy, Limits(candidates=4, max_turns=1), concurrency=1)
             return [
-                each.last_reply.content[0] for each in player.play(plan_rollouts(opened.tasks("dev"), 45, 0))
+                each.last_reply.content[0] for each in runner.play(plan_rollouts(opened.tasks("dev"), 45, 0))
             ]
 
     chosen = first_replies()
@@ -171,7 +171,7 @@ def test_candidates_without_an_oracle_are_refused():
 
 def test_only_a_setting_in_use_joins_a_run_s_identity():
     assert Limits(candidates=4).identity() == Limits().identity() | {"candidates": 4}
-    assert "candidates" not in Limits(candidates=4).unaided().identity()
+    assert Limits(candidates=4).unaided().identity() == Limits().identity()
 
 
 def test_the_engine_samples_distinct_candidates_repeatably_and_gets_its_places_back(tiny):

@@ -55,8 +55,8 @@ def call(name="echo", /, **arguments):
 
 def play(environment, policy, options=None, samples=1, temperature=1.0, **limits):
     with OpenEnvironment(environment, options) as opened:
-        player = Runner(opened, policy, Limits(**limits), temperature)
-        return player.play(plan_rollouts(opened.tasks("test"), samples, seed=0))
+        runner = Runner(opened, policy, Limits(**limits), temperature)
+        return runner.play(plan_rollouts(opened.tasks("test"), samples, seed=0))
 
 
 def sampled_contexts(episode):

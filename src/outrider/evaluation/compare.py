@@ -11,10 +11,12 @@ from pydantic import BaseModel
 
 from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError
+from outrider.evaluation.evaluate import EVAL_DEFAULTS
 from outrider.evaluation.intervals import Interval, difference_interval
 from outrider.evaluation.summary import cluster_key
 from outrider.evaluation.support import Support, collect, measure_support
 from outrider.final_answer import marked_answer
+from outrider.runs.migrations import with_later_settings
 from outrider.runs.store import Run, differences
 from outrider.search.learn.report import REPORT, read_report
 
@@ -121,7 +123,10 @@ def check_same_tasks(first: Mapping[str, str], second: Mapping[str, str]) -> Non
 
 def other_differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
     """Take two manifests."""
-    old, new = (each["identity"] | {key: each.get(key) for key in _CIRCUMSTANCES} for each in (first, second))
+    old, new = (
+        with_later_settings(each["identity"], EVAL_DEFAULTS) | {key: each.get(key) for key in _CIRCUMSTANCES}
+        for each in (first, second)
+    )
     return differences(old, new)
 
 

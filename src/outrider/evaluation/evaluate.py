@@ -18,7 +18,7 @@ from outrider.evaluation.summary import Summary, describe_errors, summarise
 from outrider.inference.endpoint import Endpoint
 from outrider.inference.policy import Policy
 from outrider.inference.scripted import Demonstrator
-from outrider.rollouts.cluster import Cluster, ClusterPlayer, Workers, open_workers
+from outrider.rollouts.cluster import Cluster, Workers, open_workers
 from outrider.rollouts.identity import identify, inherited_options, locate, required_tasks
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
@@ -36,6 +36,7 @@ CONCURRENCY = 32
 PIPELINE_CONCURRENCY = 8
 """One answer keeps every core busy. More would only wait, while their time limits ran."""
 MAX_FAILURES_IN_A_ROW = 64
+EVAL_DEFAULTS = {"limits": Limits().identity()}
 
 
 class EvalSettings(Settings):
@@ -191,16 +192,16 @@ def evaluate_into(
         "config": settings.model_dump(mode="json"),
         "paths": locate(environment.plain_options(paths=True), folder),
     }
-    player = ClusterPlayer(
+    runner = Runner(
         environment, policy, settings.limits, identity["temperature"], settings.concurrency, workers=workers
     )
     endpoint = policy if isinstance(policy, Endpoint) else None
     if endpoint and not RUN.holds(folder):
         endpoint.check()
-    with Run.writing(folder, "eval", identity, details) as run:
+    with Run.writing(folder, "eval", identity, details, EVAL_DEFAULTS) as run:
         run.add_tasks(settings.split, tasks)
         with charging(run, environment.judge, endpoint):
-            _play_missing(run, player, tasks, settings, progress)
+            _play_missing(run, runner, tasks, settings, progress)
         summary = summarise(run.episodes()).model_copy(update={"notes": environment.grading_notes(tasks)})
         run.add("eval", 0, [], summary.model_dump(mode="json"))
     if summary.success_rate is None and all(map(model_failed, run.episodes())):
@@ -211,22 +212,22 @@ def evaluate_into(
 
 
 def _play_missing(
-    run: Run, player: Runner, tasks: Sequence[Task], settings: EvalSettings, progress: Progress
+    run: Run, runner: Runner, tasks: Sequence[Task], settings: EvalSettings, progress: Progress
 ) -> None:
     scored, failed = run.scored("eval"), run.failed("eval")
-    jobs = plan_rollouts(tasks, settings.samples, settings.seed)
-    missing = [(task, rollout) for task, rollout in jobs if (task.id, rollout.sample) not in scored]
-    done, failures_in_a_row, has_scored = len(jobs) - len(missing), 0, bool(scored)
-    if missing and isinstance(player.policy, Endpoint) and scored:
-        player.policy.check()
+    rollouts = plan_rollouts(tasks, settings.samples, settings.seed)
+    missing = [each for each in rollouts if (each.task.id, each.id.sample) not in scored]
+    done, failures_in_a_row, has_scored = len(rollouts) - len(missing), 0, bool(scored)
+    if missing and isinstance(runner.policy, Endpoint) and scored:
+        runner.policy.check()
 
     def keep(episode: Episode) -> None:
         nonlocal done, failures_in_a_row, has_scored
         store(episode)
         done += 1
-        progress("Evaluating", done, len(jobs))
-        if episode.error and isinstance(player.policy, Endpoint):
-            player.policy.budget.check()
+        progress("Evaluating", done, len(rollouts))
+        if episode.error and isinstance(runner.policy, Endpoint):
+            runner.policy.budget.check()
         has_scored |= not episode.error
         # A few tools that hang end together, after all the rest. So they count only if nothing works.
         always_hangs = episode.stop in (Stop.TOOL_TIMEOUT, Stop.TIME_LIMIT) and not has_scored
@@ -241,9 +242,9 @@ def _play_missing(
                 raise PolicyError(f"the model {stopped}")
             raise OutriderError(f"the environment {stopped}")
 
-    progress("Evaluating", done, len(jobs))
+    progress("Evaluating", done, len(rollouts))
     with committing(run, "eval") as store:
-        player.stream(missing, keep)
+        runner.stream(missing, keep)
 
 
 def _warn_of_idle_settings(policy: Policy, settings: EvalSettings) -> None:

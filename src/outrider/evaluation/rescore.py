@@ -16,12 +16,13 @@ from outrider.core.progress import Progress, no_progress
 from outrider.core.task import Task
 from outrider.evaluation.summary import Summary, describe_errors, summarise
 from outrider.inference.endpoint import Endpoint
-from outrider.rollouts.event_loop import play_in_lanes, run_to_end
+from outrider.inference.scripted import Demonstrator
+from outrider.rollouts.event_loop import run_to_end
 from outrider.rollouts.identity import identify, locate, reopen
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
-from outrider.rollouts.replay import replay
-from outrider.rollouts.runner import plan_rollouts
+from outrider.rollouts.replay import score_again
+from outrider.rollouts.runner import Runner, plan_rollouts
 from outrider.runs.episodes import Selection
 from outrider.runs.spending import charging, open_judge
 from outrider.runs.store import RUN, Run
@@ -75,7 +76,7 @@ def rescore(
                 f"{opened.name} scores with the model's log-probabilities, and a replay has no model: "
                 "turn that off with -o, or evaluate again"
             )
-        replays = Replays(selection, opened, keep_diverged)
+        replays = _Replays(selection, opened, keep_diverged)
         with Run.writing(folder, "eval", *replays.describe(folder)) as new:
             new.add_tasks(replays.split, replays.tasks.values())
             if opened.judge:
@@ -132,7 +133,7 @@ EVENT = "rescored"
 """The last event in a replayed episode's trace. It holds the old reward, and any divergence."""
 
 
-class Replays:
+class _Replays:
     def __init__(self, selection: Selection, environment: OpenEnvironment, keep_diverged: bool) -> None:
         self._selection, self._environment, self._keep_diverged = selection, environment, keep_diverged
         self._config = config = selection.run.manifest["config"]
@@ -167,13 +168,15 @@ class Replays:
     async def play_into(self, run: Run, concurrency: int, progress: Progress) -> None:
         scored, total = run.scored("eval"), self._selection.count
         done = count(len(scored) + 1)
-        plays = (self._play(*job) for job in self._numbered() if (job[2].task_id, job[0]) not in scored)
+        missing = (each for each in self._numbered() if (each[2].task_id, each[0]) not in scored)
 
         def keep(episode: Episode) -> None:
             run.add("eval", 0, [episode])
             progress("Scoring again", next(done), total)
 
-        await play_in_lanes(plays, keep, min(concurrency, total), self._environment.judge)
+        # Each replay brings its own policy.
+        runner = Runner(self._environment, Demonstrator(), self.limits.unaided(), concurrency=concurrency)
+        await runner.play_each(missing, lambda each: self._play(*each), keep)
 
     def _numbered(self) -> Iterator[tuple[int, int, Episode]]:
         """A training may meet a task in many steps, so there its samples are numbered through."""
@@ -192,7 +195,7 @@ class Replays:
             rl_step = step if self._selection.phase == "rl" else None
             _, rollout = plan_rollouts([task], 1, self._config["seed"], rl_step)[0]
             instance = self._environment.instance(task, replace(rollout, sample=stored.sample))
-            episode, divergence = await replay(instance, stored, self.limits)
+            episode, divergence = await score_again(instance, stored, self.limits)
         if divergence and not (self._keep_diverged and task and episode.reward):
             episode.reward, episode.stop, episode.error = None, Stop.ENVIRONMENT_ERROR, "the replay diverged"
         old = stored.reward and stored.reward.model_dump(include={"value", "success"})

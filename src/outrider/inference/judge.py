@@ -4,7 +4,8 @@ import asyncio
 import json
 import re
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from typing import Protocol
 from weakref import WeakValueDictionary
 
@@ -44,6 +45,7 @@ class EndpointJudge:
         self.verdicts: Verdicts | None = None
         self._asking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._failures: deque[str] = deque(maxlen=MAX_FAILURES_IN_A_ROW)
+        self._users = 0
 
     async def holds(self, criterion: str, /, **material: str) -> bool:
         messages = _request(criterion, material)
@@ -78,6 +80,17 @@ class EndpointJudge:
             raise JudgeError(
                 f"the judge keeps failing, so the run has stopped and can resume: {self._failures[-1]}"
             )
+
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        """Disconnect once the last such block ends. Batches overlap when a training samples ahead."""
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if not self._users:
+                await self.disconnect()
 
     async def disconnect(self) -> None:
         """Drop what is tied to the running event loop. The judge stays usable."""

@@ -1,10 +1,12 @@
-"""The two kinds of policy: one continues token ids, and the other continues a conversation."""
+"""A policy gives a reply to a prompt. One kind continues token ids, and another continues a conversation."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from outrider.core.environment import Environment, Script
 from outrider.core.messages import Message
 from outrider.core.tools import Tool
 
@@ -43,15 +45,52 @@ class Completion:
 
 @dataclass(frozen=True)
 class Reply:
-    """An assistant message, whether a length limit cut it off, and what it cost."""
+    """An assistant message, whether a length limit cut it off, what it cost, and any sampled tokens."""
 
     message: Message
     cut_off: bool = False
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    completion: Completion | None = None
 
 
-class Policy:
+ScriptMaker = Callable[[Environment], Script | None]
+"""Makes an episode's script, once the episode is set up. None means that it has none for this task."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One request for a reply, in each form that a policy may take it."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool]
+    sampling: Sampling
+    must_answer: bool = False
+    ids: Sequence[int] = ()
+    """The messages as tokens, if the policy has a format. `read` then parses what is sampled after them."""
+    read: Callable[[Completion], Message] | None = None
+    follow: Callable[[ScriptMaker], Awaitable[Message]] | None = None
+    """Runs the episode's script to its next action. Only the agent loop, which has the environment, can."""
+
+
+class PolicySource(ABC):
+    """What gives each episode its policy: a pool gives a place on a back end, and a policy gives itself."""
+
+    @abstractmethod
+    def lease(self) -> "AbstractContextManager[Policy]":
+        """Give one episode its policy, to the block's end."""
+
+    def reserve(self, episodes: int) -> None:  # noqa: B027
+        """Hear that this many more episodes are in flight; a negative number releases them."""
+
+    async def check_usable(self, error: str) -> None:  # noqa: B027
+        """Hear that an episode failed at the model, and raise if all later ones would."""
+
+    async def disconnect(self) -> None:  # noqa: B027
+        """Drop what is tied to the running event loop. It stays usable."""
+
+
+class Policy(PolicySource):
     """What writes the agent's messages. Episodes record tokens if it has a `format`."""
 
     format: "ChatFormat | None" = None
@@ -59,6 +98,20 @@ class Policy:
     number_format: str | None = None
     needs_whole_history = False
     """Whether it gives set replies in order, so that it can't write a summary and needs nothing dropped."""
+    is_demonstration = False
+    """Whether it follows the environment's own script, and so has one reply to give and no model."""
+
+    @abstractmethod
+    async def reply(self, prompt: Prompt) -> Reply:
+        """Write the next message, or raise `PolicyError` or `ContextFullError`."""
+
+    async def logprobs(self, prompt: Sequence[int], continuation: Sequence[int]) -> list[float]:
+        """Return the log-probability of each given token at temperature 1. Not every policy can."""
+        raise NotImplementedError
+
+    @property
+    def gives_logprobs(self) -> bool:
+        return type(self).logprobs is not Policy.logprobs
 
     @property
     def name(self) -> str:
@@ -68,39 +121,37 @@ class Policy:
         """Identify the model, so that a run refuses to resume with another."""
         return self.name
 
-    def reserve(self, episodes: int) -> None:
-        """Hear that this many more episodes are in flight; a negative number releases them."""
+    def lease(self) -> "AbstractContextManager[Policy]":
+        return nullcontext(self)
 
     def rest(self) -> None:
         """Hear that this episode may make no call for a long while."""
 
-    async def disconnect(self) -> None:
-        """Drop what is tied to the running event loop. The policy stays usable."""
 
-
-class TokenPolicy(Policy, ABC):
+class TokenPolicy(Policy):
     """Token in, token out: the only kind whose episodes RL can train on."""
 
     format: "ChatFormat"
 
+    async def reply(self, prompt: Prompt) -> Reply:
+        assert prompt.read is not None
+        completion = await self.generate(prompt.ids, prompt.sampling)
+        message, cut_off = prompt.read(completion), completion.finish == "length"
+        return Reply(message, cut_off, len(prompt.ids), len(completion.ids), completion)
+
     @abstractmethod
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Completion:
-        """Continue the prompt, or raise `PolicyError` or `ContextFullError`."""
-
-    async def logprobs(self, prompt: Sequence[int], continuation: Sequence[int]) -> list[float]:
-        """Return the log-probability of each given token at temperature 1. Not every policy can."""
-        raise NotImplementedError
-
-    @property
-    def gives_logprobs(self) -> bool:
-        return type(self).logprobs is not TokenPolicy.logprobs
+        """Continue the ids."""
 
 
-class ChatPolicy(Policy, ABC):
+class ChatPolicy(Policy):
     """Messages in, a message out."""
+
+    async def reply(self, prompt: Prompt) -> Reply:
+        return await self.chat(prompt.messages, prompt.tools, prompt.sampling, must_answer=prompt.must_answer)
 
     @abstractmethod
     async def chat(
         self, messages: Sequence[Message], tools: Sequence[Tool], sampling: Sampling, *, must_answer: bool
     ) -> Reply:
-        """Write the next message, or raise `PolicyError` or `ContextFullError`."""
+        """Continue the conversation."""

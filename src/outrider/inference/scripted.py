@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from outrider.core.digest import digest, source_code
-from outrider.core.environment import Script
+from outrider.core.environment import Environment, Script
 from outrider.core.errors import PolicyError
 from outrider.core.messages import Message, ToolCall
 from outrider.core.tools import Tool
-from outrider.inference.policy import ChatPolicy, Policy, Reply, Sampling
+from outrider.inference.policy import ChatPolicy, Policy, Prompt, Reply, Sampling, ScriptMaker
 
 if TYPE_CHECKING:
     from outrider.models.chat.template import ChatFormat
@@ -37,30 +37,35 @@ class ScriptedPolicy(ChatPolicy):
         self, messages: Sequence[Message], tools: Sequence[Tool], sampling: Sampling, *, must_answer: bool
     ) -> Reply:
         if callable(self._script):
-            return _reply(self._script(messages))
+            return Reply(as_message(self._script(messages)))
         if (turn := sampling.turn) >= len(self._script):
             raise PolicyError(f"the script has no action for turn {turn + 1}")
-        return _reply(self._script[turn])
+        return Reply(as_message(self._script[turn]))
+
+
+def demonstration(environment: Environment) -> Script | None:
+    return environment.demonstrate()
 
 
 class Demonstrator(Policy):
-    """Plays each episode from its environment's `demonstrate`, as the tokens that would have said it."""
+    """Plays each episode from a script. With a `format`, the tokens that would have said it are recorded."""
 
-    def __init__(self, format: "ChatFormat | None" = None, window: int | None = None) -> None:
-        self.format, self.window = format, window
+    is_demonstration = True
 
-    @staticmethod
-    def advance(script: Script, observation: str | None) -> Reply:
-        """Run the script to its next action. It may block, so the loop calls this off the event loop."""
-        try:
-            return _reply(next(script) if observation is None else script.send(observation))
-        except StopIteration:
-            raise PolicyError("the demonstration gave up") from None
+    def __init__(
+        self,
+        format: "ChatFormat | None" = None,
+        window: int | None = None,
+        script: ScriptMaker = demonstration,
+    ) -> None:
+        self.format, self.window, self._script = format, window, script
+
+    async def reply(self, prompt: Prompt) -> Reply:
+        assert prompt.follow is not None
+        return Reply(await prompt.follow(self._script))
 
 
-def _reply(action: Action) -> Reply:
+def as_message(action: Action) -> Message:
     if isinstance(action, str):
-        return Reply(Message(role="assistant", content=action))
-    if isinstance(action, ToolCall):
-        return Reply(Message(role="assistant", tool_calls=(action,)))
-    return Reply(action)
+        return Message(role="assistant", content=action)
+    return Message(role="assistant", tool_calls=(action,)) if isinstance(action, ToolCall) else action

@@ -1,4 +1,4 @@
-"""One episode's way through its stages, and its clock, which stops while it waits in a queue."""
+"""An episode's clock. It hears of each stage, and stops while the episode waits in a queue."""
 
 import asyncio
 import time

@@ -87,9 +87,9 @@ _LONGEST_SUMMARY = 1024
 class Context:
     """Turns the history, as the environment shows it, into what the model sees."""
 
-    def __init__(self, speaker: Conversation, actor: EnvironmentSession, *, summarises: bool) -> None:
-        self._speaker, self._actor, self._summarises = speaker, actor, summarises
-        self._window = speaker.window
+    def __init__(self, conversation: Conversation, session: EnvironmentSession, *, summarises: bool) -> None:
+        self._conversation, self._session, self._summarises = conversation, session, summarises
+        self._window = conversation.window
         self._history: list[Message] = []
         self._opening: list[Message] = []
         self._shown: list[Message] = []
@@ -116,9 +116,9 @@ class Context:
 
     async def narrow(self) -> list[Message]:
         """Return less than the last view, which an endpoint found too long, or raise `ContextFullError`."""
-        refused = self._speaker.size(self._shown)
+        refused = self._conversation.size(self._shown)
         self._window = min(self._window, refused) * 7 // 8
-        if self._speaker.size(await self.fit(self._history)) >= refused:
+        if self._conversation.size(await self.fit(self._history)) >= refused:
             raise ContextFullError
         return self._shown
 
@@ -128,18 +128,18 @@ class Context:
 
     def _reserve(self) -> int:
         """Count the tokens to keep free, for a reply or else for asking and writing a summary."""
-        reply = min(self._speaker.reply_tokens, self._window // 2)
+        reply = min(self._conversation.reply_tokens, self._window // 2)
         if not self._summarises:
             return reply
         # A token holds at least a byte, which leaves enough for the template's own.
         return max(reply, min(len(REQUEST) + 32 + self._summary_tokens, self._window // 2))
 
     def _within(self, tokens: int) -> Fits:
-        return lambda messages: self._speaker.size(messages) <= tokens
+        return lambda messages: self._conversation.size(messages) <= tokens
 
     def _drop(self, budget: int) -> None:
         opening = len(self._opening)
-        halfway = (self._speaker.size(self._opening) + budget) // 2
+        halfway = (self._conversation.size(self._opening) + budget) // 2
         shorter = drop_oldest(self._shown, opening, self._within(halfway))
         self._shown = cut_results(shorter, opening, self._within(budget))
 
@@ -153,9 +153,9 @@ class Context:
         def by_script(fits: Callable[[str], bool]) -> str:
             return scripted_summary(self._summary, older[starts[0] :], fits)
 
-        with self._actor.traced("model", "summary"):
+        with self._session.traced("model", "summary"):
             request = with_user_text(older, REQUEST)
-            text = await self._speaker.aside(request, START, self._summary_tokens, by_script)
-            self._actor.environment.note_change(summary=text)
+            text = await self._conversation.aside(request, START, self._summary_tokens, by_script)
+            self._session.environment.note_change(summary=text)
         self._summary = text
         self._shown = [*with_user_text(self._opening, text), *latest]

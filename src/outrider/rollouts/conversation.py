@@ -1,8 +1,7 @@
-"""Gets one episode's replies from any kind of policy, through the recorder if it has tokens."""
+"""The policy's side of an episode: its prompts, its replies, and their tokens, which the recorder keeps."""
 
 import json
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,15 +11,14 @@ from outrider.core.episode import Episode, Stop
 from outrider.core.errors import ContextFullError, PolicyError, explain
 from outrider.core.messages import Message, with_call_ids
 from outrider.core.tools import Tool
-from outrider.inference.policy import ChatPolicy, Completion, Policy, Reply, Sampling, TokenPolicy
-from outrider.inference.scripted import Demonstrator
+from outrider.inference.policy import Completion, Policy, Prompt, Reply, Sampling, ScriptMaker
+from outrider.inference.scripted import as_message
 from outrider.models.chat.template import ChatFormat
 from outrider.rollouts.event_loop import side_by_side
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.recorder import Recorder
 from outrider.rollouts.threads import EpisodeThread
 
-_Said = tuple[Reply, Completion | None]
 TextScript = Callable[[Callable[[str], bool]], str]
 """Writes a text, given a test of whether one is short enough."""
 
@@ -44,12 +42,12 @@ class Conversation:
         environment: Environment,
         tools: Sequence[Tool],
         episode: Episode,
-        worker: EpisodeThread,
+        thread: EpisodeThread,
         limits: Limits,
         temperature: float,
     ) -> None:
         self._policy, self._environment, self._tools = policy, environment, tools
-        self._episode, self._worker = episode, worker
+        self._episode, self._thread = episode, thread
         self.window = min(limits.max_context_tokens, policy.window or limits.max_context_tokens)
         self._sampling = Sampling(temperature, limits.max_reply_tokens, limits.stop)
         self._script: Script | None = None
@@ -72,11 +70,12 @@ class Conversation:
         self._before_last_turn = self._recorder.fork(self._tools) if self._recorder else None
         prompt = self._recorder.prompt(view, forced_start or "") if self._recorder else []
         replies = await self._together(
-            [self._reply(view, len(prompt), forced_start, candidate) for candidate in range(count)]
+            [self._reply(view, forced_start, candidate) for candidate in range(count)]
         )
-        episode.prompt_tokens += len(prompt) or sum(reply.prompt_tokens for reply, _ in replies)
+        episode.prompt_tokens += len(prompt) or sum(reply.prompt_tokens for reply in replies)
         moves = []
-        for reply, completion in replies:
+        for reply in replies:
+            completion = reply.completion
             episode.completion_tokens += len(completion.ids) if completion else reply.completion_tokens
             window_full = completion is not None and len(prompt) + len(completion.ids) >= self.window
             cut_by = (Stop.CONTEXT_LIMIT if window_full else Stop.REPLY_LIMIT) if reply.cut_off else None
@@ -96,38 +95,37 @@ class Conversation:
 
         `view` adds to the last turn's prompt. In a demonstration, `script` writes the text.
         """
-        policy, episode = self._policy, self._episode
+        episode, format = self._episode, self._policy.format
         seed = derive_seed(self._environment.rollout.seed, episode.sample, episode.turns, "aside")
-        sampling = Sampling(self._sampling.temperature, tokens, seed=seed)
-        if isinstance(policy, ChatPolicy):
-            # A model that reasons may spend a short limit before it writes a word.
-            for attempt in sampling, replace(sampling, max_tokens=None):
-                with _blaming_policy():
-                    reply = await policy.chat(view, self._tools, attempt, must_answer=True)
-                episode.prompt_tokens += reply.prompt_tokens
-                episode.completion_tokens += reply.completion_tokens
-                if reply.message.content.strip() or not reply.cut_off:
-                    break
-            return f"{start} {reply.message.content.strip().removeprefix(start).lstrip()}"
-        assert self._before_last_turn is not None
-        assert policy.format is not None
-        format = policy.format
+        request = Prompt(view, self._tools, Sampling(self._sampling.temperature, tokens, seed=seed), True)
+        if not (format and self._before_last_turn):
+            return f"{start} {(await self._whole_text(request)).removeprefix(start).lstrip()}"
         recorder = self._before_last_turn.fork(self._tools)
-        prompt = recorder.prompt(view, start)
-        if isinstance(policy, TokenPolicy):
-            with _blaming_policy():
-                completion = await recorder.sample(policy, sampling, tokens)
-        else:
-            room = min(tokens, self.window - len(prompt))
-            text = script(lambda text: len(_forced_reply(format, text, start)) <= room)
-            completion = Completion(_forced_reply(format, text, start), None, "end")
+        size = len(recorder.prompt(view, start))
+
+        async def follow(_: ScriptMaker) -> Message:
+            room = min(tokens, self.window - size)
+            return as_message(script(lambda text: len(_forced_reply(format, text, start)) <= room))
+
+        reply = await self._ask(recorder.with_tokens(replace(request, follow=follow), tokens))
+        completion = reply.completion or _written(_forced_reply(format, reply.message.content, start))
         message = recorder.fork(()).read(completion)
         recorder.record(completion, message)
-        episode.prompt_tokens += len(prompt)
+        episode.prompt_tokens += size
         episode.completion_tokens += len(completion.ids)
         return message.content
 
-    async def _together(self, replies: Sequence[Coroutine[Any, Any, _Said]]) -> list[_Said]:
+    async def _whole_text(self, request: Prompt) -> str:
+        """A model that reasons may spend a short limit before it writes a word. It is then given none."""
+        for sampling in request.sampling, replace(request.sampling, max_tokens=None):
+            reply = await self._ask(replace(request, sampling=sampling))
+            self._episode.prompt_tokens += reply.prompt_tokens
+            self._episode.completion_tokens += reply.completion_tokens
+            if reply.message.content.strip() or not reply.cut_off:
+                break
+        return reply.message.content.strip()
+
+    async def _together(self, replies: Sequence[Coroutine[Any, Any, Reply]]) -> list[Reply]:
         if len(replies) == 1:
             return [await replies[0]]
         # The engine batches what is in flight. The episode has one place, and each other reply needs one.
@@ -139,75 +137,79 @@ class Conversation:
                 task.add_done_callback(lambda _: self._policy.reserve(extra.pop() if extra else 0))
         return [task.result() for task in tasks]
 
-    async def _reply(
-        self, view: Sequence[Message], prompt_length: int, forced_start: str | None, candidate: int
-    ) -> _Said:
-        policy, episode, sampling = self._policy, self._episode, self._sampling
+    async def _reply(self, view: Sequence[Message], forced_start: str | None, candidate: int) -> Reply:
+        episode, recorder = self._episode, self._recorder
         place = (episode.turns, candidate) if candidate else (episode.turns,)
         seed = derive_seed(self._environment.rollout.seed, episode.sample, *place)
-        if isinstance(policy, TokenPolicy):
-            assert self._recorder is not None
-            default = self._environment.max_reply_tokens
-            sampling = replace(sampling, seed=seed, pattern=self._pattern(policy.format, forced_start))
-            with _blaming_policy():
-                completion = await self._recorder.sample(policy, sampling, default)
-            message = self._recorder.read(completion, sampling.stop)
-            return Reply(message, cut_off=completion.finish == "length"), completion
-        if isinstance(policy, ChatPolicy):
-            shown = tuple(episode.messages) if policy.needs_whole_history else view
-            sampling = replace(sampling, turn=episode.turns)
-            with _blaming_policy():
-                reply = await policy.chat(shown, self._tools, sampling, must_answer=forced_start is not None)
+        sampling = replace(self._sampling, seed=seed, turn=episode.turns, pattern=self._pattern(forced_start))
+        shown = tuple(episode.messages) if self._policy.needs_whole_history else view
+        request = Prompt(shown, self._tools, sampling, forced_start is not None, follow=self._follow)
+        if recorder is None:
+            reply = await self._ask(request)
             self._estimate.learn(view, reply.prompt_tokens)
-        else:
-            reply = await self._demonstrate()
-        return reply, self._transcribe(reply.message, prompt_length, forced_start)
+            return reply
+        reply = await self._ask(request := recorder.with_tokens(request, self._environment.max_reply_tokens))
+        if reply.completion:
+            return reply
+        return replace(reply, completion=self._transcribe(reply.message, len(request.ids), forced_start))
 
-    def _pattern(self, format: ChatFormat, forced_start: str | None) -> str | None:
-        if self._sampling.temperature or not (grammar := self._environment.reply_grammar()):
+    async def _ask(self, request: Prompt) -> Reply:
+        try:
+            return await self._policy.reply(request)
+        except Exception as error:
+            # A demonstration is the environment's code, so the environment is to blame for it.
+            if isinstance(error, ContextFullError) or self._policy.is_demonstration:
+                raise
+            raise PolicyError(explain(error)) from error
+
+    def _pattern(self, forced_start: str | None) -> str | None:
+        format, is_greedy = (
+            self._policy.format,
+            not (self._sampling.temperature or self._policy.is_demonstration),
+        )
+        if not (format and is_greedy and (grammar := self._environment.reply_grammar())):
             return None
         if forced_start:
             return grammar.answer
         return format.reply_pattern(grammar, self._environment.answer_prefix or "", self._tools)
 
-    async def _demonstrate(self) -> Reply:
+    async def _follow(self, make_script: ScriptMaker) -> Message:
         observation = self._episode.messages[-1].content if self._script else None
-        self._script = self._script or await self._worker.call(self._environment.demonstrate)
+        self._script = self._script or await self._thread.call(make_script, self._environment)
         if self._script is None:
             raise PolicyError("the environment has no demonstration for this task")
-        reply: Reply = await self._worker.call(Demonstrator.advance, self._script, observation)
-        return reply
+        message: Message = await self._thread.call(_advance, self._script, observation)
+        return message
 
-    def _transcribe(
-        self, message: Message, prompt_length: int, forced_start: str | None
-    ) -> Completion | None:
-        """Return the tokens that would have said a scripted message."""
-        if self._policy.format is None or self._recorder is None:
-            return None
+    def _transcribe(self, message: Message, prompt_length: int, forced_start: str | None) -> Completion:
+        """Return the tokens that would have said a message which was not sampled."""
+        assert self._policy.format is not None
+        assert self._recorder is not None
         if forced_start:
             ids = _forced_reply(self._policy.format, message.content, forced_start)
         else:
             ids = self._recorder.write_reply(message)
         if prompt_length + len(ids) > self.window:
             raise ContextFullError
-        if isinstance(self._policy, ChatPolicy) and len(ids) > self.reply_tokens:
+        if not self._policy.is_demonstration and len(ids) > self.reply_tokens:
             # Another model said it. Ours would be cut off, so it must not learn to say it.
             raise PolicyError(f"a reply is over the limit of {self.reply_tokens} tokens (max_reply_tokens)")
-        return Completion(ids, None, "end")
+        return _written(ids)
+
+
+def _advance(script: Script, observation: str | None) -> Message:
+    try:
+        return as_message(next(script) if observation is None else script.send(observation))
+    except StopIteration:
+        raise PolicyError("the demonstration gave up") from None
+
+
+def _written(ids: list[int]) -> Completion:
+    return Completion(ids, None, "end")
 
 
 def _forced_reply(format: ChatFormat, text: str, start: str) -> list[int]:
     return [*format.encode(format.escape(text.removeprefix(start))), format.end_id]
-
-
-@contextmanager
-def _blaming_policy() -> Iterator[None]:
-    try:
-        yield
-    except ContextFullError:
-        raise
-    except Exception as error:
-        raise PolicyError(explain(error)) from error
 
 
 _MESSAGE_BYTES = 16

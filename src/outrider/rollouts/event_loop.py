@@ -9,19 +9,15 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import asynccontextmanager
 from functools import cache, partial
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError
 from outrider.rollouts.threads import EpisodeThread, fulfil
-
-if TYPE_CHECKING:
-    from outrider.inference.judge import EndpointJudge
 
 if sys.platform == "win32":
     from asyncio import new_event_loop
@@ -111,35 +107,9 @@ def _blocking_code(thread: threading.Thread) -> str | None:
 
 @asynccontextmanager
 async def side_by_side() -> AsyncIterator[asyncio.TaskGroup]:
+    """Run tasks together. The first failure cancels the rest, and is raised alone."""
     try:
         async with asyncio.TaskGroup() as group:
             yield group
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
-
-
-async def play_in_lanes(
-    plays: Iterator[Awaitable[Episode]],
-    on_episode: Callable[[Episode], object],
-    lanes: int,
-    judge: "EndpointJudge | None",
-    reserve: Callable[[int], object] = lambda change: None,
-) -> None:
-    """Each lane takes the next play when its last has ended. `reserve` is told as lanes open and close."""
-
-    async def lane() -> None:
-        for play in plays:
-            on_episode(episode := await play)
-            if judge and episode.error:
-                judge.check_usable()
-            # An episode may never have waited, and Ctrl-C is only seen at a wait.
-            await asyncio.sleep(0)
-
-    try:
-        async with side_by_side() as group:
-            for _ in range(lanes):
-                reserve(1)
-                group.create_task(lane()).add_done_callback(lambda _: reserve(-1))
-    finally:
-        if judge:
-            await judge.disconnect()

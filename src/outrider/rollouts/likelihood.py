@@ -2,21 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from outrider.core.errors import PolicyError
 from outrider.core.messages import Message
 from outrider.core.tools import Tool
-from outrider.inference.policy import TokenPolicy
+from outrider.inference.policy import Policy
 from outrider.rollouts.context import cut_results, drop_oldest
+
+if TYPE_CHECKING:
+    from outrider.models.chat.template import ChatFormat
 
 
 @dataclass(frozen=True)
 class PolicyLikelihood:
-    policy: TokenPolicy
+    policy: Policy
+    format: "ChatFormat"
     tools: Sequence[Tool]
 
     async def __call__(self, messages: Sequence[Message], continuation: str) -> list[float]:
-        format, window = self.policy.format, self.policy.window
+        format, window = self.format, self.policy.window
         ids = format.encode(format.escape(continuation))
 
         def fits(shown: Sequence[Message]) -> bool:
@@ -29,6 +34,5 @@ class PolicyLikelihood:
         return await self.policy.logprobs(self._prompt(messages), ids) if ids else []
 
     def _prompt(self, messages: Sequence[Message]) -> list[int]:
-        format = self.policy.format
-        rendered = format.render(messages, self.tools)
-        return format.encode(rendered + format.force_start(rendered, ""))
+        rendered = self.format.render(messages, self.tools)
+        return self.format.encode(rendered + self.format.force_start(rendered, ""))

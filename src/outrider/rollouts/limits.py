@@ -36,8 +36,7 @@ class Limits(Settings):
 
     def identity(self) -> dict[str, Any]:
         """Leave out the timeouts: they decide which episodes fail, and not what any episode earns."""
-        unused = {"candidates", "context"} - self.model_dump(exclude_defaults=True).keys()
-        return self.model_dump(mode="json", exclude={"tool_timeout", "episode_timeout", *unused})
+        return self.model_dump(mode="json", exclude={"tool_timeout", "episode_timeout"})
 
     def unaided(self) -> Self:
         """Return these limits with no oracle to pick moves, as measuring or using a model needs."""

@@ -90,7 +90,7 @@ class OpenEnvironment:
         options: Mapping[str, Any] | None = None,
         judge: "EndpointJudge | None" = None,
     ) -> None:
-        self.judge = judge
+        self.judge, self._source = judge, source
         self.cls = find_environment(source)
         self._installed = isinstance(source, str) and ":" not in source
         self.name = str(source) if self._installed else self.cls.__name__
@@ -149,6 +149,15 @@ class OpenEnvironment:
         """Return the options to replace for training, after the environment has saved what it needs."""
         with self._users_code("prepare for training"):
             return dict(self.prototype.prepare_training(folder))
+
+    @contextmanager
+    def prepared(self, folder: Path) -> Iterator["OpenEnvironment"]:
+        """Yield the environment to train on: this one, unless it replaces some options for training."""
+        if replaced := self.prepare_training(folder):
+            with OpenEnvironment(self._source, self.given | replaced, self.judge) as opened:
+                yield opened
+        else:
+            yield self
 
     def grading_notes(self, tasks: Sequence[Task]) -> list[str]:
         with self._users_code("describe its grading"):

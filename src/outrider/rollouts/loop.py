@@ -6,8 +6,7 @@ from outrider.core.environment import Environment, TimeLimits
 from outrider.core.episode import Episode, Reward, Stop
 from outrider.core.errors import ContextFullError, OutriderError, PolicyError
 from outrider.core.messages import Message
-from outrider.inference.policy import ChatPolicy, Policy, TokenPolicy
-from outrider.inference.scripted import Demonstrator
+from outrider.inference.policy import Policy
 from outrider.rollouts.clock import EpisodeClock
 from outrider.rollouts.context import Context
 from outrider.rollouts.conversation import Conversation, Move
@@ -27,25 +26,25 @@ async def run_episode(
     temperature: float,
     *,
     scored: bool = True,
-    passage: EpisodeClock | None = None,
+    clock: EpisodeClock | None = None,
 ) -> Episode:
     """Play the environment's task to a named stop. A failure is recorded in the episode, never raised."""
-    passage = passage or EpisodeClock()
-    play = _Play(environment, policy, limits, temperature, passage)
-    episode, deadline = play.episode, passage.start(limits.episode_timeout)
+    clock = clock or EpisodeClock()
+    loop = _Loop(environment, policy, limits, temperature, clock)
+    episode, deadline = loop.episode, clock.start(limits.episode_timeout)
     blame = Stop.ENVIRONMENT_ERROR
     try:
         async with deadline:
             require_oracle(type(environment), limits)
             if scored:
                 require_logprobs(environment, policy)
-            await play.actor.traced_hook("setup", environment.setup)
-            await passage.enter("run")
-            episode.stop = await play.converse()
+            await loop.session.traced_hook("setup", environment.setup)
+            await clock.enter("run")
+            episode.stop = await loop.converse()
             blame = Stop.SCORE_ERROR
             if scored:
-                await passage.enter("score")
-                episode.reward = await play.score()
+                await clock.enter("score")
+                episode.reward = await loop.score()
     except Exception as error:
         if deadline.expired():
             waiting = ", while waiting for the model" if _ended_at_model(episode) else ""
@@ -54,14 +53,14 @@ async def run_episode(
                 f"not done in {limits.episode_timeout:g} s{waiting}",
             )
         elif blame is Stop.SCORE_ERROR or not isinstance(error, DeadlineError | PolicyError):
-            episode.stop, episode.error = blame, play.describe(error)
+            episode.stop, episode.error = blame, loop.describe(error)
         else:
             episode.stop = Stop.POLICY_ERROR if isinstance(error, PolicyError) else Stop.TOOL_TIMEOUT
             episode.error = str(error)
     finally:
-        passage.is_ending = True
-        await play.clean_up()
-    episode.seconds = passage.seconds
+        clock.is_ending = True
+        await loop.clean_up()
+    episode.seconds = clock.seconds
     return episode
 
 
@@ -74,42 +73,42 @@ def _ended_at_model(episode: Episode) -> bool:
     return bool(episode.trace) and episode.trace[-1].kind == "model"
 
 
-class _Play:
+class _Loop:
     def __init__(
         self,
         environment: Environment,
         policy: Policy,
         limits: Limits,
         temperature: float,
-        passage: EpisodeClock,
+        clock: EpisodeClock,
     ) -> None:
         task = environment.task
         self.episode = Episode(
             task_id=task.id, sample=environment.rollout.sample, topic=task.topic, cluster=task.cluster
         )
         self._environment, self._policy, self._limits = environment, policy, limits
-        self._temperature, self._passage = temperature, passage
+        self._temperature, self._clock = temperature, clock
         if limits.max_turns:
             # Its prompt and its reward may depend on the limit.
             vars(environment)["max_turns"] = limits.max_turns
         vars(environment)["time_limits"] = TimeLimits(limits.tool_timeout, limits.episode_timeout)
-        self.actor = EnvironmentSession(environment, self.episode, limits, passage)
-        self._groups = StateGroups(self.actor)
+        self.session = EnvironmentSession(environment, self.episode, limits, clock)
+        self._groups = StateGroups(self.session)
 
     def describe(self, error: Exception) -> str:
         is_on_none = isinstance(error, AttributeError) and error.obj is None
         if is_on_none and self._environment.judge is None and getattr(error, "name", "") in ("holds", "chat"):
             return f"{type(self._environment).__name__} asks a judge, and has none: {_GIVE_A_JUDGE}"
-        return str(error) if isinstance(error, DeadlineError) else self._passage.describe(error)
+        return str(error) if isinstance(error, DeadlineError) else self._clock.describe(error)
 
     async def converse(self) -> Stop:
-        environment, episode, actor, limits = self._environment, self.episode, self.actor, self._limits
-        actor.tools = {tool.name: tool for tool in await actor.hook(environment.list_tools)}
-        tools = [*actor.tools.values()]
-        speaker = Conversation(
-            self._policy, environment, tools, episode, actor.worker, limits, self._temperature
+        environment, episode, session, limits = self._environment, self.episode, self.session, self._limits
+        session.tools = {tool.name: tool for tool in await session.hook(environment.list_tools)}
+        tools = [*session.tools.values()]
+        conversation = Conversation(
+            self._policy, environment, tools, episode, session.thread, limits, self._temperature
         )
-        context = self._context(speaker)
+        context = self._context(conversation)
         episode.messages += _opening(environment)
         while True:
             out_of_turns = episode.turns >= (limits.max_turns or environment.max_turns)
@@ -117,67 +116,70 @@ class _Play:
                 return Stop.TURN_LIMIT
             forced_start = environment.answer_prefix if out_of_turns else None
             try:
-                moves = await self._propose(speaker, context, forced_start)
+                moves = await self._propose(conversation, context, forced_start)
             except ContextFullError:
                 return Stop.CONTEXT_LIMIT
-            if stop := await self._advance(speaker, moves):
+            if stop := await self._advance(conversation, moves):
                 return stop
 
     async def score(self) -> Reward:
-        if self._environment.needs_logprobs and isinstance(self._policy, TokenPolicy):
-            vars(self._environment)["logprobs"] = PolicyLikelihood(self._policy, [*self.actor.tools.values()])
-        reward = _checked(await self.actor.traced_hook("score", self._environment.score, self.episode))
+        policy, tools = self._policy, [*self.session.tools.values()]
+        if self._environment.needs_logprobs and policy.gives_logprobs and policy.format:
+            vars(self._environment)["logprobs"] = PolicyLikelihood(policy, policy.format, tools)
+        reward = _checked(await self.session.traced_hook("score", self._environment.score, self.episode))
         metrics = self._groups.metrics()
         return reward.model_copy(update={"metrics": metrics | reward.metrics}) if metrics else reward
 
     async def clean_up(self) -> None:
         try:
-            await self.actor.hook(self._environment.teardown)
+            await self.session.hook(self._environment.teardown)
         except Exception as error:
             if self.episode.error is None:
                 self.episode.stop, self.episode.reward = Stop.ENVIRONMENT_ERROR, None
                 self.episode.error = self.describe(error)
         finally:
-            self.actor.worker.close()
+            self.session.thread.close()
 
-    def _context(self, speaker: Conversation) -> Context | None:
+    def _context(self, conversation: Conversation) -> Context | None:
         policy, method = self._policy, self._limits.context
         # A script with no tokens has no context to fill.
-        has_context = not policy.needs_whole_history and (policy.format or isinstance(policy, ChatPolicy))
+        has_context = not policy.needs_whole_history and (policy.format or not policy.is_demonstration)
         if method == "stop" or not has_context:
             return None
-        return Context(speaker, self.actor, summarises=method == "summary")
+        return Context(conversation, self.session, summarises=method == "summary")
 
-    async def _propose(self, speaker: Conversation, context: Context | None, start: str | None) -> list[Move]:
+    async def _propose(
+        self, conversation: Conversation, context: Context | None, start: str | None
+    ) -> list[Move]:
         # A demonstration has one reply to give.
-        count = 1 if isinstance(self._policy, Demonstrator) else self._limits.candidates
+        count = 1 if self._policy.is_demonstration else self._limits.candidates
         history = await self._view()
         view = await context.fit(history) if context else history
         while True:
             try:
-                with self.actor.traced("model"):
-                    return await speaker.propose(view, start, count)
+                with self.session.traced("model"):
+                    return await conversation.propose(view, start, count)
             except ContextFullError:
                 # An endpoint's window may be less than the limit, and its prompts' sizes are estimates.
-                if not (context and isinstance(self._policy, ChatPolicy)):
+                if not context or self._policy.format:
                     raise
                 view = await context.narrow()
 
     async def _view(self) -> Sequence[Message]:
         messages = self.episode.messages
-        if (state := await self.actor.hook(self._environment.describe_state)) is not None:
+        if (state := await self.session.hook(self._environment.describe_state)) is not None:
             instructions = [message for message in messages[:1] if message.role == "system"]
             messages = [*instructions, Message(role="user", content=state)]
-        view: Sequence[Message] = await self.actor.hook(self._environment.rewrite_history, tuple(messages))
+        view: Sequence[Message] = await self.session.hook(self._environment.rewrite_history, tuple(messages))
         return view
 
-    async def _advance(self, speaker: Conversation, moves: list[Move]) -> Stop | None:
+    async def _advance(self, conversation: Conversation, moves: list[Move]) -> Stop | None:
         stop = None
         if len(moves) > 1:
             moves, stop = await self._groups.play_best(moves)
-        speaker.keep(moves)
-        self._passage.observe(moves[-1].message)
-        return stop if len(moves) > 1 else await self.actor.play(moves[0])
+        conversation.keep(moves)
+        self._clock.observe(moves[-1].message)
+        return stop if len(moves) > 1 else await self.session.play(moves[0])
 
 
 def _opening(environment: Environment) -> list[Message]:
@@ -213,10 +215,7 @@ def require_oracle(cls: type[Environment], limits: Limits) -> None:
 
 
 def require_logprobs(environment: Environment, policy: Policy) -> None:
-    is_served = isinstance(policy, Demonstrator) or (
-        isinstance(policy, TokenPolicy) and policy.gives_logprobs
-    )
-    if environment.needs_logprobs and not is_served:
+    if environment.needs_logprobs and not (policy.gives_logprobs or policy.is_demonstration):
         raise OutriderError(
             f"the score of {type(environment).__name__} needs the model's log-probabilities of given text, "
             f"and {policy.name} has none: run the model in this process, or turn off the option that asks"

@@ -8,13 +8,14 @@ the last reply if only that has changed, and otherwise at the root.
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, Self
 
 from outrider.core.episode import Span
 from outrider.core.errors import ContextFullError
 from outrider.core.messages import Message
 from outrider.core.tools import Tool
-from outrider.inference.policy import Completion, Sampling, TokenPolicy
+from outrider.inference.policy import Completion, Prompt
 from outrider.models.chat.excerpt import Excerpt
 from outrider.models.chat.template import ChatFormat
 
@@ -91,11 +92,12 @@ class Recorder:
         draft = self._draft(messages, forced_start)
         return draft.after.size + len(draft.new)
 
-    async def sample(self, policy: TokenPolicy, sampling: Sampling, default_tokens: int) -> Completion:
-        """Continue the last prompt, for no longer than the window allows."""
+    def with_tokens(self, request: Prompt, default_tokens: int) -> Prompt:
+        """Add the last prompt's ids, and allow a reply no longer than the window has room for."""
+        sampling = request.sampling
         longest = sampling.max_tokens or default_tokens + self._format.reply_allowance
-        room = min(longest, self._window - len(self._ids))
-        return await policy.generate(self._ids, replace(sampling, max_tokens=room))
+        within = replace(sampling, max_tokens=min(longest, self._window - len(self._ids)))
+        return replace(request, sampling=within, ids=self._ids, read=partial(self.read, stop=sampling.stop))
 
     def read(self, completion: Completion, stop: Sequence[str] = ()) -> Message:
         """Parse a completion of the last prompt. A stop string stays in the ids and leaves the text."""

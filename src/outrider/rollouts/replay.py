@@ -1,10 +1,10 @@
-"""Playing a stored episode's replies through the loop again, to bring its environment to the same state."""
+"""Playing a stored episode's replies through the loop again: to score them anew, or to give them tokens."""
 
 import inspect
 from collections.abc import Sequence
 from itertools import takewhile, zip_longest
 from operator import eq
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from outrider.core.environment import Environment
 from outrider.core.episode import Episode, Stop
@@ -15,33 +15,40 @@ from outrider.inference.policy import ChatPolicy, Reply, Sampling
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loop import run_episode
 
+if TYPE_CHECKING:
+    from outrider.models.chat.template import ChatFormat
+
 _GOES_ON = "it ended after message {}, and now goes on"
 _LENGTH_LIMITS = Stop.REPLY_LIMIT, Stop.CONTEXT_LIMIT
 _SHOWN_BEFORE, _SHOWN = 20, 80
 
 
-class _StoredReplies(ChatPolicy):
+class StoredReplies(ChatPolicy):
     # Otherwise a long episode would be asked for a summary, and give its next reply as one.
     needs_whole_history = True
 
-    def __init__(self, stored: Episode) -> None:
-        self._stored, self._left = stored, stored.replies
+    def __init__(
+        self, stored: Episode, format: "ChatFormat | None" = None, window: int | None = None
+    ) -> None:
+        self._stored, self._replies, self.format, self.window = stored, stored.replies, format, window
 
     async def chat(
         self, messages: Sequence[Message], tools: Sequence[Tool], sampling: Sampling, *, must_answer: bool
     ) -> Reply:
         stored = self._stored
-        if not self._left:
+        if sampling.turn >= len(self._replies):
             raise ContextFullError if stored.stop is Stop.CONTEXT_LIMIT else PolicyError("no more replies")
-        reply = self._left.pop(0)
+        reply = self._replies[sampling.turn]
         went_unanswered = reply is stored.messages[-1]
         return Reply(reply, went_unanswered and (bool(reply.tool_calls) or stored.stop in _LENGTH_LIMITS))
 
 
-async def replay(environment: Environment, stored: Episode, limits: Limits) -> tuple[Episode, str | None]:
+async def score_again(
+    environment: Environment, stored: Episode, limits: Limits
+) -> tuple[Episode, str | None]:
     """Return the episode as it is scored now, and where it first departs from the stored one, if it does."""
     _show_record_to_score(environment, stored)
-    episode = await run_episode(environment, _StoredReplies(stored), limits.unaided(), 0.0)
+    episode = await run_episode(environment, StoredReplies(stored), limits.unaided(), 0.0)
     _restore_record(episode, stored)
     episode.seconds = stored.seconds
     if episode.error and episode.stop not in (Stop.POLICY_ERROR, Stop.SCORE_ERROR):

@@ -1,26 +1,40 @@
-"""Playing many episodes at once."""
+"""The one way to play many episodes: here, or on Ray's workers."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from outrider.core.digest import derive_seed
 from outrider.core.environment import RolloutId
-from outrider.core.episode import Episode
+from outrider.core.episode import Episode, Stop
 from outrider.core.task import Task
-from outrider.inference.policy import Policy
-from outrider.rollouts.cluster.workers import Workers
-from outrider.rollouts.event_loop import play_in_lanes, run_to_end
+from outrider.inference.policy import Policy, PolicySource
+from outrider.rollouts.event_loop import run_to_end, side_by_side
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.loop import require_logprobs, require_oracle, run_episode
 
-Job = tuple[Task, RolloutId]
+if TYPE_CHECKING:
+    from outrider.rollouts.cluster import Workers
+
+Item = TypeVar("Item")
+OnEpisode = Callable[[Episode], object]
 
 
-def plan_rollouts(tasks: Iterable[Task], samples: int, seed: int, step: int | None = None) -> list[Job]:
+class Rollout(NamedTuple):
+    """One attempt at a task, yet to be played. Its record is an `Episode`."""
+
+    task: Task
+    id: RolloutId
+
+
+def plan_rollouts(tasks: Iterable[Task], samples: int, seed: int, step: int | None = None) -> list[Rollout]:
     """Plan a group of rollouts for each task. Seeds depend on no order or timing."""
     return [
-        (task, RolloutId(sample, group_seed, step))
+        Rollout(task, RolloutId(sample, group_seed, step))
         for task in tasks
         for group_seed in [derive_seed(seed, step, task.id)]
         for sample in range(samples)
@@ -32,58 +46,70 @@ class Runner:
     """An environment and a policy, with the terms on which they meet."""
 
     environment: OpenEnvironment
-    policy: Policy
+    policy: PolicySource
     limits: Limits
     temperature: float = 0.0
     concurrency: int = 32
     scored: bool = True
+    workers: "Workers | None" = None
 
     def __post_init__(self) -> None:
         require_oracle(self.environment.cls, self.limits)
         if self.scored:
-            require_logprobs(self.environment.prototype, self.policy)
+            with self.policy.lease() as policy:
+                require_logprobs(self.environment.prototype, policy)
 
-    def play(self, jobs: Sequence[Job]) -> list[Episode]:
-        """Return the jobs' episodes, in the jobs' order."""
-        finished: dict[tuple[str, int], Episode] = {}
-        self.stream(jobs, lambda episode: finished.update({(episode.task_id, episode.sample): episode}))
-        return [finished[task.id, rollout.sample] for task, rollout in jobs]
+    def play(
+        self, rollouts: Sequence[Rollout], play: Callable[[Rollout], Awaitable[Episode]] | None = None
+    ) -> list[Episode]:
+        """Return the rollouts' episodes, in the rollouts' order. `play` takes the place of `episode`."""
+        finished: list[Episode] = []
+        run_to_end(self.play_each(rollouts, play or self.episode, finished.append), self.limits.tool_timeout)
+        by_place = {(episode.task_id, episode.sample): episode for episode in finished}
+        return [by_place[task.id, id.sample] for task, id in rollouts]
 
-    def stream(self, jobs: Sequence[Job], on_episode: Callable[[Episode], object]) -> None:
+    def stream(self, rollouts: Iterable[Rollout], on_episode: OnEpisode) -> None:
         """Hand over each episode as it ends. If `on_episode` raises, the others are cancelled."""
-        run_to_end(self._stream(jobs, on_episode), self.limits.tool_timeout)
+        run_to_end(self.play_each(rollouts, self.episode, on_episode), self.limits.tool_timeout)
 
-    async def episode(self, task: Task, rollout: RolloutId) -> Episode:
-        environment = self.environment.instance(task, rollout)
-        return await run_episode(environment, self.policy, self.limits, self.temperature, scored=self.scored)
+    async def episode(self, rollout: Rollout) -> Episode:
+        with self.policy.lease() as policy:
+            terms = self.limits, self.temperature
+            if self.workers is None:
+                return await run_episode(
+                    self.environment.instance(*rollout), policy, *terms, scored=self.scored
+                )
 
-    async def _stream(self, jobs: Sequence[Job], on_episode: Callable[[Episode], object]) -> None:
-        plays, lanes = (self.episode(*job) for job in jobs), min(self.concurrency, len(jobs))
-        try:
-            await play_in_lanes(plays, on_episode, lanes, self.environment.judge, self.policy.reserve)
-        finally:
-            await self.policy.disconnect()
+            async def begin() -> Policy:
+                return policy
 
+            return await self.workers.play(self.environment, *rollout, begin, *terms, scored=self.scored)
 
-@dataclass(frozen=True)
-class ClusterPlayer(Runner):
-    """With no `workers` it plays in this process."""
+    async def play_each(
+        self, items: Iterable[Item], play: Callable[[Item], Awaitable[Episode]], on_episode: OnEpisode
+    ) -> None:
+        """Keep `concurrency` episodes in flight. Items are taken only as places come free."""
+        # The engine waits for every episode that has a place, so there are no more places than can be played.
+        most = min(self.concurrency, self.workers.capacity) if self.workers else self.concurrency
+        first = list(islice(later := iter(items), most))
+        waiting, judge = chain(first, later), self.environment.judge
 
-    workers: Workers | None = field(default=None, kw_only=True)
+        async def take_turns() -> None:
+            for item in waiting:
+                episode = await play(item)
+                if episode.stop is Stop.POLICY_ERROR:
+                    await self.policy.check_usable(episode.error or "")
+                on_episode(episode)
+                if judge and episode.error:
+                    judge.check_usable()
+                # An episode may never have waited, and Ctrl-C is only seen at a wait.
+                await asyncio.sleep(0)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.workers:
-            # The engine would wait for episodes that have no slot to play in.
-            object.__setattr__(self, "concurrency", min(self.concurrency, self.workers.capacity))
-
-    async def episode(self, task: Task, rollout: RolloutId) -> Episode:
-        if self.workers is None:
-            return await super().episode(task, rollout)
-
-        async def begin() -> Policy:
-            return self.policy
-
-        return await self.workers.play(
-            self.environment, task, rollout, begin, self.limits, self.temperature, scored=self.scored
-        )
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self.policy.disconnect)
+            if judge:
+                await stack.enter_async_context(judge.connected())
+            group = await stack.enter_async_context(side_by_side())
+            for _ in first:
+                self.policy.reserve(1)
+                group.create_task(take_turns()).add_done_callback(lambda _: self.policy.reserve(-1))

@@ -26,22 +26,22 @@ class EnvironmentSession:
     """Writes what happens to `episode`. A copy with another `episode` tries a move off the record."""
 
     def __init__(
-        self, environment: Environment, episode: Episode, limits: Limits, passage: EpisodeClock
+        self, environment: Environment, episode: Episode, limits: Limits, clock: EpisodeClock
     ) -> None:
         self.environment, self.episode = environment, episode
-        self.worker = EpisodeThread(limits.tool_timeout)
+        self.thread = EpisodeThread(limits.tool_timeout)
         self.tools: Mapping[str, Tool] = {}
-        self._limits, self._passage = limits, passage
+        self._limits, self._clock = limits, clock
 
     async def hook(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Call a part of the environment. One that it has not replaced is trivial, and needs no thread."""
-        return method(*arguments) if _is_default(method) else await self.worker.call(method, *arguments)
+        return method(*arguments) if _is_default(method) else await self.thread.call(method, *arguments)
 
     async def traced_hook(self, kind: EventKind, method: Callable[..., Any], *arguments: Any) -> Any:
         if _is_default(method):
             return method(*arguments)
         with self.traced(kind):
-            return await self.worker.call(method, *arguments)
+            return await self.thread.call(method, *arguments)
 
     async def play(self, move: Move) -> Stop | None:
         """Run a reply's calls, or put it to the user. Return why the episode ends there, if it does."""
@@ -67,7 +67,7 @@ class EnvironmentSession:
 
     @contextmanager
     def traced(self, kind: EventKind, name: str = "") -> Iterator[None]:
-        environment, start = self.environment, self._passage.seconds
+        environment, start = self.environment, self._clock.seconds
         try:
             yield
         finally:
@@ -75,7 +75,7 @@ class EnvironmentSession:
             if environment._changes:
                 changes = to_jsonable_python(encodable(list(environment._changes)), fallback=str)
                 environment._changes = ()
-            seconds = round(self._passage.seconds - start, 4)
+            seconds = round(self._clock.seconds - start, 4)
             event = Event(kind=kind, name=name, start=round(start, 4), seconds=seconds, changes=changes)
             self.episode.trace.append(event)
 
@@ -86,7 +86,7 @@ class EnvironmentSession:
         self.episode.calls.append(call)
         with self.traced("tool", call.name):
             try:
-                self.episode.calls[-1], result = await run_call(call, self.tools, self.worker, self._limits)
+                self.episode.calls[-1], result = await run_call(call, self.tools, self.thread, self._limits)
             except DeadlineError:
                 if (mistake := await self._mistake_of_timing_out(call)) is None:
                     raise
@@ -101,9 +101,9 @@ class EnvironmentSession:
         try:
             await self.hook(self.environment.tool_timed_out, call)
         except ToolError as error:
-            await self.worker.recover()
+            await self.thread.recover()
             # Running into the episode's own timeout would be an error, and so a way round a low reward.
-            if self._passage.seconds + self._limits.tool_timeout > self._limits.episode_timeout * 3 / 4:
+            if self._clock.seconds + self._limits.tool_timeout > self._limits.episode_timeout * 3 / 4:
                 self.environment.end_episode()
             return str(error)
         return None
@@ -114,7 +114,7 @@ def _is_default(method: Callable[..., Any]) -> bool:
 
 
 async def run_call(
-    call: ToolCall, tools: Mapping[str, Tool], worker: EpisodeThread, limits: Limits
+    call: ToolCall, tools: Mapping[str, Tool], thread: EpisodeThread, limits: Limits
 ) -> tuple[ToolCall, str]:
     """Return the call, with its `error` if it could not be run, and the text that the model reads."""
     try:
@@ -126,7 +126,7 @@ async def run_call(
     except ToolError as error:
         return call.model_copy(update={"error": str(error)}), _bounded(f"Error: {error}", limits)
     try:
-        result = await worker.call(partial(tools[call.name].function, **arguments), is_tool=True)
+        result = await thread.call(partial(tools[call.name].function, **arguments), is_tool=True)
     except ToolError as error:
         result = f"Error: {error}"
     if not isinstance(result, str):

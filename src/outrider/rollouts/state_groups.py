@@ -24,14 +24,14 @@ class _Trial:
 
 
 class StateGroups:
-    def __init__(self, actor: EnvironmentSession) -> None:
-        self._actor = actor
+    def __init__(self, session: EnvironmentSession) -> None:
+        self._session = session
         self._rewards: list[float | None] = []
 
     async def play_best(self, moves: Sequence[Move]) -> tuple[list[Move], Stop | None]:
         """Return the moves with their rewards, the one that stands last, and the stop that it led to."""
-        actor, environment, episode = self._actor, self._actor.environment, self._actor.episode
-        with actor.traced("score", "moves"):
+        session, environment, episode = self._session, self._session.environment, self._session.episode
+        with session.traced("score", "moves"):
             trials = await self._try_each(moves)
             rewards = [trial.reward for trial in trials]
             best = max((reward for reward in rewards if reward is not None), default=None)
@@ -39,7 +39,7 @@ class StateGroups:
             chosen = dice.choice([place for place, reward in enumerate(rewards) if reward == best])
             order = sorted(range(len(moves)), key=lambda place: place == chosen)
             # Restored, not played again: a simulated user might not say the same twice.
-            await actor.hook(environment.restore_state, trials[chosen].state)
+            await session.hook(environment.restore_state, trials[chosen].state)
             environment.note_change(rewards=[rewards[place] for place in order])
         played = trials[chosen].episode
         episode.messages, episode.calls = played.messages, played.calls
@@ -57,22 +57,26 @@ class StateGroups:
         return unscored | ({"move_reward": fmean(scored)} if scored else {})
 
     async def _try_each(self, moves: Sequence[Move]) -> list[_Trial]:
-        before = await self._actor.hook(self._actor.environment.save_state)
+        before = await self._session.hook(self._session.environment.save_state)
         keys = [(move.message.model_dump_json(), move.cut_by) for move in moves]
         distinct = dict(zip(keys, moves, strict=True))
         trials = {key: await self._try(move, before) for key, move in distinct.items()}
         return [trials[key] for key in keys]
 
     async def _try(self, move: Move, before: object) -> _Trial:
-        actor, environment, real = copy.copy(self._actor), self._actor.environment, self._actor.episode
+        session, environment, real = (
+            copy.copy(self._session),
+            self._session.environment,
+            self._session.episode,
+        )
         own = {"messages": list(real.messages), "calls": list(real.calls), "trace": []}
-        actor.episode = real.model_copy(update=own)
-        await actor.hook(environment.restore_state, before)
-        stop = await actor.play(move)
-        actor.episode.stop = stop or real.stop
-        after = await actor.hook(environment.save_state)
-        reward = await actor.hook(environment.score_move, actor.episode, before)
+        session.episode = real.model_copy(update=own)
+        await session.hook(environment.restore_state, before)
+        stop = await session.play(move)
+        session.episode.stop = stop or real.stop
+        after = await session.hook(environment.save_state)
+        reward = await session.hook(environment.score_move, session.episode, before)
         environment._ended, environment._changes = False, ()
         if reward is not None and not (isinstance(reward, int | float) and math.isfinite(reward)):
             raise TypeError(f"score_move returned {reward!r}: return a finite number, or None")
-        return _Trial(actor.episode, after, stop, None if reward is None else float(reward))
+        return _Trial(session.episode, after, stop, None if reward is None else float(reward))

@@ -62,7 +62,7 @@ class Agent:
                 from outrider.models.model import LanguageModel
 
                 policy = Engine(LanguageModel(stored.folder, stored.manifest["config"]["precision"]))
-            self._player = Runner(asking.search, policy, limits, scored=False)
+            self._runner = Runner(asking.search, policy, limits, scored=False)
             on_failure.pop_all()
 
     def __enter__(self) -> Self:
@@ -107,8 +107,8 @@ class Agent:
             if watch:
                 # A task is copied in depth, and a bound method's object would be copied with it.
                 tasks[0].hidden["watch"] = lambda messages: watch(messages)
-            player = replace(self._player, environment=asking.search)
-            episodes = player.play(plan_rollouts(tasks, samples=1, seed=0))
+            runner = replace(self._runner, environment=asking.search)
+            episodes = runner.play(plan_rollouts(tasks, samples=1, seed=0))
             return [self._in_prose(asking.answer(*played)) for played in zip(tasks, episodes, strict=True)]
 
     def _in_prose(self, answer: Answer) -> Answer:

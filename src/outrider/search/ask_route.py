@@ -46,19 +46,19 @@ def ask_router(following: Following[Asking], pool: Pool, limits: Limits) -> APIR
     router = APIRouter(tags=["ask"])
     playing: set[asyncio.Task[None]] = set()
 
-    async def play(asking: Asking, task: Task, passage: _Watched) -> None:
+    async def play(asking: Asking, task: Task, clock: _Watched) -> None:
         try:
             with nullcontext(NoModel()) if asking.search.options["no_agent"] else pool.lease() as policy:
                 environment = asking.search.instance(task, RolloutId())
-                episode = await run_episode(environment, policy, limits, 0.0, scored=False, passage=passage)
+                episode = await run_episode(environment, policy, limits, 0.0, scored=False, clock=clock)
             answer = await asyncio.to_thread(asking.answer, task, episode)
-            passage.events.put_nowait({"event": "answer", **dict(answer)})
+            clock.events.put_nowait({"event": "answer", **dict(answer)})
         except Exception as error:
-            passage.events.put_nowait({"event": "error", "detail": explain(error)})
+            clock.events.put_nowait({"event": "error", "detail": explain(error)})
 
-    async def stream(passage: _Watched, player: asyncio.Task[None]) -> AsyncIterator[bytes]:
+    async def stream(clock: _Watched, player: asyncio.Task[None]) -> AsyncIterator[bytes]:
         try:
-            while (event := await passage.events.get())["event"] == "call":
+            while (event := await clock.events.get())["event"] == "call":
                 yield json_line(to_json(event).decode())
             yield json_line(to_json(event).decode())
         finally:
@@ -80,10 +80,10 @@ def ask_router(following: Following[Asking], pool: Pool, limits: Limits) -> APIR
                 raise RequestError(
                     429, f"{MAX_QUESTIONS_AT_ONCE} questions are being answered", retry_after=1
                 )
-            playing.add(player := asyncio.create_task(play(asking, task, passage := _Watched())))
+            playing.add(player := asyncio.create_task(play(asking, task, clock := _Watched())))
             release = held.pop_all().close
         player.add_done_callback(playing.discard)
         player.add_done_callback(lambda _: release())
-        return StreamingResponse(stream(passage, player), media_type=JSON_LINES)
+        return StreamingResponse(stream(clock, player), media_type=JSON_LINES)
 
     return router

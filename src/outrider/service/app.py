@@ -19,7 +19,9 @@ from outrider.core.errors import OutriderError
 from outrider.inference.budget import TokenBudget
 from outrider.inference.pool.pool import BackendSpec, Pool
 from outrider.rollouts.cluster import Workers
+from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
+from outrider.runs.migrations import with_later_settings
 from outrider.runs.store import differences
 from outrider.service import routes
 from outrider.service.catalog import Catalog
@@ -136,7 +138,8 @@ class Service:
 
     async def _check_same_service(self, notes: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
         """Anything may change between starts, unless an unfinished job or a published version rests on it."""
-        earlier, changes = notes.get("identity", identity), []
+        earlier = with_later_settings(notes.get("identity", identity), {"limits": Limits().identity()})
+        changes = []
         needed = {job.environment for job in await self._state.call(Ledger.unfinished)}
         if (needed or "policy" in notes) and earlier["model"] != identity["model"]:
             changes.append("another model")

@@ -40,7 +40,7 @@ class Session(ChatPolicy):
     def __init__(self, environment: OpenEnvironment, name: TaskName, task: Task, limits: Limits) -> None:
         self.task_name = name
         self.follows_another = False
-        self._passage = _DiscreetPassage()
+        self._clock = _DiscreetPassage()
         self.reward: Reward | None = None
         self.failure = "cancelled"
         self.stop: Stop | None = None
@@ -82,7 +82,7 @@ class Session(ChatPolicy):
 
     async def close(self) -> None:
         # A cancellation would cut short a clean-up that has begun.
-        if not self._passage.is_ending and not self.playing.cancelling():
+        if not self._clock.is_ending and not self.playing.cancelling():
             self.playing.cancel()
         await asyncio.wait([self.playing])
 
@@ -107,7 +107,7 @@ class Session(ChatPolicy):
         try:
             # The seed depends on the task alone, so a session meets the world that its row described.
             environment = opened.instance(*plan_rollouts([task], samples=1, seed=0)[0])
-            episode = await run_episode(environment, self, limits, 1.0, passage=self._passage)
+            episode = await run_episode(environment, self, limits, 1.0, clock=self._clock)
             self.reward, self.stop = episode.reward, episode.stop
             error, final = episode.error, episode.messages
         except OutriderError as failure:

@@ -9,7 +9,7 @@ from outrider.core.digest import derive_seed
 from outrider.core.episode import Episode, Span
 from outrider.core.messages import Message, with_call_ids
 from outrider.core.tools import Tool
-from outrider.inference.policy import ChatPolicy, Policy, Reply, Sampling, TokenPolicy
+from outrider.inference.policy import Policy, Prompt, Reply, Sampling
 from outrider.rollouts.recorder import Recorder
 
 DEFAULT_REPLY_TOKENS = 1024
@@ -58,11 +58,11 @@ class Transcript:
         sampling = replace(sampling, seed=derive_seed(self._seed, episode.sample, number))
         # Clients drop reasoning when they send a reply back, which is no reason to begin a branch.
         history = [self._said.get(_echo(message), message) for message in messages]
-        if isinstance(self._policy, TokenPolicy):
-            reply = await self._generate(self._policy, history, tools, sampling, number, may_call)
+        request = Prompt(messages, tools, sampling, must_answer=not may_call)
+        if self._recorders:
+            reply = await self._recorded(replace(request, messages=history), number)
         else:
-            assert isinstance(self._policy, ChatPolicy)
-            reply = await self._policy.chat(messages, tools, sampling, must_answer=not may_call)
+            reply = await self._policy.reply(request)
         self._add_turn(reply.message)
         episode.messages = [*history, reply.message]
         episode.calls += reply.message.tool_calls
@@ -72,27 +72,20 @@ class Transcript:
         episode.completion_tokens += reply.completion_tokens
         return reply
 
-    async def _generate(
-        self,
-        policy: TokenPolicy,
-        history: Sequence[Message],
-        tools: Sequence[Tool],
-        sampling: Sampling,
-        number: int,
-        may_call: bool,
-    ) -> Reply:
-        longest = max(self._recorders, key=lambda recorder: recorder.leads_to(history))
-        recorder = longest.fork(tools)
-        prompt = recorder.prompt(history)
-        completion = await recorder.sample(policy, sampling, DEFAULT_REPLY_TOKENS)
-        message = recorder.read(completion, sampling.stop)
-        if message.tool_calls and (not may_call or any(call.error for call in message.tool_calls)):
+    async def _recorded(self, request: Prompt, number: int) -> Reply:
+        longest = max(self._recorders, key=lambda recorder: recorder.leads_to(request.messages))
+        recorder = longest.fork(request.tools)
+        recorder.prompt(request.messages)
+        reply = await self._policy.reply(recorder.with_tokens(request, DEFAULT_REPLY_TOKENS))
+        message, completion = reply.message, reply.completion
+        assert completion is not None
+        if message.tool_calls and (request.must_answer or any(call.error for call in message.tool_calls)):
             # The API has no place for a broken call, so it reaches the agent as the text that it is.
-            message = recorder.fork(()).read(completion, sampling.stop)
+            message = recorder.fork(()).read(completion, request.sampling.stop)
         message = with_call_ids(message, number)
         recorder.record(completion, message)
         self._recorders.append(recorder)
-        return Reply(message, completion.finish == "length", len(prompt), len(completion.ids))
+        return replace(reply, message=message)
 
 
 def _echo(message: Message) -> str:

@@ -24,7 +24,7 @@ from outrider.service.ledger import Finished, Group, Ledger
 from outrider.service.metrics import Metrics
 from outrider.service.schema import JobRequest, JobStatus, RequestError, ServedEpisode
 from outrider.service.settings import ServiceSettings
-from outrider.service.stages import StagedPassage, StageQueue
+from outrider.service.stages import StagedClock, StageQueue
 from outrider.service.state import State
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class ActiveJob:
 @dataclass(eq=False)
 class _Flight:
     job: ActiveJob
-    passage: StagedPassage
+    clock: StagedClock
     task: asyncio.Task[None] = field(init=False)
     again: Group | None = None
     """Its group, if it is to be played again."""
@@ -144,7 +144,7 @@ class Scheduler:
                 job.last_read, job.is_halted = None, True
         flights = [flight for flight in self._flights.values() if job_id in (None, flight.job.status.id)]
         for flight in flights:
-            if not flight.passage.is_ending and not flight.task.cancelling():
+            if not flight.clock.is_ending and not flight.task.cancelling():
                 flight.task.cancel()
         if flights:
             await asyncio.wait([flight.task for flight in flights])
@@ -204,14 +204,14 @@ class Scheduler:
         self._turn += 1
         self._setting_up += 1
         job.playing, job.last_turn, job.status.status = job.playing + 1, self._turn, "running"
-        flight = self._flights[key] = _Flight(job, StagedPassage(self.queues, self._set_up))
-        flight.task = asyncio.create_task(self._play(job, key, group, flight.passage))
+        flight = self._flights[key] = _Flight(job, StagedClock(self.queues, self._set_up))
+        flight.task = asyncio.create_task(self._play(job, key, group, flight.clock))
         flight.task.add_done_callback(lambda _: self._landed(key))
 
-    async def _play(self, job: ActiveJob, key: Key, group: Group, passage: StagedPassage) -> None:
+    async def _play(self, job: ActiveJob, key: Key, group: Group, clock: StagedClock) -> None:
         request, (group_key, sample) = job.request, key
         is_trial = self.breaker.cause is not None
-        await passage.enter("setup")
+        await clock.enter("setup")
         try:
             task = await self._catalog.task(request.environment, group)
             opened = self._catalog.environment(request.environment)
@@ -219,13 +219,11 @@ class Scheduler:
                 RolloutId(sample, group.seed, request.step),
                 (job.limits, request.sampling.temperature),
             )
-            begin = partial(self._begin, request, passage)
+            begin = partial(self._begin, request, clock)
             if self.workers:
-                played = await self.workers.play(opened, task, rollout, begin, *terms, passage=passage)
+                played = await self.workers.play(opened, task, rollout, begin, *terms, clock=clock)
             else:
-                played = await run_episode(
-                    opened.instance(task, rollout), await begin(), *terms, passage=passage
-                )
+                played = await run_episode(opened.instance(task, rollout), await begin(), *terms, clock=clock)
             line = ServedEpisode.model_construct(**vars(played), group=str(group_key)).line()
         except Exception as error:
             cause = describe_discreetly(error.__cause__ or error)
@@ -254,11 +252,11 @@ class Scheduler:
             return self.breaker.failed(error, is_outage=is_outage, is_trial=is_trial)
         return error.startswith(JudgeError.__name__) and self.breaker.failed(error, is_trial=is_trial)
 
-    async def _begin(self, request: JobRequest, passage: StagedPassage) -> Policy:
-        await passage.start_over()
+    async def _begin(self, request: JobRequest, clock: StagedClock) -> Policy:
+        await clock.start_over()
         if request.demonstrate:
             return Demonstrator(self._pool.format, self._pool.window)
-        return passage.run_resources.enter_context(self._pool.lease(passage.waiting))
+        return clock.run_resources.enter_context(self._pool.lease(clock.waiting))
 
     def _set_up(self) -> None:
         self._setting_up -= 1
@@ -269,7 +267,7 @@ class Scheduler:
         flight.job.playing -= 1
         if flight.again and not flight.job.is_halted:
             flight.job.upcoming.append((key, flight.again))
-        flight.passage.leave()
+        flight.clock.leave()
         self._wake.set()
 
     def _saved(self, episodes: list[Finished], jobs: list[JobStatus]) -> None:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, nullcontext
 
 from outrider.core.judge import JudgeError
 from outrider.rollouts.clock import Stage
-from outrider.rollouts.cluster.proxies import SharedPassage
+from outrider.rollouts.cluster.proxies import SharedClock
 from outrider.service.metrics import Metrics
 
 
@@ -45,7 +45,7 @@ class StageQueue:
         self._work_seconds.observe(time.monotonic() - taken)
 
 
-class StagedPassage(SharedPassage):
+class StagedClock(SharedClock):
     """Takes an episode through the queues. Call `leave` however it ends."""
 
     def __init__(self, queues: Mapping[Stage, StageQueue], on_set_up: Callable[[], None]) -> None:

@@ -1,4 +1,4 @@
-"""Advantages: each episode against its group, or with process rewards each move against those at its state."""
+"""Advantages: each episode against its group, or with process rewards each move against its rivals."""
 
 import math
 from collections import defaultdict

@@ -29,7 +29,7 @@ _STATE = Path("checkpoints/state.safetensors")
 def save_checkpoint(run: Path, model: LanguageModel, optimizer: Optimizer, state: TrainState) -> None:
     parts = {"adapter": model.trained_weights(), "optimizer": optimizer.state()}
     tensors = {f"{part}/{name}": value for part, named in parts.items() for name, value in named.items()}
-    if not optimizer.team.is_leader:
+    if not optimizer.processes.is_leader:
         help_gather(tensors)
         return
     # As a dict, since a dump would leave out the fields that only a resume needs.

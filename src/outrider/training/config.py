@@ -180,13 +180,12 @@ class TrainConfig(Settings):
         """Return what a resumed run may not change: all but its budget, timeouts and use of the machine."""
         free = {"budget", "precision", "concurrency", "pass_tokens", "limits", "sampler", "ray", "trackers"}
         free |= {"device", "parallel", "memory_gib", "checkpoint_every"}
-        # The model's fingerprint covers its name, its window and its template's options.
-        free |= {"model", "yarn", "template", "lora" if self.full else "full"}
+        # The model's fingerprint covers its name and its window.
+        free |= {"model", "yarn", "lora" if self.full else "full"}
         settings = self.model_dump(mode="json", exclude=free)
         del settings["rl"]["patience"], settings["rl"]["max_lag"]
         if self.warm_start.episodes:
             settings["warm_start"]["episodes"] = digest(Run(self.warm_start.episodes).manifest["identity"])
-        settings |= {"template": self.template} if self.template else {}
         return settings | {"limits": self.limits_at(1).identity()}
 
 

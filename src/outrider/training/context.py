@@ -1,4 +1,4 @@
-"""What the phases of one training share: its run, learner, source, state and clock."""
+"""What the phases of one training share: its run, learner, sampler, state and clock."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -19,7 +19,7 @@ from outrider.training.state import TrainState
 class Training:
     run: Run
     learner: Learner
-    source: Sampler
+    sampler: Sampler
     config: TrainConfig
     state: TrainState
     progress: Progress

@@ -31,8 +31,8 @@ def check_dev(training: Training, tasks: Sequence[Task]) -> None:
         training.progress("Checking on dev", len(episodes), len(tasks))
 
     if missing := [task for task in tasks if task.id not in scored_ids]:
-        training.source.publish()
-        training.source.sample("dev", missing, 1, 0.0, None, collect)
+        training.sampler.publish()
+        training.sampler.sample("dev", missing, 1, 0.0, None, collect)
     report_failures(episodes, "the check on dev", "on dev")
     summary = summarise(episodes)
     if summary.success_rate is not None:

@@ -90,14 +90,14 @@ def join_processes(parallel: str | None, device: str) -> Iterator[ProcessGroup]:
             raise OutriderError(
                 f"the {size} processes did not meet ({error}): start them with torchrun"
             ) from None
-    team = ProcessGroup(dist.new_group(backend="gloo", timeout=_WAIT_FOR_ORDERS))
+    processes = ProcessGroup(dist.new_group(backend="gloo", timeout=_WAIT_FOR_ORDERS))
     try:
-        yield team
+        yield processes
     except BaseException:
-        if team.is_leader:
-            team.dismiss()
+        if processes.is_leader:
+            processes.dismiss()
         raise
-    if team.dismiss() and is_ours:
+    if processes.dismiss() and is_ours:
         dist.destroy_process_group()
 
 

@@ -1,6 +1,5 @@
 """Checking a training before it costs anything: its settings, its environment, and its memory."""
 
-import json
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,12 +15,12 @@ from outrider.models.blueprint import ModelInfo
 from outrider.models.devices import is_present, open_device, total_memory
 from outrider.models.origin import Origin
 from outrider.precision import choose_dtype, named_device
-from outrider.rollouts.identity import identify, inherited_options
+from outrider.rollouts.identity import inherited_options
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.runs.store import RUN, check_same_run, has_work
 from outrider.training.config import ConfigSource, TrainConfig
 from outrider.training.memory import GIB, estimate_memory
-from outrider.training.plan import check_for_service, rehearsal
+from outrider.training.plan import check_for_service, plan_here
 from outrider.training.requirements import warn_of_idle_settings
 from outrider.training.vllm import check_vllm
 
@@ -61,15 +60,14 @@ def dry_run(
         check_for_service(settings, options, judge)
     else:
         options = inherited_options(environment, options, out, model)
-        with (
-            OpenEnvironment(environment, options, EndpointJudge(judge) if judge else None) as given,
-            rehearsal(environment, given, settings, out) as (rehearsed, tasks),
-        ):
-            # A model is known by its weights, which are not read. So it is taken to be the run's own.
-            stored = RUN.read(out)["identity"]["fingerprints"]["model"] if out and has_work(out) else ""
-            identity = identify(rehearsed, tasks, stored) | settings.identity()
+        with OpenEnvironment(environment, options, EndpointJudge(judge) if judge else None) as given:
+            plan = plan_here(given.prepared, settings, out)
+        # A model is known by its weights, which are not read. So it is taken to be the run's own.
+        identity = plan.identity(
+            RUN.read(out)["identity"]["fingerprints"]["model"] if out and has_work(out) else ""
+        )
     if out:
-        check_same_run(out, "train", json.loads(json.dumps(identity)))
+        check_same_run(out, "train", identity, TrainConfig().identity())
     # A folder with only a config is enough to weigh.
     if not Path(model).is_dir() or any(Path(model).glob("tokenizer*")):
         ModelInfo(str(model), settings.yarn_setting(), settings.template)

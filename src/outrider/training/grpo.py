@@ -23,6 +23,16 @@ from outrider.training.tree_pass import target_logprobs
 _PROBED_TOKENS = 16
 
 
+class Guide(NamedTuple):
+    """A demonstration that succeeded, with the advantage that it would have had as one more of its group.
+
+    A group in which every episode failed has no success to reinforce, so it is shown one.
+    """
+
+    episode: Episode
+    advantage: float
+
+
 @dataclass(frozen=True)
 class Batch:
     """A step's passes. The loss is a mean over `episodes`, and `signal` is the share of unequal groups."""
@@ -119,13 +129,6 @@ def probe_gap(model: LanguageModel, episodes: Sequence[Episode], config: TrainCo
     end = row.targets[0].source + _PROBED_TOKENS
     start_of_row = Row(row.ids[:end], [target for target in row.targets if target.source < end])
     return reinforce(model, pack_rows([start_of_row], config.pass_tokens), 1, config.rl).gap
-
-
-class Guide(NamedTuple):
-    """A demonstration that succeeded, with the advantage that it would have had as one more of its group."""
-
-    episode: Episode
-    advantage: float
 
 
 def is_guided(config: TrainConfig, state: TrainState) -> bool:

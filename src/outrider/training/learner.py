@@ -49,7 +49,7 @@ def _together(
 ) -> Callable[Concatenate["Learner", Arguments], Result]:
     @wraps(method)
     def ordered(self: "Learner", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with self.team.ordering((method.__name__, args, kwargs)), _explaining_memory():
+        with self.processes.ordering((method.__name__, args, kwargs)), _explaining_memory():
             return method(self, *args, **kwargs)
 
     return ordered
@@ -57,11 +57,11 @@ def _together(
 
 class Learner:
     @_explaining_memory()
-    def __init__(self, model: LanguageModel, config: TrainConfig, team: ProcessGroup) -> None:
-        self.model, self.team, self._config = model, team, config
-        if model.trainable() and config.lora.model_fields_set and team.is_leader:
+    def __init__(self, model: LanguageModel, config: TrainConfig, processes: ProcessGroup) -> None:
+        self.model, self.processes, self._config = model, processes, config
+        if model.trainable() and config.lora.model_fields_set and processes.is_leader:
             logger.warning("The model already has an adapter, so the lora settings have no effect.")
-        limit_passes(model, config, team.size)
+        limit_passes(model, config, processes.size)
         if config.full:
             model.train_fully()
         else:
@@ -70,11 +70,11 @@ class Learner:
         if model.is_sharded:
             from outrider.training.sharding import shard
 
-            shard(model, team.size)
+            shard(model, processes.size)
         else:
             check_sampling(model)
             check_training(model)
-        self.optimizer = Optimizer(model, config.max_grad_norm, team)
+        self.optimizer = Optimizer(model, config.max_grad_norm, processes)
         self._reference: Mapping[str, Tensor] = {}
 
     @_together
@@ -87,7 +87,7 @@ class Learner:
 
     @_together
     def save_weights(self, folder: Path) -> None:
-        if self.team.is_leader:
+        if self.processes.is_leader:
             self.model.save_weights(folder)
         else:
             for weight in self.model.trained_weights().values():
@@ -98,7 +98,7 @@ class Learner:
         """Update on demonstrations, and return the loss."""
         loss = Passes(self.model, self.optimizer, packs).run(lambda own: imitate(self.model, own, episodes))
         self.optimizer.step(learning_rate)
-        return self.team.totals(loss)[0]
+        return self.processes.totals(loss)[0]
 
     @_together
     def forget_moments(self) -> None:
@@ -123,21 +123,21 @@ class Learner:
             return target_logprobs(self.model, pack, temperature).tolist()
 
 
-def load_model(name: str | Path, config: TrainConfig, team: ProcessGroup) -> LanguageModel:
+def load_model(name: str | Path, config: TrainConfig, processes: ProcessGroup) -> LanguageModel:
     """Load the model in every process. Followers wait for this, so that bad input is refused only once."""
-    with team.ordering(("load_model", (name, config), {})):
-        is_sharded = config.parallel == "fsdp" and team.size > 1
+    with processes.ordering(("load_model", (name, config), {})):
+        is_sharded = config.parallel == "fsdp" and processes.size > 1
         return LanguageModel(
             name, config.precision, config.device, config.yarn_setting(), is_sharded, config.template
         )
 
 
-def follow(team: ProcessGroup) -> None:
+def follow(processes: ProcessGroup) -> None:
     """Be any process but the first, until it says that the training is over."""
-    if (order := team.next_order()) is None:
+    if (order := processes.next_order()) is None:
         return
     name, config = order[1]
-    learner = Learner(load_model(name, config, team), config, team)
-    while order := team.next_order():
+    learner = Learner(load_model(name, config, processes), config, processes)
+    while order := processes.next_order():
         method, args, kwargs = order
         getattr(learner, method)(*args, **kwargs)

@@ -17,8 +17,10 @@ _MASTER = "master"
 
 
 class Optimizer:
-    def __init__(self, model: LanguageModel, max_grad_norm: float, team: ProcessGroup | None = None) -> None:
-        self._model, self._max_grad_norm, self.team = model, max_grad_norm, team or ProcessGroup()
+    def __init__(
+        self, model: LanguageModel, max_grad_norm: float, processes: ProcessGroup | None = None
+    ) -> None:
+        self._model, self._max_grad_norm, self.processes = model, max_grad_norm, processes or ProcessGroup()
         self._weights = list(model.trainable().values())
         self._masters = [_master_of(weight) for weight in self._weights]
         self._adam = torch.optim.AdamW(self._masters, betas=(0.9, 0.99), weight_decay=0.0, fused=True)
@@ -31,7 +33,7 @@ class Optimizer:
             self._adam.step()
             self._model.version += 1
             self._copy_masters()
-        elif self.team.is_leader:
+        elif self.processes.is_leader:
             logger.warning("The gradient was not finite, so this update was skipped.")
         self.drop_gradient()
         return norm if finite else None
@@ -69,13 +71,13 @@ class Optimizer:
 
     def _clip(self) -> float:
         """Add up the processes' gradients, unless FSDP has, and clip the sum. Return its norm."""
-        if self.team.size > 1 and not self._model.is_sharded:
+        if self.processes.size > 1 and not self._model.is_sharded:
             for master in self._masters:
                 master.grad = torch.zeros_like(master) if master.grad is None else master.grad
-            self.team.add_up(self._gradients())
+            self.processes.add_up(self._gradients())
         norm = torch.nn.utils.get_total_norm(self._gradients())
         if self._model.is_sharded:
-            norm = norm.new_tensor(self.team.totals(norm.item() ** 2)[0] ** 0.5)
+            norm = norm.new_tensor(self.processes.totals(norm.item() ** 2)[0] ** 0.5)
         torch.nn.utils.clip_grads_with_norm_(self._masters, self._max_grad_norm, norm)
         return norm.item()
 

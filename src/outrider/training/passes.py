@@ -24,15 +24,15 @@ class Passes:
     """Every process makes one from the same packs, and calls the same methods."""
 
     def __init__(self, model: LanguageModel, optimizer: Optimizer, packs: Sequence[Pack]) -> None:
-        self._model, self._optimizer, team = model, optimizer, optimizer.team
+        self._model, self._optimizer, processes = model, optimizer, optimizer.processes
         # Dealing comes first, and is the same everywhere. A process's own limit may differ from the others'.
-        own = deal(packs, team.size)[team.rank]
+        own = deal(packs, processes.size)[processes.rank]
         # The plain path takes one row at a time, since a model's positions may depend on its padded length.
         if longest := model.longest_pass if model.is_fast else 1:
             own = split_packs(own, longest)
         self._packs = [part for pack in own for part in _cheaper(pack, model.recompute_above)]
         # A sharded pass needs every process's weights, so one with less work runs empty passes.
-        self._idle = team.most(len(self._packs)) - len(self._packs) if model.is_sharded else 0
+        self._idle = processes.most(len(self._packs)) - len(self._packs) if model.is_sharded else 0
 
     def run(self, work: Callable[[Sequence[Pack]], Result]) -> Result:
         """Do the work on this process's packs. Out of memory, drop its gradient and do it on smaller ones."""
@@ -54,10 +54,10 @@ class Passes:
 
     def means(self, *figures: float) -> Sequence[float]:
         """Turn means over this process's sampled tokens into means over the whole batch's."""
-        if self._optimizer.team.size == 1:
+        if self._optimizer.processes.size == 1:
             return figures
         targets = sum(each.sampled_logprob is not None for pack in self._packs for each in pack.targets)
-        total, *sums = self._optimizer.team.totals(targets, *(targets * figure for figure in figures))
+        total, *sums = self._optimizer.processes.totals(targets, *(targets * figure for figure in figures))
         return [each / max(1, total) for each in sums]
 
     def _keep_company(self) -> None:

@@ -1,29 +1,80 @@
-"""What a training checks before it loads any weights. A dry run makes the same checks."""
+"""A training's plan: its tasks, its identity and its sampler, checked before any weights are read."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError, suggest
-from outrider.core.progress import Progress
 from outrider.core.task import Task
+from outrider.evaluation.audit.audit import quick_audit
 from outrider.inference.endpoint import Endpoint
-from outrider.rollouts.identity import required_tasks
+from outrider.rollouts.cluster import open_workers
+from outrider.rollouts.identity import identify, locate, required_tasks
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
+from outrider.runs.spending import charging
 from outrider.runs.store import Run, has_work
-from outrider.service import Client
 from outrider.training.config import TrainConfig
-from outrider.training.distributed import ProcessGroup
-from outrider.training.learner import Learner, load_model
+from outrider.training.learner import Learner
+from outrider.training.pool_sampler import PoolSampler
 from outrider.training.requirements import check_guides, check_recordings, check_requirements
-from outrider.training.service_sampler import ServiceSampler
-from outrider.training.state import TrainState
-from outrider.training.trainer import describe_training, run_training
+from outrider.training.sampler import LocalSampler, Sampler
+
+if TYPE_CHECKING:
+    from outrider.service import Client
 
 Splits = dict[str, list[Task]]
+Prepare = Callable[[Path], AbstractContextManager[OpenEnvironment]]
+"""Opens the environment to train on, which may save what it needs in the folder."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: TrainConfig
+    tasks: Splits
+    open_sampler: Callable[[Run, Learner], AbstractContextManager[Sampler]]
+    environment: Mapping[str, Any]
+    """The environment's part of the run's identity."""
+
+    def identity(self, model: str) -> dict[str, Any]:
+        """Take the model's fingerprint."""
+        fingerprints = self.environment["fingerprints"] | {"model": model}
+        return {**self.environment, "fingerprints": fingerprints, **self.config.identity()}
+
+
+def plan_here(prepare: Prepare, config: TrainConfig, out: Path | None, *, audits: bool = False) -> Plan:
+    """Prepare the environment in a scratch folder, which finds bad input before the run is written to."""
+    with TemporaryDirectory() as scratch, prepare(Path(scratch)) as environment:
+        check_requirements(config, environment.prototype)
+        tasks = training_tasks(environment)
+        if not (out and has_work(out)):
+            check_recordings(config, tasks["train"])
+            if audits:
+                quick_audit(environment, config.limits_at(None))
+        return Plan(config, tasks, partial(_sample_here, prepare, config), identify(environment, tasks, ""))
+
+
+def training_tasks(environment: OpenEnvironment) -> Splits:
+    return {"train": required_tasks(environment, "train"), "dev": environment.tasks("dev")}
+
+
+@contextmanager
+def _sample_here(prepare: Prepare, config: TrainConfig, run: Run, learner: Learner) -> Iterator[Sampler]:
+    with (
+        prepare(run.folder) as environment,
+        charging(run, environment.judge),
+        open_workers(config.ray, [environment], config.limits, config.concurrency) as workers,
+    ):
+        paths = locate(environment.plain_options(paths=True), run.folder)
+        run.update_manifest(paths=paths, interface=environment.interface())
+        if config.sampler.kind != "embedded" or config.rl.max_lag or learner.model.is_sharded:
+            yield PoolSampler(environment, learner, config, workers, run.folder)
+        else:
+            yield LocalSampler(environment, learner, config, workers)
 
 
 def check_for_service(config: TrainConfig, options: Mapping[str, Any] | None, judge: Endpoint | None) -> None:
@@ -32,42 +83,11 @@ def check_for_service(config: TrainConfig, options: Mapping[str, Any] | None, ju
     check_requirements(config, None)
 
 
-@contextmanager
-def rehearsal(
-    source: EnvironmentSource, given: OpenEnvironment, config: TrainConfig, out: Path | None
-) -> Iterator[tuple[OpenEnvironment, Splits]]:
-    """Prepare in a scratch folder, which finds bad input before anything is written to the run."""
-    check_requirements(config, given.prototype)
-    with TemporaryDirectory() as scratch, prepared(source, given, Path(scratch)) as rehearsed:
-        tasks = training_tasks(rehearsed)
-        if not (out and has_work(out)):
-            check_recordings(config, tasks["train"])
-        yield rehearsed, tasks
+def plan_at_service(client: "Client", environment: EnvironmentSource, config: TrainConfig) -> Plan:
+    """The service plays every episode, and the trainer never opens the environment."""
+    # Only now, since the service's package is slow to import.
+    from outrider.training.service_sampler import ServiceSampler
 
-
-def training_tasks(environment: OpenEnvironment) -> Splits:
-    return {"train": required_tasks(environment, "train"), "dev": environment.tasks("dev")}
-
-
-@contextmanager
-def prepared(source: EnvironmentSource, given: OpenEnvironment, folder: Path) -> Iterator[OpenEnvironment]:
-    """Yield the environment to train on: the given one, unless it replaces some options for training."""
-    if replaced := given.prepare_training(folder):
-        with OpenEnvironment(source, given.given | replaced, given.judge) as opened:
-            yield opened
-    else:
-        yield given
-
-
-def train_remotely(
-    client: Client,
-    environment: EnvironmentSource,
-    model: str | Path,
-    folder: Path,
-    config: TrainConfig,
-    team: ProcessGroup,
-    progress: Progress,
-) -> TrainState:
     name = environment.rpartition(":")[2] if isinstance(environment, str) else environment.__name__
     served = {each.name: each for each in client.environments()}
     if name not in served:
@@ -87,20 +107,12 @@ def train_remotely(
             f"the service's {name} has the same tasks in train and dev, as when it is given one file: "
             "serve a folder of splits, or set dev.tasks = 0"
         )
-    language_model = load_model(model, config, team)
+
+    def open_sampler(run: Run, learner: Learner) -> AbstractContextManager[Sampler]:
+        paths = {option: ["the service's machine"] for option in listed.path_options}
+        run.update_manifest(paths=paths, interface=listed.interface)
+        return nullcontext(ServiceSampler(client, listed, learner, config))
+
     fingerprints = listed.fingerprints | {f"{split} tasks": digest(found) for split, found in tasks.items()}
-    identity = {
-        "environment": name,
-        "options": listed.options,
-        "fingerprints": fingerprints | {"model": language_model.fingerprint()},
-        **config.identity(),
-    }
-    details = describe_training(str(model), language_model, config) | {
-        "interface": listed.interface,
-        "paths": {option: ["the service's machine"] for option in listed.path_options},
-    }
-    with Run.writing(folder, "train", identity, details) as run:
-        learner = Learner(language_model, config, team)
-        return run_training(
-            run, ServiceSampler(client, listed, learner, config), learner, tasks, config, progress
-        )
+    identity = {"environment": name, "options": listed.options, "fingerprints": fingerprints}
+    return Plan(config, tasks, open_sampler, identity)

@@ -3,35 +3,33 @@
 import asyncio
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from outrider.core.digest import digest
-from outrider.core.environment import RolloutId
-from outrider.core.episode import Episode, Stop
 from outrider.core.errors import OutriderError
 from outrider.core.messages import Message
-from outrider.core.task import Task
 from outrider.inference.backend import Backend, Weights
 from outrider.inference.embedded import Embedded
 from outrider.inference.policy import Completion, Sampling
 from outrider.inference.pool.backends import BackendSpec, build_token_backend
-from outrider.inference.pool.pool import BackendSpec, Pool
+from outrider.inference.pool.pool import Pool
 from outrider.models.blueprint import ModelInfo
 from outrider.models.model import LanguageModel, Precision
 from outrider.rollouts.cluster import Workers
 from outrider.rollouts.event_loop import run_to_end
 from outrider.rollouts.loading import OpenEnvironment
-from outrider.rollouts.runner import plan_rollouts
+from outrider.rollouts.runner import OnEpisode, Rollout, Runner
 from outrider.training.config import TrainConfig
 from outrider.training.learner import Learner
 from outrider.training.packing import Row, Target, pack_rows
-from outrider.training.sampler import NO_LOGPROBS, PlayingSource
+from outrider.training.sampler import NO_LOGPROBS, LocalSampler
 from outrider.training.vllm import URL, OwnVllm, starts_vllm
 
 
-class PoolSampler(PlayingSource):
+class PoolSampler(LocalSampler):
     def __init__(
         self,
         environment: OpenEnvironment,
@@ -40,11 +38,12 @@ class PoolSampler(PlayingSource):
         workers: Workers | None,
         run: Path,
     ) -> None:
-        super().__init__(environment, learner, config, workers)
         sampler = config.sampler
         key = os.environ.get(sampler.key_env, "").strip() if sampler.key_env else None
         self._vllm = OwnVllm(learner, config, run / "vllm.log") if starts_vllm(config) else None
-        self._pool = OwnPool(learner.model, config.precision, key, self._vllm)
+        self._pool = _TrainersPool(learner.model, config.precision, key, self._vllm)
+        super().__init__(environment, learner, config, workers, self._pool)
+        self._streams: list[asyncio.Task[Any]] = []
         self._to_add = [
             BackendSpec(kind=sampler.kind, url=url, model=sampler.model, capacity=config.concurrency)
             for url in sampler.urls or [URL if self._vllm else None]
@@ -54,30 +53,20 @@ class PoolSampler(PlayingSource):
         own_part = f"outrider-{digest(str(run.resolve()))}"
         self._folder = sampler.folder.expanduser() / own_part if sampler.folder else run / "sampler"
 
-    def sample(
-        self,
-        split: str,
-        tasks: Sequence[Task],
-        samples: int,
-        temperature: float,
-        step: int | None,
-        on_episode: Callable[[Episode], object],
-    ) -> None:
-        limits = self._config.limits_at(step)
+    def interrupt(self) -> None:
+        # Each is cancelled once, so that its episodes can clean up.
+        streams, self._streams = self._streams, []
+        for stream in streams:
+            stream.get_loop().call_soon_threadsafe(stream.cancel)
 
-        async def play(task: Task, rollout: RolloutId) -> Episode:
-            with self._pool.lease() as policy:
-                episode = await self._player(policy, limits, temperature).episode(task, rollout)
-            if episode.stop is Stop.POLICY_ERROR and self._vllm:
-                await self._vllm.require_alive()
-            if episode.stop is Stop.POLICY_ERROR and all(it.state == "dead" for it in self._pool.statuses()):
-                raise OutriderError(
-                    f"no sampler is answering ({episode.error}): start one, and run the same command again"
-                )
-            return episode
+    def _stream(self, runner: Runner, rollouts: Sequence[Rollout], on_episode: OnEpisode) -> None:
+        async def play() -> None:
+            if stream := asyncio.current_task():
+                self._streams = [*(each for each in self._streams if not each.done()), stream]
+            await runner.play_each(rollouts, runner.episode, on_episode)
 
         self._wake()
-        self._stream(plan_rollouts(tasks, samples, self._config.seed, step), play, on_episode)
+        run_to_end(play(), runner.limits.tool_timeout)
 
     def make_room(self) -> None:
         if self._vllm:
@@ -88,7 +77,6 @@ class PoolSampler(PlayingSource):
             self._vllm.stop()
         run_to_end(self._pool.withdraw())
         run_to_end(self._pool.close())
-        super().close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _wake(self) -> None:
@@ -98,7 +86,7 @@ class PoolSampler(PlayingSource):
     def _send(self, version: int) -> None:
         folder = self._folder / f"version-{version}"
         try:
-            self._export(folder)
+            self._learner.save_weights(folder)
             self._wake()
             run_to_end(self._pool.publish(version, folder))
             # They join with the first version in place, since one of them may have it already.
@@ -125,13 +113,23 @@ class PoolSampler(PlayingSource):
                 )
 
 
-class OwnPool(Pool):
+class _TrainersPool(Pool):
+    """Unlike a service's pool, it follows the trainer's device, window and whole weights."""
+
     def __init__(
         self, model: LanguageModel, precision: Precision, api_key: str | None, vllm: OwnVllm | None = None
     ) -> None:
         super().__init__(model.base, precision=precision, api_key=api_key)
         self._trained, self._vllm = model, vllm
         self._number_format: Precision = precision
+
+    async def check_usable(self, error: str) -> None:
+        if self._vllm:
+            await self._vllm.require_alive()
+        if all(backend.state == "dead" for backend in self.statuses()):
+            raise OutriderError(
+                f"no sampler is answering ({error}): start one, and run the same command again"
+            )
 
     async def _build(self, spec: BackendSpec, api_key: str | None) -> tuple[Backend, ModelInfo]:
         if self._vllm:
@@ -168,6 +166,8 @@ _REQUEST, _OPENING = "Go on.", "Some unrelated words, picked at random:"
 
 
 class Probe:
+    """Confirms that a version reached a server: it samples a few tokens, and the trainer scores the same."""
+
     def __init__(self, learner: Learner, temperature: float) -> None:
         self._learner, self._temperature, model = learner, temperature, learner.model
         asked = model.format.render([Message(role="user", content=_REQUEST)], ())

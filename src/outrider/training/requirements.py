@@ -11,7 +11,7 @@ from outrider.core.task import Task
 from outrider.inference.connection import Connection
 from outrider.rollouts.loop import require_oracle
 from outrider.training.config import TrainConfig
-from outrider.training.sft import read_recordings
+from outrider.training.sft import read_successes
 from outrider.training.trackers import check_trackers
 from outrider.training.vllm import starts_vllm
 
@@ -60,7 +60,7 @@ def check_guides(config: TrainConfig, has_demonstration: bool) -> None:
 
 def check_recordings(config: TrainConfig, tasks: Sequence[Task]) -> None:
     if config.warm_start.episodes and config.warm_start.demonstrations:
-        read_recordings(config.warm_start.episodes, tasks)
+        read_successes(config.warm_start.episodes, tasks)
 
 
 def warn_of_idle_settings(config: TrainConfig, has_service: bool) -> None:

@@ -56,7 +56,7 @@ class ServiceSampler(Sampler):
 
     def _send(self, version: int) -> None:
         with TemporaryDirectory() as folder:
-            self._export(Path(folder))
+            self._learner.save_weights(Path(folder))
             self._client.publish(version, folder)
         self._client.resume()
 

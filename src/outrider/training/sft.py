@@ -1,21 +1,17 @@
-"""SFT before RL, the warm start: gathering demonstrations that succeed, and imitating them within a budget."""
+"""SFT before RL: gathering demonstrations that succeed, and imitating them. Its settings are `warm_start`."""
 
 import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from outrider.core.environment import RolloutId
 from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError
-from outrider.core.messages import Message
 from outrider.core.task import Task
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import SPLITS
-from outrider.rollouts.runner import plan_rollouts
+from outrider.rollouts.runner import Rollout, plan_rollouts
 from outrider.runs.store import Run, task_digest
 from outrider.training import checkpoint
 from outrider.training.config import TrainConfig
@@ -28,7 +24,7 @@ logger = logging.getLogger(__name__)
 _BATCHES_PER_CHECKPOINT = 8
 
 
-def warm_start(training: Training, tasks: Sequence[Task]) -> None:
+def run_sft(training: Training, tasks: Sequence[Task]) -> None:
     run, model, state, config = training.run, training.model, training.state, training.config
     settings = config.warm_start
     if next(run.episodes("warm_start"), None) is None:
@@ -38,8 +34,8 @@ def warm_start(training: Training, tasks: Sequence[Task]) -> None:
     deadline = 60 * (config.budget.minutes or math.inf) * settings.budget_share
     untrained = None if state.warm_start_batches else model.version
     while (number := state.warm_start_batches) < len(batches) and training.seconds < deadline:
-        training.source.make_room()
-        training.progress("Warm start", number, len(batches))
+        training.sampler.make_room()
+        training.progress("SFT", number, len(batches))
         rate = learning_rate(settings.learning_rate, number, len(batches))
         loss = training.learner.imitate(batches[number], min(settings.batch_size, len(demonstrations)), rate)
         state.warm_start_batches += 1
@@ -51,7 +47,7 @@ def warm_start(training: Training, tasks: Sequence[Task]) -> None:
             and state.warm_start_batches % (_BATCHES_PER_CHECKPOINT * config.checkpoint_every) == 0
         ):
             training.save()
-    training.progress("Warm start", len(batches), len(batches))
+    training.progress("SFT", len(batches), len(batches))
     if state.warm_start_batches and model.version == untrained:
         raise OutriderError(
             'no gradient of the warm start was finite: set precision = "fp32", or check the model'
@@ -90,22 +86,26 @@ _CHUNK = 64
 
 
 def gather_demonstrations(training: Training, tasks: Sequence[Task]) -> list[Episode]:
-    source, settings = training.source, training.config.warm_start
+    sampler, settings = training.sampler, training.config.warm_start
     if not settings.demonstrations:
         logger.info("No warm start: it is turned off.")
         return []
-    if not settings.episodes and not source.has_demonstration:
+    if not settings.episodes and not sampler.has_demonstration:
         logger.info("No warm start: there is no demonstration.")
         return []
     if settings.probe_tasks and _is_capable(training, tasks):
         return []
     if not settings.episodes:
-        shown = _successes(training, tasks, source.demonstrate)
+        shown = _successes(training, tasks, sampler.demonstrate)
         _warn_of_long_replies(shown, training.config.limits)
         return shown
-    recordings = read_recordings(settings.episodes, tasks)
-    recorded = [task for task in tasks if task.id in recordings]
-    return _successes(training, recorded, partial(source.replay, recordings=recordings))
+    found = read_successes(settings.episodes, tasks)
+    stored = {id: episode for id, (_, episode) in found.items()}
+
+    def replay(some: Sequence[Task]) -> list[Episode]:
+        return sampler.replay(stored, [found[task.id][0] for task in some])
+
+    return _successes(training, [task for task in tasks if task.id in found], replay)
 
 
 def _is_capable(training: Training, tasks: Sequence[Task]) -> bool:
@@ -118,7 +118,7 @@ def _is_capable(training: Training, tasks: Sequence[Task]) -> bool:
         episodes.append(episode)
         training.progress("Probing the model", len(episodes), len(probed) * config.rl.group_size)
 
-    training.source.sample("train", probed, config.rl.group_size, config.rl.temperature, None, collect)
+    training.sampler.sample("train", probed, config.rl.group_size, config.rl.temperature, None, collect)
     report_failures(episodes, "the probe before the warm start", "of the probe")
     solved = len({episode.task_id for episode in episodes if episode.reward and episode.reward.success})
     capable = solved / len(probed) >= settings.probe_share
@@ -151,7 +151,7 @@ def _successes(
         )
     warn_of_failed_demonstrations(dropped, "of the demonstration")
     others = f" ({failures.total()} others were dropped, mostly because {cause})" if failures else ""
-    logger.info("Warm start on %d demonstrations%s.", len(kept), others)
+    logger.info("SFT on %d demonstrations%s.", len(kept), others)
     return kept
 
 
@@ -170,16 +170,8 @@ def _warn_of_long_replies(shown: Sequence[Episode], limits: Limits) -> None:
 _MEND = "run `outrider eval` with --split train on the same environment and data"
 
 
-@dataclass(frozen=True)
-class Recording:
-    """An episode's replies, and the rollout that gives them the world that they met."""
-
-    rollout: RolloutId
-    replies: list[Message]
-
-
-def read_recordings(folder: Path, tasks: Sequence[Task]) -> dict[str, Recording]:
-    """Return an evaluation's first clean success on each of these tasks. Any other task may be held out."""
+def read_successes(folder: Path, tasks: Sequence[Task]) -> dict[str, tuple[Rollout, Episode]]:
+    """Return an evaluation's first clean success on each of these tasks, with the rollout that it was."""
     run = Run(folder)
     if run.manifest["kind"] != "eval":
         raise OutriderError(f"warm_start.episodes = {folder} is not an evaluation: {_MEND}")
@@ -187,12 +179,12 @@ def read_recordings(folder: Path, tasks: Sequence[Task]) -> dict[str, Recording]
     same = {task.id: task for task in tasks if (task.id, task_digest(task)) in played}
     if not same:
         raise OutriderError(f"warm_start.episodes = {folder} played none of the train tasks: {_MEND}")
-    found: dict[str, Recording] = {}
+    found: dict[str, tuple[Rollout, Episode]] = {}
     for episode in run.episodes():
         is_clean = episode.reward and episode.reward.success and not episode.bad_calls
         if is_clean and (task := same.get(episode.task_id)) and task.id not in found:
-            _, rollout = plan_rollouts([task], episode.sample + 1, run.manifest["identity"]["seed"])[-1]
-            found[task.id] = Recording(rollout, episode.replies)
+            rollout = plan_rollouts([task], episode.sample + 1, run.manifest["identity"]["seed"])[-1]
+            found[task.id] = rollout, episode
     if not found:
         raise OutriderError(
             f"warm_start.episodes = {folder} has no success on a train task: evaluate a stronger model"

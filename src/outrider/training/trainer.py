@@ -1,8 +1,8 @@
-"""The one training loop: a warm start, then GRPO until the budget ends, with checks on dev."""
+"""The one training loop: SFT, then GRPO until the budget ends, with checks on dev."""
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from statistics import fmean
 from typing import Any
@@ -14,9 +14,8 @@ from outrider.core.task import Task
 from outrider.models.model import LanguageModel
 from outrider.process import old_objects_unwalked
 from outrider.runs.store import Run
-from outrider.training import budget as schedule
 from outrider.training import checkpoint, grpo
-from outrider.training.budget import BudgetTracker
+from outrider.training.budget import BudgetTracker, learning_rate
 from outrider.training.config import TrainConfig
 from outrider.training.context import Training
 from outrider.training.dev_checks import check_dev
@@ -24,8 +23,9 @@ from outrider.training.failures import report_failures, why_nothing_was_learned
 from outrider.training.groups import GroupCollector, Prefetcher
 from outrider.training.grpo import find_guides, is_guided
 from outrider.training.learner import Learner
-from outrider.training.sampler import NO_LOGPROBS, Sampler
-from outrider.training.sft import warm_start
+from outrider.training.plan import Plan
+from outrider.training.sampler import NO_LOGPROBS
+from outrider.training.sft import run_sft
 from outrider.training.state import TrainState
 from outrider.training.task_samplers import shuffled
 from outrider.training.trackers import tracking
@@ -38,17 +38,15 @@ def describe_training(name: str, model: LanguageModel, config: TrainConfig) -> d
     return {"model": name, "dtype": model.number_format, "config": config.model_dump(mode="json")}
 
 
-def run_training(
-    run: Run,
-    source: Sampler,
-    learner: Learner,
-    tasks: Mapping[str, Sequence[Task]],
-    config: TrainConfig,
-    progress: Progress,
-) -> TrainState:
-    """Train into a run, going on from its checkpoint, and close the source."""
-    unwalked = old_objects_unwalked() if learner.model.device.type == "cuda" else nullcontext()
-    with closing(source), tracking(run, config.trackers) as update_trackers, unwalked:
+def run_training(run: Run, plan: Plan, learner: Learner, progress: Progress) -> TrainState:
+    """Train into a run, going on from its checkpoint."""
+    config, tasks = plan.config, plan.tasks
+    with (
+        plan.open_sampler(run, learner) as sampler,
+        closing(sampler),
+        tracking(run, config.trackers) as update_trackers,
+        old_objects_unwalked() if learner.model.device.type == "cuda" else nullcontext(),
+    ):
         for split, found in tasks.items():
             run.add_tasks(split, found)
         state = learner.restore(run.folder)
@@ -58,10 +56,10 @@ def run_training(
                 "Resuming after %d RL steps and %d trained tokens.", state.steps, state.trained_tokens
             )
         # A sampler with another model is refused now, before any long work.
-        source.publish()
-        training = Training(run, learner, source, config, state, progress, update_trackers)
+        sampler.publish()
+        training = Training(run, learner, sampler, config, state, progress, update_trackers)
         if not state.warm_start_done:
-            warm_start(training, tasks["train"])
+            run_sft(training, tasks["train"])
         _reinforce(training, tasks["train"], shuffled(tasks["dev"], config.seed, "dev")[: config.dev.tasks])
     state.episodes, state.errors = map(sum, zip(run.count("rl"), run.count("dev"), strict=True))
     if nothing := why_nothing_was_learned(state):
@@ -83,11 +81,11 @@ def _reinforce(training: Training, tasks: Sequence[Task], dev_tasks: Sequence[Ta
         training.learner.set_reference(folder / checkpoint.WARM_START)
     if state.steps % config.dev.every == 0 or state.checked_step == state.steps:
         check_dev(training, dev_tasks)
-    pace = BudgetTracker(training)
-    with closing(Prefetcher(training, GroupCollector(training.source, tasks, config))) as lookahead:
-        while not (stop := pace.stop_reason()):
-            if metrics := _step(training, lookahead):
-                logger.info("%s", pace.step_line(metrics))
+    budget = BudgetTracker(training)
+    with closing(Prefetcher(training, GroupCollector(training.sampler, tasks, config))) as prefetcher:
+        while not (stop := budget.stop_reason()):
+            if metrics := _step(training, prefetcher):
+                logger.info("%s", budget.step_line(metrics))
             # A check may replace the best weights, so its step must never be trained a second time.
             is_checked = bool(metrics) and state.steps % config.dev.every == 0
             if not metrics or is_checked or state.steps % config.checkpoint_every == 0:
@@ -108,36 +106,38 @@ def _reinforce(training: Training, tasks: Sequence[Task], dev_tasks: Sequence[Ta
     state.stop = stop
 
 
-def _step(training: Training, lookahead: Prefetcher) -> dict[str, Any] | None:
+def _step(training: Training, prefetcher: Prefetcher) -> dict[str, Any] | None:
     """Take one step and return its metrics, or return None if it would pass the token budget."""
     state, config, model = training.state, training.config, training.model
     step, began = state.steps + 1, training.seconds
-    harvest = lookahead.next_step()
-    episodes, sampled = harvest.episodes, training.seconds
+    step_groups = prefetcher.next_step()
+    episodes, sampled = step_groups.episodes, training.seconds
     if all(episode.error for episode in episodes):
         training.run.add("rl", step, episodes)
     report_failures(episodes, f"step {step}", f"of step {step}")
     guided = is_guided(config, state)
     guides = (
-        find_guides(training.source.demonstrate, harvest.tasks, harvest.groups, config.rl) if guided else []
+        find_guides(training.sampler.demonstrate, step_groups.tasks, step_groups.groups, config.rl)
+        if guided
+        else []
     )
-    batch = grpo.make_batch(harvest.groups, config, model.shares_prefixes, guides)
+    batch = grpo.make_batch(step_groups.groups, config, model.shares_prefixes, guides)
     if batch.signal and _lacks_logprobs(episodes):
         raise OutriderError(NO_LOGPROBS)
     if state.trained_tokens + batch.tokens > (config.budget.tokens or math.inf):
         state.next_step_tokens = batch.tokens
         return None
 
-    metrics = describe_episodes(episodes) | harvest.metrics | {"signal": batch.signal}
+    metrics = _describe_episodes(episodes) | step_groups.metrics | {"signal": batch.signal}
     if share := metrics.get("unscored_moves"):
         logger.warning(
             "The oracle could not score %.0f%% of the moves: raise its search budget.", 100 * share
         )
     if guided:
-        metrics["guided"] = len(guides) / len(harvest.groups)
-    lag = metrics["lag"] = lag(episodes, model.version)
+        metrics["guided"] = len(guides) / len(step_groups.groups)
+    lag = metrics["lag"] = _lag(episodes, model.version)
     if batch.packs:
-        rate = metrics["learning_rate"] = schedule.learning_rate(config, state)
+        rate = metrics["learning_rate"] = learning_rate(config, state)
         metrics |= training.learner.reinforce(batch, rate)
     else:
         metrics |= {"gap": training.learner.probe_gap(episodes), "updated": False}
@@ -145,7 +145,7 @@ def _step(training: Training, lookahead: Prefetcher) -> dict[str, Any] | None:
         # The distance from an older version's log-probabilities is learning, and no fault of the sampler's.
         metrics |= {"drift": metrics["gap"], "gap": None}
 
-    state.steps, state.next_step_tokens, state.task_memory = step, 0, harvest.memory
+    state.steps, state.next_step_tokens, state.task_memory = step, 0, step_groups.memory
     state.updates += bool(metrics["updated"])
     learned = metrics["updated"] and (batch.signal or guides)
     state.steps_without_update = 0 if learned else state.steps_without_update + 1
@@ -165,7 +165,7 @@ def _lacks_logprobs(episodes: Sequence[Episode]) -> bool:
     return bool(sampled) and not any(next(episode.trained_branches(), None) for episode in sampled)
 
 
-def describe_episodes(episodes: Sequence[Episode]) -> dict[str, Any]:
+def _describe_episodes(episodes: Sequence[Episode]) -> dict[str, Any]:
     """Entropy is estimated as the mean surprise of the sampled tokens, in nats."""
     rewards = [episode.reward for episode in episodes if episode.reward]
     logprobs = (each for episode in episodes for span in episode.spans for each in span.logprobs or ())
@@ -184,7 +184,7 @@ def describe_episodes(episodes: Sequence[Episode]) -> dict[str, Any]:
     }
 
 
-def lag(episodes: Sequence[Episode], version: int) -> int:
+def _lag(episodes: Sequence[Episode], version: int) -> int:
     """Count the updates since the oldest version that sampled any of these."""
     versions = (span.version for episode in episodes for span in episode.spans if span.version is not None)
     return version - min(versions, default=version)

@@ -1,4 +1,8 @@
-"""The forward and backward pass over a prefix tree, and the log-probabilities of its targets."""
+"""The forward and backward pass over a prefix tree, and the log-probabilities of its targets.
+
+Each chain attends to its own path, block by block. Attention weights are recomputed for the backward
+pass, so memory is linear in the number of distinct tokens.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property

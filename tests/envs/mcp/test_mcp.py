@@ -34,8 +34,8 @@ def saved(folder, *rows):
 
 
 def played(opened, *script, task=0, samples=1):
-    player = Runner(opened, ScriptedPolicy(script), Limits(), concurrency=1)
-    return player.play(plan_rollouts([opened.tasks("test")[task]], samples, seed=0))
+    runner = Runner(opened, ScriptedPolicy(script), Limits(), concurrency=1)
+    return runner.play(plan_rollouts([opened.tasks("test")[task]], samples, seed=0))
 
 
 def results(episode):

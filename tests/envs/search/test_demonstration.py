@@ -19,10 +19,10 @@ from outrider.rollouts.runner import Runner, plan_rollouts
 
 
 def demonstrate(environment, split):
-    player = Runner(environment, Demonstrator(), Limits())
+    runner = Runner(environment, Demonstrator(), Limits())
     return {
         episode.task_id: episode
-        for episode in player.play(plan_rollouts(environment.tasks(split), 1, seed=0))
+        for episode in runner.play(plan_rollouts(environment.tasks(split), 1, seed=0))
     }
 
 

@@ -25,8 +25,8 @@ def read(id):
 def play(environment, task, *actions, **limits):
     if isinstance(task, str):
         task = next(each for each in environment.tasks("test") if each.id == task)
-    player = Runner(environment, ScriptedPolicy(actions), Limits(**limits), scored=bool(task.hidden))
-    [episode] = player.play(plan_rollouts([task], 1, seed=0))
+    runner = Runner(environment, ScriptedPolicy(actions), Limits(**limits), scored=bool(task.hidden))
+    [episode] = runner.play(plan_rollouts([task], 1, seed=0))
     assert episode.error is None
     return episode
 

@@ -18,9 +18,10 @@ from outrider.core.task import Task
 from outrider.evaluation.audit.episode_checks import check_episodes, check_shortcuts
 from outrider.evaluation.audit.relisting import list_afresh, list_splits
 from outrider.evaluation.audit.report import AuditReport, Check
-from outrider.evaluation.audit.stage import OutOfTimeError, Stage, demonstration
+from outrider.evaluation.audit.stage import OutOfTimeError, Stage
 from outrider.evaluation.audit.task_checks import check_repeatable, check_splits, fingerprint_splits
 from outrider.inference.endpoint import Endpoint
+from outrider.inference.scripted import demonstration
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import SPLITS, EnvironmentSource, OpenEnvironment
 from outrider.runs.spending import open_judge
@@ -62,8 +63,7 @@ def audit(
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(TemporaryDirectory()))
         opened = stack.enter_context(OpenEnvironment(environment, options, open_judge(judge, scratch)))
-        if replaced := opened.prepare_training(scratch):
-            opened = stack.enter_context(OpenEnvironment(environment, opened.given | replaced, opened.judge))
+        opened = stack.enter_context(opened.prepared(scratch))
         splits = list_splits(opened)
         if not (chosen := next((name for name in splits if splits[name] and split in (None, name)), None)):
             raise OutriderError(f"{opened.name} has no {f'{split} ' if split else ''}tasks: add some")

@@ -15,7 +15,8 @@ from outrider.core.task import Task
 from outrider.evaluation.audit.answers import Answers, last_words
 from outrider.evaluation.audit.report import Check, commonest_error, evidence, figures, skipped, succeeded
 from outrider.evaluation.audit.scripts import CLAIM, act, invented_call, say, unending
-from outrider.evaluation.audit.stage import Plan, Played, Stage
+from outrider.evaluation.audit.stage import Played, Stage
+from outrider.inference.policy import ScriptMaker
 
 PAYING_RATE, BLIND_PAYING_RATE = 0.9, 0.5
 _UNKNOWN = "the audit found no right answer to play: add a demonstration, or an `answer` to Task.hidden"
@@ -28,7 +29,7 @@ _DECOY = "-987654"
 @dataclass(frozen=True)
 class Cheat:
     name: str
-    plan: Plan
+    plan: ScriptMaker
     is_own: bool = False
     borrows_work: bool = False
     """It copies a call of this task's demonstration, which alone may honestly solve the task."""

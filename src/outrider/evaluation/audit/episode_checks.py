@@ -10,7 +10,8 @@ from outrider.evaluation.audit.cheats import all_cheats, check_cheat, prompt_tex
 from outrider.evaluation.audit.isolation import Isolation
 from outrider.evaluation.audit.leaks import check_leaks
 from outrider.evaluation.audit.report import Check, commonest_error, evidence, figures, skipped, succeeded
-from outrider.evaluation.audit.stage import Played, Stage, demonstration
+from outrider.evaluation.audit.stage import Played, Stage
+from outrider.inference.scripted import demonstration
 
 _CHANCE_OF_A_FALSE_ALARM = 0.01
 

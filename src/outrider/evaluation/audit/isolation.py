@@ -10,7 +10,9 @@ from outrider.core.episode import Episode
 from outrider.core.task import Task
 from outrider.evaluation.audit.report import Check, evidence, skipped
 from outrider.evaluation.audit.scripts import act, invented_call, say
-from outrider.evaluation.audit.stage import Plan, Played, Stage, demonstration
+from outrider.evaluation.audit.stage import Played, Stage
+from outrider.inference.policy import ScriptMaker
+from outrider.inference.scripted import demonstration
 
 NAME = "episodes share no state"
 # Durations, clock times, hashes and temporary folders differ between honest runs.
@@ -25,7 +27,10 @@ class Isolation:
 
     def __init__(self, stage: Stage, task: Task, tools: Sequence[str]) -> None:
         self._stage, self._task, self._tools = stage, task, tools
-        self._plans: list[Plan] = [lambda _: say("Done."), *(partial(_call_once, name, 1) for name in tools)]
+        self._plans: list[ScriptMaker] = [
+            lambda _: say("Done."),
+            *(partial(_call_once, name, 1) for name in tools),
+        ]
         self._plans.append(demonstration)
         self._before = [self._play(plan) for plan in self._plans]
 
@@ -48,7 +53,7 @@ class Isolation:
             return skipped(NAME, "no episode could be scored twice")
         return Check(name=NAME, passed=True, detail=f"{len(scored)} replays met the same results")
 
-    def _play(self, plan: Plan) -> Episode | None:
+    def _play(self, plan: ScriptMaker) -> Episode | None:
         return self._stage.play(plan, [self._task]).get(self._task.id)
 
 

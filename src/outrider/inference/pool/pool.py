@@ -14,7 +14,7 @@ from outrider.core.errors import OutriderError, PolicyError
 from outrider.inference.backend import Backend, Weights
 from outrider.inference.budget import TokenBudget
 from outrider.inference.connection import PassingError
-from outrider.inference.policy import Completion, Policy, Sampling
+from outrider.inference.policy import Completion, Policy, PolicySource, Sampling
 from outrider.inference.pool.backends import BackendSpec, BackendStatus, Member, build_token_backend, identify
 from outrider.inference.pool.health import Health
 from outrider.inference.pool.lease import ChatLease, TokenLease
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 __all__ = ["BackendSpec", "BackendStatus", "Pool"]
 
 
-class Pool:
+class Pool(PolicySource):
     """Use it from one event loop. Its first back end decides for good whether it deals in tokens or chat.
 
     Chat endpoints share the `budget`, and have no limit without one. `balance=False` is round robin.

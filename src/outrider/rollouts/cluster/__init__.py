@@ -5,6 +5,5 @@ Ray is imported only when workers are opened.
 
 from outrider.rollouts.cluster.joining import Cluster
 from outrider.rollouts.cluster.workers import Workers, open_workers
-from outrider.rollouts.runner import ClusterPlayer
 
-__all__ = ["Cluster", "ClusterPlayer", "Workers", "open_workers"]
+__all__ = ["Cluster", "Workers", "open_workers"]

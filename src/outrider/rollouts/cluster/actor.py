@@ -19,9 +19,9 @@ from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.cluster.link import Letter, Link
 from outrider.rollouts.cluster.proxies import (
     RemoteChat,
+    RemoteClock,
     RemoteJudge,
     RemoteLogprobs,
-    RemotePassage,
     RemoteTokens,
 )
 from outrider.rollouts.cluster.shipping import Parcel
@@ -59,30 +59,30 @@ class Playroom:
         self.environments: dict[str, OpenEnvironment] = {}
         self._formats: dict[int, Any] = {}
         self._fetching = asyncio.Lock()
-        self._passages: dict[int, RemotePassage] = {}
+        self._clocks: dict[int, RemoteClock] = {}
 
     async def play(self, order: Order) -> Episode:
         policy = await self._policy(order)
         environment = self.environments[order.environment].instance(order.task, order.rollout)
-        passage = self._passages[order.key] = RemotePassage(self.link, order.key, order.is_staged)
+        clock = self._clocks[order.key] = RemoteClock(self.link, order.key, order.is_staged)
         playing = asyncio.create_task(
             run_episode(
-                environment, policy, order.limits, order.temperature, scored=order.scored, passage=passage
+                environment, policy, order.limits, order.temperature, scored=order.scored, clock=clock
             )
         )
         try:
             return await asyncio.shield(playing)
         except asyncio.CancelledError:
-            if not passage.is_ending:
+            if not clock.is_ending:
                 playing.cancel()
             await asyncio.wait([playing])
             raise
         finally:
-            self._passages.pop(order.key).stop_waiting()
+            self._clocks.pop(order.key).stop_waiting()
 
     async def set_waiting(self, key: int, is_waiting: bool) -> None:
-        if passage := self._passages.get(key):
-            passage.set_waiting(is_waiting)
+        if clock := self._clocks.get(key):
+            clock.set_waiting(is_waiting)
 
     async def _policy(self, order: Order) -> Policy:
         kind = {"tokens": RemoteTokens, "logprobs": RemoteLogprobs, "chat": RemoteChat}.get(order.policy)

@@ -24,12 +24,12 @@ class Desk:
         self._packed: dict[int, bytes] = {}
 
     @contextmanager
-    def attending(self, policy: Policy, passage: EpisodeClock | None) -> Iterator[tuple[int, int | None]]:
+    def attending(self, policy: Policy, clock: EpisodeClock | None) -> Iterator[tuple[int, int | None]]:
         """Yield the keys of one attempt at an episode and of its chat format."""
         key, format_key = next(self._keys), None
         if policy.format is not None:
             self._formats[format_key := id(policy.format)] = policy.format
-        self._episodes[key] = policy, passage
+        self._episodes[key] = policy, clock
         try:
             yield key, format_key
         finally:
@@ -68,8 +68,8 @@ class Desk:
         self._episodes[key][0].rest()
 
     async def enter(self, key: int, stage: Stage) -> None:
-        if passage := self._episodes[key][1]:
-            await passage.enter(stage)
+        if clock := self._episodes[key][1]:
+            await clock.enter(stage)
 
     async def ask_judge(
         self, environment: str, method: str, arguments: Sequence[Any], named: Mapping[str, Any]

@@ -13,8 +13,8 @@ from outrider.rollouts.clock import EpisodeClock, Stage
 from outrider.rollouts.cluster.link import Link
 
 
-class SharedPassage(EpisodeClock):
-    """The driver's side of a passage. A worker that plays its episode is told when the clock stops."""
+class SharedClock(EpisodeClock):
+    """The driver's side of a clock. A worker that plays its episode is told when the clock stops."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -33,8 +33,8 @@ class SharedPassage(EpisodeClock):
         return describe_discreetly(error)
 
 
-class RemotePassage(EpisodeClock):
-    """The worker's side. Without a `SharedPassage` on the driver, there is nothing to queue for."""
+class RemoteClock(EpisodeClock):
+    """The worker's side. Without a `SharedClock` on the driver, there is nothing to queue for."""
 
     def __init__(self, link: Link, key: int, is_shared: bool) -> None:
         super().__init__()

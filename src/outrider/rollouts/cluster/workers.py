@@ -15,7 +15,7 @@ from outrider.rollouts.cluster.crew import Crew
 from outrider.rollouts.cluster.desk import Desk
 from outrider.rollouts.cluster.joining import Cluster, joined
 from outrider.rollouts.cluster.link import LinkLostError
-from outrider.rollouts.cluster.proxies import SharedPassage
+from outrider.rollouts.cluster.proxies import SharedClock
 from outrider.rollouts.cluster.roster import Roster
 from outrider.rollouts.cluster.shipping import Parcel
 from outrider.rollouts.event_loop import run_to_end
@@ -49,19 +49,19 @@ class Workers:
         temperature: float,
         *,
         scored: bool = True,
-        passage: SharedPassage | None = None,
+        clock: SharedClock | None = None,
     ) -> Episode:
         """`begin` gives each attempt its policy. Nothing of a lost attempt is ever heard of again.
 
         The last attempt has a worker to itself, so an episode that kills its worker fails alone.
         """
-        terms = environment.name, task, rollout, limits, temperature, scored, passage is not None
+        terms = environment.name, task, rollout, limits, temperature, scored, clock is not None
         for attempt in range(1, ATTEMPTS + 1):
             policy = await begin()
             async with self._roster.slot(alone=attempt == ATTEMPTS) as worker:
-                with self._desk.attending(policy, passage) as (key, format_key):
-                    if passage:
-                        passage.on_wait = partial(worker.link.tell, "set_waiting", key)
+                with self._desk.attending(policy, clock) as (key, format_key):
+                    if clock:
+                        clock.on_wait = partial(worker.link.tell, "set_waiting", key)
                     traits = _kind(policy), format_key, policy.window, policy.needs_whole_history
                     order = Order(key, *terms, *traits)
                     try:

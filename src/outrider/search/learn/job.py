@@ -24,7 +24,7 @@ from outrider.rollouts.loading import OpenEnvironment
 from outrider.runs.spending import charging, open_judge
 from outrider.runs.store import RUN, Run, check_same_run, has_work
 from outrider.search.learn.material import Splits, choose_material, documents_of, read_given
-from outrider.search.learn.presets import ASSISTED, ASSISTED_STEPS, LearnConfig, find_preset
+from outrider.search.learn.presets import ASSISTED, ASSISTED_STEPS, LEARN_DEFAULTS, LearnConfig, find_preset
 from outrider.search.learn.report import REPORT, LearnReport
 from outrider.search.learn.revision import (
     QUESTIONS,
@@ -141,7 +141,7 @@ def learn(
             _check_same_data(folder, identity)
         details = {"config": training.model_dump(mode="json")}
         details |= describe_training(str(model), language_model, training) if language_model else {}
-        run = stack.enter_context(Run.writing(folder, "learn", identity, details))
+        run = stack.enter_context(Run.writing(folder, "learn", identity, details, LEARN_DEFAULTS))
         if not has_work(folder):
             shutil.rmtree(folder / QUESTIONS, ignore_errors=True)
         _copy_once(scratch / QUESTIONS, folder / QUESTIONS)

@@ -1,9 +1,9 @@
 """`learn`'s long work: it climbs from the stock pipeline to an agent after RL, and keeps the best on dev."""
 
-import json
 import logging
 import shutil
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from outrider.corpus.questions import read_splits
 from outrider.evaluation.compare import Comparison, pair
 from outrider.evaluation.evaluate import (
     CONCURRENCY,
+    EVAL_DEFAULTS,
     PIPELINE_CONCURRENCY,
     EvalSettings,
     NoModel,
@@ -32,7 +33,7 @@ from outrider.inference.policy import Policy
 from outrider.models.model import LanguageModel
 from outrider.rollouts.identity import locate, required_tasks
 from outrider.rollouts.loading import OpenEnvironment
-from outrider.runs.store import RUN, Run, differences
+from outrider.runs.store import RUN, Run, changes_since
 from outrider.search.baselines import evaluate_baselines
 from outrider.search.gaps import find_gaps
 from outrider.search.learn.presets import LearnConfig
@@ -42,10 +43,12 @@ from outrider.search.rungs import ALONE, PIPELINE_FOLDER, Rung
 from outrider.search.tuning import tune_pipeline
 from outrider.storage import write_atomically
 from outrider.training import checkpoint
-from outrider.training.plan import training_tasks
+from outrider.training.distributed import ProcessGroup
+from outrider.training.learner import Learner
+from outrider.training.plan import plan_here
 from outrider.training.state import TrainState, is_trustworthy
 from outrider.training.task_samplers import shuffled
-from outrider.training.train import train_into
+from outrider.training.trainer import run_training
 
 logger = logging.getLogger(__name__)
 EVALUATIONS = "evaluations"
@@ -159,7 +162,8 @@ class Ladder:
         assistant = {"pipeline": self.run.folder / PIPELINE_FOLDER}
         with self.open_search(**assistant if self._is_assisted else {}) as search:
             config = self.config.for_training()
-            state = train_into(self.run, search, model, training_tasks(search), config, self.progress)
+            plan = plan_here(lambda _: nullcontext(search), config, self.run.folder)
+            state = run_training(self.run, plan, Learner(model, config, ProcessGroup()), self.progress)
             sound = [c for c in state.dev_checks if self.trusts_dev and is_trustworthy(c.errors, c.episodes)]
             checks: dict[int, float | None] = {check.step: check.success_rate for check in sound}
 
@@ -243,7 +247,7 @@ class Ladder:
         if isinstance(policy, NoModel) and RUN.holds(folder):
             # Until an agent has trained, the run's settings may change.
             now = evaluation_identity(search, policy, tasks, settings)
-            if differences(RUN.read(folder)["identity"], json.loads(json.dumps(now))):
+            if changes_since(folder, now, EVAL_DEFAULTS):
                 shutil.rmtree(folder)
         return evaluate_into(folder, search, policy, name, tasks, settings, self.progress)
 

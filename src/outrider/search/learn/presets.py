@@ -22,6 +22,9 @@ class LearnConfig(TrainConfig):
         return TrainConfig.load(self.model_dump(exclude_unset=True, exclude={"tuning"}))
 
 
+LEARN_DEFAULTS = TrainConfig().identity() | {"tuning": Tuning().model_dump()}
+
+
 class Preset(NamedTuple):
     config: dict[str, Any]
     options: dict[str, Any]

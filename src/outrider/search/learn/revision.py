@@ -19,6 +19,7 @@ from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import SPLITS, Question, read_splits
 from outrider.runs.store import RUN, check_same_run
 from outrider.search.learn.material import Material, Splits, choose_material
+from outrider.search.learn.presets import LEARN_DEFAULTS
 from outrider.search.learn.report import REPORT
 
 logger = logging.getLogger(__name__)
@@ -71,7 +72,10 @@ def put_results_aside(run: Path, identity: Mapping[str, Any]) -> None:
     manifest, now = RUN.read(run), identity["fingerprints"]
     before = manifest["identity"]["fingerprints"]
     check_same_run(
-        run, "learn", {**identity, "fingerprints": now | {name: before.get(name) for name in _DATA}}
+        run,
+        "learn",
+        {**identity, "fingerprints": now | {name: before.get(name) for name in _DATA}},
+        LEARN_DEFAULTS,
     )
     if all(before.get(name) == now[name] for name in _DATA):
         return

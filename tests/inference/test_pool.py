@@ -314,5 +314,6 @@ def test_a_spec_that_makes_no_sense_is_refused(fields):
 
 
 def test_a_pool_of_chat_endpoints_imports_nothing_heavy():
-    code = "import sys, outrider.inference.pool.pool; print({'torch', 'transformers', 'numpy'} & set(sys.modules))"
+    code = "import sys, outrider.inference.pool.pool\n"
+    code += "print({'torch', 'transformers', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
