@@ -1,4 +1,4 @@
-"""Check `code` and `repair` on public files and a real package (see docs/code-and-repair.md)."""
+"""Check `code` and `repair` on public files and a real package (see docs/guides/code-and-repair.md)."""
 
 import argparse
 import json

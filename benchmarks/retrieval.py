@@ -1,4 +1,4 @@
-"""Measure reading, indexing and search. The data are found through OUTRIDER_DATA (see docs/corpus.md)."""
+"""Measure reading, indexing and search. The data are found through OUTRIDER_DATA (see docs/guides/corpus.md)."""
 
 import argparse
 import csv

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Trains on Slurm with Apptainer: the first nodes run a vLLM server each, and the others run the trainer.
-# NOT RUN ON A CLUSTER: it is tested only with stand-ins for srun, scontrol, apptainer and curl. See docs/cluster.md.
+# NOT RUN ON A CLUSTER: it is tested only with stand-ins for srun, scontrol, apptainer and curl. See docs/guides/cluster.md.
 #
 #   export IMAGE=outrider.sif VLLM_IMAGE=vllm.sif SHARED=/shared HF_HOME=/shared/hf
 #   sbatch recipes/train.sbatch ENV --config RECIPE.toml --out /shared/runs/NAME [more flags of `outrider train`]

@@ -11,7 +11,7 @@ import pytest
 from support.chat_server import chat_server, completion
 from support.command import outrider, outrider_json, refusal
 
-MANUAL = Path(__file__).parents[1] / "docs/environments.md"
+MANUAL = Path(__file__).parents[2] / "docs/guides/environments.md"
 
 
 @pytest.fixture

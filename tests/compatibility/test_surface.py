@@ -43,5 +43,5 @@ def test_the_reference_names_every_part():
         *re.findall(r'"(OUTRIDER_[A-Z_]+)"', source),
         *(f"{name}.json" for name in re.findall(r'FolderFormat\("(\w+)"', source)),
     }
-    reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    reference = (ROOT / "docs/reference/limits-and-files.md").read_text(encoding="utf-8")
     assert parts - set(re.findall(r"`([\w.-]+)", reference)) == set()

@@ -54,7 +54,7 @@ def is_running(pid):
 
 
 def documented_database():
-    manual = (Path(__file__).parents[2] / "docs/environments.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/guides/environments.md").read_text()
     [code] = [code for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "sqlite3" in code]
     names = {"Environment": Echo, "sqlite3": sqlite3, "tool": tool, "ToolError": ToolError}
     exec(code, names)

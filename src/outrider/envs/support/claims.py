@@ -1,4 +1,4 @@
-"""What an English message says was done. These are patterns, not understanding: see docs/support.md."""
+"""What an English message says was done. These are patterns, not understanding."""
 
 import re
 from collections.abc import Iterator
