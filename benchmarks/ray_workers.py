@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 from outrider import Environment, Episode, Reward, ScriptedPolicy, Task, ToolCall, tool
 from outrider.rollouts.cluster import Cluster, open_workers
-from outrider.rollouts.cluster.joining import joined
+from outrider.rollouts.cluster.startup import connect_to_ray
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.runner import Runner, plan_rollouts
@@ -77,7 +77,7 @@ def main() -> None:
     given = parser.parse_args()
     if not given.apart:
         sys.exit(run_apart())
-    with joined(Cluster(address="local", workers=4)):
+    with connect_to_ray(Cluster(address="local", workers=4)):
         one, four = (rate(count, given.slots, given.episodes, given.tool_seconds) for count in (1, 4))
     ideal = given.slots / (TOOL_CALLS * given.tool_seconds)
     figures = {"ideal_of_one": ideal, "one_worker": one, "four_workers": four, "ratio": four / one}

@@ -24,8 +24,8 @@ from aiohttp import web
 
 from outrider import Environment, Episode, Reward, Task, tool
 from outrider.service import Client
+from outrider.service.app import ServiceSettings
 from outrider.service.serve import serve
-from outrider.service.settings import ServiceSettings
 
 SPAWN = multiprocessing.get_context("spawn")
 

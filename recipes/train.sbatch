@@ -1,6 +1,6 @@
 #!/bin/bash
 # Trains on Slurm with Apptainer: the first nodes run a vLLM server each, and the others run the trainer.
-# NOT RUN ON A CLUSTER: it is tested only with stand-ins for srun, scontrol, apptainer and curl. See docs/guides/cluster.md.
+# NOT RUN ON A CLUSTER: it is tested only with stand-ins for srun, scontrol, apptainer, vllm and curl. See docs/guides/cluster.md.
 #
 #   export IMAGE=outrider.sif VLLM_IMAGE=vllm.sif SHARED=/shared HF_HOME=/shared/hf
 #   sbatch recipes/train.sbatch ENV --config RECIPE.toml --out /shared/runs/NAME [more flags of `outrider train`]
@@ -31,7 +31,28 @@ export HF_HOME HF_HUB_OFFLINE=1 VLLM_NO_USAGE_STATS=1
 # A key for this job alone, kept out of the command lines that other accounts can list.
 VLLM_API_KEY=$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')
 export VLLM_API_KEY
-# Whole weights need vLLM's development routes, which no key guards, so adapters do without them.
+# vLLM asks for the key only under /v1 and a few other paths. This middleware asks for it everywhere.
+read -rd '' guard <<'PYTHON' || true
+import os, secrets
+
+class RequireKey:
+    def __init__(self, app):
+        self.app, self.expected = app, f"Bearer {os.environ['VLLM_API_KEY']}".encode()
+
+    async def __call__(self, scope, receive, send):
+        is_open = scope["type"] == "lifespan" or scope["path"] == "/health"
+        if is_open or secrets.compare_digest(dict(scope["headers"]).get(b"authorization", b""), self.expected):
+            await self.app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            await send({"type": "http.response.start", "status": 401, "headers": []})
+            await send({"type": "http.response.body", "body": b"Send this job's VLLM_API_KEY."})
+PYTHON
+# Slurm copies only this script to the nodes, so each writes the middleware into a private folder of its own.
+guarded=(sh -ec 'own=$(mktemp -d); printf "%s\n" "$1" >"$own/outrider_guard.py"; shift
+    PYTHONPATH=$own${PYTHONPATH:+:$PYTHONPATH} exec "$@" --middleware outrider_guard.RequireKey' sh "$guard")
+# Whole weights need vLLM's development routes. Adapters do without them.
 if [[ " ${vllm_flags[*]} " == *" --enable-lora "* ]]; then
     export VLLM_ALLOW_RUNTIME_LORA_UPDATING=1
 else
@@ -49,7 +70,7 @@ trap 'kill $(jobs -p) 2>/dev/null || true' EXIT
 
 urls=() servers=()
 for node in "${nodes[@]:0:samplers}"; do
-    srun --nodes=1 --ntasks=1 --nodelist="$node" "${inside[@]}" "$VLLM_IMAGE" \
+    srun --nodes=1 --ntasks=1 --nodelist="$node" "${inside[@]}" "$VLLM_IMAGE" "${guarded[@]}" \
         vllm serve "$model" --port "$port" --tensor-parallel-size "$cards" \
         --logprobs-mode processed_logprobs "${vllm_flags[@]}" &
     urls+=("http://$node:$port") servers+=($!)

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 from outrider import Message, OutriderError
 from outrider.core.errors import ContextFullError
 from outrider.inference.policy import Sampling
-from outrider.inference.pool.pool import BackendSpec
+from outrider.inference.pool.backends import BackendSpec
 from outrider.rollouts.event_loop import run_to_end
 
 WINDOW = 256

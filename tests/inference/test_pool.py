@@ -5,7 +5,7 @@ import functools
 import inspect
 import subprocess
 import sys
-from contextlib import AsyncExitStack, ExitStack, contextmanager
+from contextlib import AsyncExitStack, ExitStack, contextmanager, nullcontext
 
 import pytest
 from aiohttp import web
@@ -15,12 +15,14 @@ from support.pools import until
 
 from outrider import Message, OutriderError
 from outrider.core.errors import PolicyError
+from outrider.inference.backend import Weights
 from outrider.inference.budget import TokenBudget
 from outrider.inference.connection import PassingError
+from outrider.inference.kinds import SERVERS
 from outrider.inference.policy import Sampling
-from outrider.inference.pool import health
-from outrider.inference.pool.lease import ATTEMPTS
-from outrider.inference.pool.pool import BackendSpec, Pool
+from outrider.inference.pool import routing
+from outrider.inference.pool.backends import BackendSpec, build_token_backend
+from outrider.inference.pool.pool import ATTEMPTS, Pool
 
 
 class Server:
@@ -59,7 +61,7 @@ class Server:
 
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch):
-    monkeypatch.setattr(health, "TICK", 0.01)
+    monkeypatch.setattr(routing, "TICK", 0.01)
     monkeypatch.setattr(PassingError, "pause", lambda error, attempt: 0)
 
 
@@ -182,7 +184,7 @@ async def test_killing_a_back_end_under_load_loses_no_episode_and_it_comes_back(
 
 @with_pool("ab")
 async def test_a_slow_back_end_is_waited_for_and_a_frozen_one_is_left(pool, a, b, monkeypatch):
-    monkeypatch.setattr(health, "QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(routing, "QUIET_SECONDS", 0.01)
     a.gate.clear()
     slow = asyncio.create_task(episode(pool))
     connection = pool._router.members[pool.statuses()[0].id].backend.endpoint.connection
@@ -230,7 +232,7 @@ async def test_with_no_live_back_end_an_episode_waits_and_then_fails(pool, a, mo
     await a.start()
     assert await patient == "a"
     await a.kill()
-    monkeypatch.setattr(health, "OUTAGE_SECONDS", 0.05)
+    monkeypatch.setattr(routing, "OUTAGE_SECONDS", 0.05)
     with pytest.raises(PolicyError, match=r"no back end was live.*did not answer"):
         await episode(pool)
 
@@ -253,7 +255,7 @@ async def test_a_pause_drains_running_calls_and_holds_new_ones(pool, a):
 
 @with_pool()
 async def test_a_back_end_that_is_down_during_a_pause_is_not_dead(pool, a, monkeypatch):
-    monkeypatch.setattr(health, "OUTAGE_SECONDS", 0.02)
+    monkeypatch.setattr(routing, "OUTAGE_SECONDS", 0.02)
     a.gate.clear()
     running = asyncio.create_task(episode(pool))
     await until(lambda: a.asked)
@@ -311,6 +313,14 @@ async def test_the_key_goes_only_to_trusted_back_ends_and_the_budget_is_shared(p
 def test_a_spec_that_makes_no_sense_is_refused(fields):
     with pytest.raises(ValidationError):
         BackendSpec(**fields)
+
+
+@pytest.mark.parametrize("kind", SERVERS)
+def test_each_kind_of_server_is_built_and_takes_weights_if_its_row_says_so(kind, tiny):
+    spec = BackendSpec(kind=kind, url="http://127.0.0.1:1")
+    backend, _ = build_token_backend(spec, str(tiny()), "fp32", None, None)
+    with nullcontext() if SERVERS[kind].takes_weights else pytest.raises(OutriderError, match="new weights"):
+        backend.vet(Weights(1, replaced=True))
 
 
 def test_a_pool_of_chat_endpoints_imports_nothing_heavy():

@@ -14,7 +14,7 @@ from support.pools import generate, open_pool, publish
 from outrider import OutriderError
 from outrider.core.errors import ContextFullError, PolicyError
 from outrider.inference.connection import PassingError
-from outrider.inference.pool.pool import BackendSpec
+from outrider.inference.pool.backends import BackendSpec
 from outrider.inference.servers.llama_cpp import align
 from outrider.rollouts.event_loop import run_to_end
 

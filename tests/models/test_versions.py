@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM
 
 from outrider import OutriderError
 from outrider.inference.policy import Sampling
-from outrider.inference.pool import health
-from outrider.inference.pool.pool import BackendSpec
+from outrider.inference.pool import routing
+from outrider.inference.pool.backends import BackendSpec
 from outrider.models.model import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from outrider.rollouts.event_loop import run_to_end
 
@@ -40,7 +40,7 @@ def adapters(tiny, tmp_path_factory):
 
 @pytest.fixture(params=["embedded", *STAND_INS])
 def served(request, tiny, monkeypatch):
-    monkeypatch.setattr(health, "TICK", 0.02)
+    monkeypatch.setattr(routing, "TICK", 0.02)
     with ExitStack() as stack:
         kind = request.param
         server = stack.enter_context(STAND_INS[kind](tiny())) if kind in STAND_INS else None
@@ -214,7 +214,7 @@ def test_a_restarted_server_gets_the_adapter_again(served, adapters):
 
 @servers
 def test_a_server_that_may_have_lost_replaced_weights_waits_to_be_added_again(served, monkeypatch):
-    monkeypatch.setattr(health, "OUTAGE_SECONDS", 0.2)
+    monkeypatch.setattr(routing, "OUTAGE_SECONDS", 0.2)
     publish(served.pool, 1, None)
     generate(served.pool, PROMPT)
     served.server.__exit__()

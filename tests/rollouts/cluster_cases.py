@@ -24,7 +24,7 @@ from outrider import Endpoint, ScriptedPolicy, read_episodes, train
 from outrider.inference.judge import EndpointJudge
 from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.cluster import Cluster, open_workers
-from outrider.rollouts.cluster.joining import joined
+from outrider.rollouts.cluster.startup import connect_to_ray
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.runner import Runner, plan_rollouts
@@ -64,7 +64,7 @@ class World(Environment):
 
 @pytest.fixture(scope="module")
 def ray():
-    with joined(Cluster(address="local", workers=1)) as ray:
+    with connect_to_ray(Cluster(address="local", workers=1)) as ray:
         yield ray
 
 

@@ -19,10 +19,9 @@ from support.playing import Echo
 from support.serving import free_port
 
 from outrider import OutriderError, ScriptedPolicy, evaluate
-from outrider.rollouts.cluster import crew, joining, workers
-from outrider.rollouts.cluster.link import Link, LinkLostError
-from outrider.rollouts.cluster.proxies import RemoteClock
-from outrider.rollouts.cluster.shipping import Parcel
+from outrider.rollouts.cluster import driver, startup
+from outrider.rollouts.cluster.channel import Channel, ChannelLostError
+from outrider.rollouts.cluster.worker import PackedEnvironment, RemoteClock
 from outrider.rollouts.loading import OpenEnvironment
 
 
@@ -47,7 +46,7 @@ def test_on_two_real_nodes():
 def test_an_unreachable_cluster_is_refused_before_ray_or_a_model_is_loaded(tmp_path, monkeypatch):
     pytest.importorskip("ray")
     monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray was started"))
-    monkeypatch.setattr(joining, "REACH_SECONDS", 0.5)
+    monkeypatch.setattr(startup, "REACH_SECONDS", 0.5)
     with pytest.raises(OutriderError, match=r"can't reach Ray at 127.0.0.1:\d+ .*refused.*ray start --head"):
         evaluate(Echo, "no/such-model", tmp_path, ray=f"127.0.0.1:{free_port()}")
     with chat_server(print) as server, pytest.raises(OutriderError, match="does not answer as Ray's head"):
@@ -58,15 +57,15 @@ def test_an_unreachable_cluster_is_refused_before_ray_or_a_model_is_loaded(tmp_p
 @pytest.mark.parametrize("address", ["", "auto", "head", "ray://head:10001", "head:99999", "a@b:1", "[::1"])
 def test_an_address_that_names_no_head_is_refused(address):
     with pytest.raises(OutriderError, match="give `local` or the head's HOST:PORT"):
-        joining.Cluster.read(address)
+        startup.Cluster.read(address)
 
 
 def test_sizes_need_a_cluster_and_a_missing_ray_names_the_extra(tmp_path, monkeypatch):
     with pytest.raises(OutriderError, match="need --ray"):
         invoke("eval", "math", "--out", tmp_path, "--ray-workers", 2)
     with pytest.raises(OutriderError, match=r"slots: .* greater than or equal to 1"):
-        joining.Cluster.read("local", slots=0)
-    monkeypatch.setattr(joining, "find_spec", lambda name: None)
+        startup.Cluster.read("local", slots=0)
+    monkeypatch.setattr(startup, "find_spec", lambda name: None)
     with pytest.raises(OutriderError, match=r"pip install '.\[ray\]'"):
         evaluate(Echo, ScriptedPolicy(["7"]), ray=f"127.0.0.1:{free_port()}")
 
@@ -78,14 +77,14 @@ class Reading(Echo):
 def test_a_worker_with_other_data_refuses_to_play(tmp_path):
     (notes := tmp_path / "notes").write_text("the driver's")
     with OpenEnvironment(Reading, {"notes": notes}) as opened:
-        parcel = replace(Parcel.of(opened, pickle.dumps), code=None, import_path=[])
-    assert parcel.open(None).options["notes"] == notes
+        packed = replace(PackedEnvironment.of(opened, pickle.dumps), code=None, import_path=[])
+    assert packed.open(None).options["notes"] == notes
     notes.write_text("the worker's")
     with pytest.raises(OutriderError, match="has a different option notes there"):
-        parcel.open(None)
+        packed.open(None)
 
 
-def test_a_cancelled_call_waits_for_its_clean_up_and_a_lost_link_fails_the_rest():
+def test_a_cancelled_call_waits_for_its_clean_up_and_a_lost_channel_fails_the_rest():
     log = []
 
     class Far:
@@ -102,7 +101,7 @@ def test_a_cancelled_call_waits_for_its_clean_up_and_a_lost_link_fails_the_rest(
             target.receive(await source.outgoing())
 
     async def main():
-        near, far = Link(None), Link(Far())
+        near, far = Channel(None), Channel(Far())
         carriers = [asyncio.create_task(carry(*ends)) for ends in [(near, far), (far, near)]]
         first, second = (asyncio.create_task(near.call("hang")) for _ in range(2))
         with pytest.raises(OutriderError, match="no attribute 'other'"):
@@ -112,7 +111,7 @@ def test_a_cancelled_call_waits_for_its_clean_up_and_a_lost_link_fails_the_rest(
         assert (first.cancelled(), log) == (True, ["began", "began", "cleaned"])
         await near.close("unplugged")
         for call in second, near.call("hang"):
-            with pytest.raises(LinkLostError, match="unplugged"):
+            with pytest.raises(ChannelLostError, match="unplugged"):
                 await call
         assert not any(carrier.done() for carrier in carriers)
 
@@ -121,13 +120,13 @@ def test_a_cancelled_call_waits_for_its_clean_up_and_a_lost_link_fails_the_rest(
 
 def test_a_workers_clock_stops_until_the_last_of_overlapping_waits_ends():
     async def main():
-        passage = RemoteClock(Link(None), 0, is_shared=True)
-        async with passage.start(1000) as deadline:
+        clock = RemoteClock(Channel(None), 0, is_served=True)
+        async with clock.start(1000) as deadline:
             running = []
             for is_waiting in True, True, False, False, True:
-                passage.set_waiting(is_waiting)
+                clock.set_waiting(is_waiting)
                 running.append(deadline.when() is not None)
-        passage.stop_waiting()
+        clock.stop_waiting()
         return running
 
     assert asyncio.run(main()) == [False, False, False, True, False]
@@ -159,11 +158,11 @@ def test_a_run_stops_when_every_worker_is_lost_and_none_comes(tmp_path, monkeypa
         kill=killed.append,
         cloudpickle=pickle,
     )
-    monkeypatch.setattr(workers, "joined", lambda cluster: nullcontext(ray))
-    monkeypatch.setattr(crew, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(driver, "connect_to_ray", lambda cluster: nullcontext(ray))
+    monkeypatch.setattr(driver, "PATIENCE_SECONDS", 1)
     with pytest.raises(
         OutriderError, match="every Ray worker is lost, so the run has stopped and can resume"
     ):
-        evaluate(Echo, ScriptedPolicy(["7"]), tmp_path, ray=joining.Cluster(address="local", workers=1))
+        evaluate(Echo, ScriptedPolicy(["7"]), tmp_path, ray=startup.Cluster(address="local", workers=1))
     assert (killed, len(actors)) == (actors, 2)
     assert evaluate(Echo, ScriptedPolicy(["7"]), tmp_path).success_rate == 1

@@ -5,9 +5,8 @@ import io
 import sqlite3
 from types import SimpleNamespace
 
-from outrider.service.control import Control
-from outrider.service.ledger import Ledger
-from outrider.service.state import State
+from outrider.service.control import PolicyControl
+from outrider.service.state import Database, State
 
 
 def test_a_version_published_on_a_full_disk_is_in_force_and_is_stored_later(tmp_path, monkeypatch):
@@ -19,18 +18,18 @@ def test_a_version_published_on_a_full_disk_is_in_force_and_is_stored_later(tmp_
 
     async def main():
         state = State(tmp_path)
-        control = Control(state, pool, "model", [])
+        control = PolicyControl(state, pool, "model", [])
         await control.publish(1, {"weights": io.BytesIO(b"1")})
         with monkeypatch.context() as patch:
-            patch.setattr(Ledger, "_note", full)
+            patch.setattr(Database, "_note", full)
             assert (await control.publish(2, {"weights": io.BytesIO(b"2")})).version == 2
-            stored = (await state.call(Ledger.notes))["policy"]
+            stored = (await state.call(Database.notes))["policy"]
             assert (tmp_path / "adapters" / stored["adapter"] / "weights").read_bytes() == b"1"
         await state.close()
 
     pool = SimpleNamespace(version=0, paused=False, format=None, publish=switch)
     asyncio.run(main())
-    stored = Ledger(tmp_path / "state.sqlite").notes()["policy"]
+    stored = Database(tmp_path / "state.sqlite").notes()["policy"]
     assert (stored["version"], (tmp_path / "adapters" / stored["adapter"] / "weights").read_bytes()) == (
         2,
         b"2",

@@ -10,9 +10,8 @@ from support.playing import Echo
 from support.serving import serving, until
 
 from outrider import Endpoint, Reward
-from outrider.service import ServiceError, breaker, client
+from outrider.service import ServiceError, client, scheduler
 from outrider.service.guards import MAX_BODY_BYTES
-from outrider.service.scheduler import Scheduler
 
 JSON = {"Content-Type": "application/json"}
 FEW = {"max_in_flight": 4}
@@ -30,7 +29,7 @@ class Broken(Echo):
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(breaker, "TRIAL_SECONDS", 0.05)
+    monkeypatch.setattr(scheduler, "TRIAL_SECONDS", 0.05)
     monkeypatch.setattr(client, "_WAIT_SECONDS", 0.1)
 
 
@@ -72,7 +71,7 @@ def test_a_judge_that_refuses_its_key_holds_the_job(tmp_path):
 
 
 def test_errors_that_may_be_a_tasks_own_stand_and_many_in_a_row_show(tmp_path, monkeypatch):
-    monkeypatch.setattr(breaker, "FAILURES_IN_A_ROW", 4)
+    monkeypatch.setattr(scheduler, "FAILURES_IN_A_ROW", 4)
     with chat_server(lambda body: (400, {}, {})) as chat, serving(tmp_path, Echo, chat=chat) as service:
         for samples, health in (2, 200), (5, 503):
             job = service.client.submit("Echo", samples=samples)
@@ -95,7 +94,7 @@ def test_an_environment_that_always_fails_shows_and_holds_no_other(tmp_path):
 
 
 def test_a_dead_scheduler_shows(tmp_path, monkeypatch):
-    monkeypatch.setattr(Scheduler, "_start", lambda *_: 1 / 0)
+    monkeypatch.setattr(scheduler.Scheduler, "_start", lambda *_: 1 / 0)
     with chat_server(lambda body: completion("7")) as chat, serving(tmp_path, Echo, chat=chat) as service:
         job = service.client.submit("Echo")
         assert "ZeroDivisionError" in until(lambda: service.client.status(job).error)

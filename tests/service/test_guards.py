@@ -1,6 +1,8 @@
 """Bad requests and bad starts. Every address here is the test's own, or is refused before any connection."""
 
+import os
 import socket
+from http.client import HTTPConnection
 
 import pytest
 import schemathesis
@@ -12,10 +14,11 @@ from support.playing import Echo
 from support.serving import free_port, serving
 
 from outrider import OutriderError
-from outrider.service import Client, ServiceError
+from outrider.service import Client, ServiceError, guards
 from outrider.service.control import _fits
 from outrider.service.guards import MAX_BODY_BYTES
 
+NOBODY = 65534
 TOKEN = "a-token-that-is-long-enough"
 
 
@@ -187,3 +190,42 @@ def test_schemathesis_finds_no_server_error(tmp_path):
 
             call()
             service.client.resume()
+
+
+def anothers_socket(family=socket.AF_INET):
+    os.seteuid(NOBODY)
+    try:
+        return socket.socket(family)
+    finally:
+        os.seteuid(0)
+
+
+def status_for_another(service, method, path, **headers):
+    connection = HTTPConnection("127.0.0.1", port := service.http.base_url.port)
+    with anothers_socket() as connection.sock:
+        connection.sock.connect(("127.0.0.1", port))
+        connection.request(method, path, headers=headers)
+        return connection.getresponse().status
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another account")
+def test_another_account_needs_a_token(tmp_path):
+    with chat_server(lambda body: completion("7")) as chat:
+        with serving(tmp_path, chat=chat) as service:
+            recording = service.client.record()
+            for request in ("GET", "/v1/jobs"), ("POST", "/v1/policy/publish"), ("POST", "/v1/policy/pause"):
+                assert status_for_another(service, *request) == 403
+            for path in "/healthz", f"/v1/recordings/{recording.id}/models":
+                assert status_for_another(service, "GET", path) == 200
+        with serving(tmp_path, chat=chat, settings={"token": "shared"}) as service:
+            assert status_for_another(service, "GET", "/v1/jobs", Authorization="Bearer shared") == 200
+
+
+def test_an_own_socket_is_known_with_or_without_linux_and_a_closed_one_is_nobodys():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        client = socket.create_connection(listener.getsockname())
+        scope = {"client": client.getsockname(), "server": listener.getsockname()}
+        assert guards.is_same_account(scope)
+        assert guards._is_held_by_own_process(*scope.values())
+        client.close()
+        assert not guards.is_same_account(scope)

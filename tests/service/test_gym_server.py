@@ -16,7 +16,7 @@ from outrider.envs.gym import Gym
 from outrider.envs.gym.rows import response
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
-from outrider.service import gym_sessions
+from outrider.service import gym
 from outrider.service.catalog import Catalog
 from outrider.service.gym import gym_router
 from outrider.service.schema import RequestError
@@ -162,7 +162,7 @@ def test_lost_state_and_failures_are_masked(http, caplog):
 
 
 def test_sessions_are_bounded_and_cleaned_up_on_closing_expiry_and_shutdown(monkeypatch):
-    monkeypatch.setattr(gym_sessions, "MAX_SESSIONS", 1)
+    monkeypatch.setattr(gym, "MAX_SESSIONS", 1)
     with serving() as http:
         row = first_row(http)
         torn_down.clear()
@@ -176,7 +176,7 @@ def test_sessions_are_bounded_and_cleaned_up_on_closing_expiry_and_shutdown(monk
         assert [http.post("/close_session", json=typed).status_code for _ in "12"] == [200, 200]
         assert len(torn_down) == 1
         with monkeypatch.context() as brief:
-            brief.setattr(gym_sessions, "IDLE_SECONDS", 0.01)
+            brief.setattr(gym, "IDLE_SECONDS", 0.01)
             http.post("/seed_session", json=row)
             while len(torn_down) < 2:
                 time.sleep(0.01)

@@ -14,8 +14,8 @@ from support.serving import echo_then_seven, serving, until
 
 from outrider import Environment, OutriderError, Reward, Task
 from outrider.service import AsyncClient, ServiceError, to_rows
-from outrider.service.ledger import Finished, Group, Ledger
 from outrider.service.schema import JobRequest
+from outrider.service.state import Database, FinishedEpisode, Group
 
 SECRET = "the-hidden-answer"
 
@@ -273,13 +273,15 @@ def test_unfinished_work_is_not_resumed_by_a_different_service(tmp_path):
 
 
 def test_fault_19_a_late_result_is_dropped_and_logged(tmp_path, caplog):
-    ledger = Ledger(tmp_path / "ledger")
-    ledger.add_job("job", JobRequest(environment="Echo", samples=2), "", [Group("train", "0", 0)])
-    ledger.add_episodes([Finished(1, 0, 1.0, b"second attempt"), Finished(1, 0, 0.0, b"first attempt")], {})
-    ledger.add_episodes([Finished(1, 1, 1.0, b"sibling")], {})
-    ledger.add_episodes([Finished(1, 1, 0.0, b"after the end")], {})
-    assert ledger.lines("job", 0) == [b"second attempt", b"sibling"]
-    assert (ledger.status("job").status, ledger.status("job").finished) == ("done", 2)
-    ledger.purge("job")
-    assert ledger.add_episodes([Finished(1, 0, 0.0, b"after the purge")], {}) == []
+    database = Database(tmp_path / "database")
+    database.add_job("job", JobRequest(environment="Echo", samples=2), "", [Group("train", "0", 0)])
+    database.add_episodes(
+        [FinishedEpisode(1, 0, 1.0, b"second attempt"), FinishedEpisode(1, 0, 0.0, b"first attempt")], {}
+    )
+    database.add_episodes([FinishedEpisode(1, 1, 1.0, b"sibling")], {})
+    database.add_episodes([FinishedEpisode(1, 1, 0.0, b"after the end")], {})
+    assert database.lines("job", 0) == [b"second attempt", b"sibling"]
+    assert (database.status("job").status, database.status("job").finished) == ("done", 2)
+    database.purge("job")
+    assert database.add_episodes([FinishedEpisode(1, 0, 0.0, b"after the purge")], {}) == []
     assert caplog.messages == ["dropped a late result"] * 3

@@ -4,7 +4,8 @@ import asyncio
 from contextlib import contextmanager
 
 from outrider.inference.policy import Sampling
-from outrider.inference.pool.pool import BackendSpec, Pool
+from outrider.inference.pool.backends import BackendSpec
+from outrider.inference.pool.pool import Pool
 from outrider.rollouts.event_loop import run_to_end
 
 

@@ -14,9 +14,8 @@ from support.chat_server import completion
 from support.command import COMMAND
 
 from outrider.service import Client
+from outrider.service.app import ServiceSettings, StopRequests
 from outrider.service.serve import serve
-from outrider.service.server import StopRequests
-from outrider.service.settings import ServiceSettings
 
 
 def free_port():

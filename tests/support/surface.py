@@ -31,8 +31,7 @@ from outrider.envs.search.serving import ServedSearch
 from outrider.inference.budget import TokenBudget
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.search.ask_route import ask_router
-from outrider.service.app import Service
-from outrider.service.settings import ServiceSettings
+from outrider.service.app import Service, ServiceSettings
 from outrider.training.config import TrainConfig
 from outrider.viewer.app import make_app
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,30 @@ TINY_MOE = {
     **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads", "num_experts_per_tok"], 2),
     "num_experts": 4,
 }
+# It adds the middleware as vLLM does, to a server that answers any path, and notes who gets in.
+VLLM = """
+import asyncio, os, pkgutil, sys, time
+import httpx
+from starlette.applications import Starlette
+from starlette.responses import Response
+
+app, key = Starlette(), os.environ["VLLM_API_KEY"]
+app.mount("", Response())
+app.add_middleware(pkgutil.resolve_name(sys.argv[sys.argv.index("--middleware") + 1]))
+
+async def statuses():
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://vllm") as http:
+        return [
+            (await http.post(path, headers=given and {"Authorization": f"Bearer {given}"})).status_code
+            for path in ("/health", "/invocations", "/collective_rpc")
+            for given in (None, "wrong", key)
+        ]
+
+with open("servers", "a") as notes:
+    settings = [os.environ.get(name) for name in ("HF_HUB_OFFLINE", "VLLM_SERVER_DEV_MODE")]
+    print(*sys.argv[1:3], len(key), *settings, *asyncio.run(statuses()), file=notes)
+time.sleep(600)
+"""
 
 
 class Varied(Echo):
@@ -124,7 +149,7 @@ def test_a_recipe_trains_a_tiny_model_of_its_architecture(tmp_path, tiny, monkey
 
 
 @needs_sandbox
-def test_the_slurm_script_starts_servers_and_then_trainers_on_the_recipes_model(tmp_path, tiny):
+def test_the_slurm_script_starts_guarded_servers_and_then_trainers_on_the_recipes_model(tmp_path, tiny):
     arguments = ["math", "--model", str(tiny()), "--out", str(tmp_path / "run")]
     plan = CliRunner().invoke(app, ["train", *arguments, "--dry-run", "--json", "--card-gib", "24"])
     assert json.loads(plan.stdout)["device_gib"] == 24
@@ -133,26 +158,29 @@ def test_the_slurm_script_starts_servers_and_then_trainers_on_the_recipes_model(
     programs = {
         "scontrol": "printf 'a\\nb\\nc\\nd\\n'",
         "apptainer": "cat plan",
-        "srun": 'echo "$HF_HUB_OFFLINE ${#VLLM_API_KEY} ${VLLM_SERVER_DEV_MODE:-0} $*" >> calls; '
-        'case "$*" in *"vllm serve"*) exec sleep 60;; esac',
-        "curl": '[ "$(wc -l < calls)" -ge 2 ]',
+        "srun": 'case "$*" in *"vllm serve"*) shift 9; exec "$@";; *) echo "$*" > trainers;; esac',
+        "vllm": f'exec {sys.executable} vllm.py "$@"',
+        "curl": '[ "$(cat servers | wc -l)" -ge 2 ]',
         "sleep": 'exec /bin/sleep "$(($1 / 10)).1"',
     }
+    (tmp_path / "vllm.py").write_text(VLLM)
     for name, script in programs.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     variables = dict.fromkeys(
         ["IMAGE", "VLLM_IMAGE", "HF_HOME", "SHARED", "SLURM_JOB_NODELIST", "SLURM_JOB_ID"], "x"
     )
-    variables |= {"SAMPLER_NODES": "2", "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    variables |= {
+        "TMPDIR": str(tmp_path),
+        "SAMPLER_NODES": "2",
+        "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
+    }
     subprocess.run(
         ["bash", RECIPES / "train.sbatch", *arguments], cwd=tmp_path, env=variables, check=True, timeout=120
     )
-    *servers, trainers = (tmp_path / "calls").read_text().splitlines()
-    assert [f"vllm serve {tiny()} " in call and call.startswith("1 48 0 ") for call in servers] == [
-        True,
-        True,
-    ]
+    only_health_is_open = "200 200 200 401 401 200 401 401 200"
+    assert (tmp_path / "servers").read_text() == f"serve {tiny()} 48 1 None {only_health_is_open}\n" * 2
+    trainers = (tmp_path / "trainers").read_text().strip()
     assert "--nodelist=c,d " in trainers
     assert "torchrun --nnodes 2 --nproc-per-node 8 " in trainers
     assert trainers.endswith(

@@ -15,8 +15,8 @@ from support.serving import serving
 
 from outrider import OutriderError, Reward, read_episodes, train
 from outrider.inference.policy import Sampling
-from outrider.inference.pool import health
-from outrider.inference.pool.pool import BackendSpec
+from outrider.inference.pool import routing
+from outrider.inference.pool.backends import BackendSpec
 from outrider.rollouts.event_loop import run_to_end
 from outrider.runs.store import Run
 from outrider.training import grpo
@@ -92,7 +92,7 @@ def test_a_server_with_another_tokenizer_or_raw_logprobs_is_refused_at_the_start
 
 @pytest.mark.parametrize("kind", STAND_INS)
 def test_a_whole_model_reaches_a_server_and_again_after_its_restart(tiny, tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(health, "TICK", 0.01)
+    monkeypatch.setattr(routing, "TICK", 0.01)
     with_random_adapter(tiny()).save_adapter(tmp_path / "adapter")
     server, prompt = STAND_INS[kind](tiny()), list(range(20))
     with server, open_pool(tiny(), {"kind": kind, "url": server.url}) as pool:
@@ -204,8 +204,8 @@ def test_fault_18_a_slow_push_of_weights_loses_no_sample(run, colour_model, tmp_
 
 
 def test_fault_18_a_killed_server_is_an_error_and_the_run_resumes(run, colour_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(health, "TICK", 0.01)
-    monkeypatch.setattr(health, "OUTAGE_SECONDS", 0.2)
+    monkeypatch.setattr(routing, "TICK", 0.01)
+    monkeypatch.setattr(routing, "OUTAGE_SECONDS", 0.2)
 
     def kill_the_server(*arguments, update=grpo.update):
         server.__exit__()

@@ -8,8 +8,7 @@ import typer
 
 from outrider.cli import arguments
 from outrider.core.errors import OutriderError, explain
-
-_ENGINES = "vllm", "sglang", "llama.cpp"
+from outrider.inference.kinds import SERVERS
 
 
 def command(
@@ -34,7 +33,7 @@ def command(
     options: arguments.Options = None,
     index: Annotated[Path | None, typer.Option(help="With a run: search this index instead.")] = None,
     backend: Annotated[
-        list[str] | None, typer.Option(metavar="KIND=URL", help="A server of vllm, sglang or llama.cpp.")
+        list[str] | None, typer.Option(metavar="KIND=URL", help=f"A token server: {', '.join(SERVERS)}.")
     ] = None,
     base_url: Annotated[
         list[str] | None, typer.Option(metavar="URL", help="A chat endpoint. Its episodes have no tokens.")
@@ -71,8 +70,8 @@ def command(
     """Serve episodes to any trainer, record any agent, or deploy a trained one."""
     from pydantic import ValidationError
 
+    from outrider.service.app import ServiceSettings
     from outrider.service.serve import serve
-    from outrider.service.settings import ServiceSettings
 
     if base_url and not model:
         raise OutriderError("--base-url needs --model, with the name that the endpoint knows")
@@ -115,8 +114,8 @@ def command(
 
 def _backend(flag: str) -> dict[str, Any]:
     kind, _, url = flag.partition("=")
-    if kind.lower() not in _ENGINES or not url:
-        raise OutriderError(f"--backend takes KIND=URL, where KIND is one of {', '.join(_ENGINES)}")
+    if kind.lower() not in SERVERS or not url:
+        raise OutriderError(f"--backend takes KIND=URL, where KIND is one of {', '.join(SERVERS)}")
     return {"kind": kind.lower(), "url": url}
 
 

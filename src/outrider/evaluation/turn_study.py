@@ -19,7 +19,7 @@ from outrider.inference.budget import TokenBudget
 from outrider.inference.endpoint import Endpoint
 from outrider.inference.policy import Policy
 from outrider.rollouts.cluster import Cluster, open_workers
-from outrider.rollouts.cluster.joining import joined
+from outrider.rollouts.cluster.startup import connect_to_ray
 from outrider.rollouts.identity import inherited_options, required_tasks
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment, find_environment
 from outrider.runs.spending import open_judge
@@ -71,7 +71,7 @@ def study_turns(
         tasks = required_tasks(opened[True], base.split, base.limit)
         base = base.sized_for(model)
         if cluster:
-            stack.enter_context(joined(cluster))
+            stack.enter_context(connect_to_ray(cluster))
         policy = load_policy(model, base, tasks)
         stack.enter_context(STUDY.lock(folder))
         _share_budget(stack, folder, [each for each in (policy, judge) if isinstance(each, Endpoint)])

@@ -179,7 +179,7 @@ class Connection:
             return aiohttp.UnixConnector(str(self._socket), limit=0, keepalive_timeout=_KEEP_ALIVE)
         url = URL(self.address)
         # aiohttp's `trust_env` would look for the proxy on every call, and send passwords from .netrc.
-        self._proxy = _proxy_for(url)
+        self._proxy = proxy_for(url)
         trust = None
         if url.scheme == "https" or (self._proxy or "").startswith("https"):
             from httpx import create_ssl_context
@@ -201,7 +201,7 @@ def _parse(base_url: str) -> URL:
     raise OutriderError(f"the base URL {shown!r} should look like http://localhost:8000/v1")
 
 
-def _proxy_for(url: URL) -> str | None:
+def proxy_for(url: URL) -> str | None:
     proxies = getproxies()
     proxy = proxies.get(url.scheme) or proxies.get("all")
     if not proxy or proxy_bypass(url.host or "") or proxy_bypass(f"{url.host}:{url.port}"):

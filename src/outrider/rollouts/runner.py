@@ -19,6 +19,7 @@ from outrider.rollouts.loop import require_logprobs, require_oracle, run_episode
 
 if TYPE_CHECKING:
     from outrider.rollouts.cluster import Workers
+    from outrider.rollouts.cluster.worker import ServiceClock
 
 Item = TypeVar("Item")
 OnEpisode = Callable[[Episode], object]
@@ -74,16 +75,12 @@ class Runner:
 
     async def episode(self, rollout: Rollout) -> Episode:
         with self.policy.lease() as policy:
-            terms = self.limits, self.temperature
-            if self.workers is None:
-                return await run_episode(
-                    self.environment.instance(*rollout), policy, *terms, scored=self.scored
-                )
 
             async def begin() -> Policy:
                 return policy
 
-            return await self.workers.play(self.environment, *rollout, begin, *terms, scored=self.scored)
+            terms = self.limits, self.temperature, self.workers
+            return await play_rollout(self.environment, rollout, begin, *terms, scored=self.scored)
 
     async def play_each(
         self, items: Iterable[Item], play: Callable[[Item], Awaitable[Episode]], on_episode: OnEpisode
@@ -113,3 +110,23 @@ class Runner:
             for _ in first:
                 self.policy.reserve(1)
                 group.create_task(take_turns()).add_done_callback(lambda _: self.policy.reserve(-1))
+
+
+async def play_rollout(
+    environment: OpenEnvironment,
+    rollout: Rollout,
+    begin: Callable[[], Awaitable[Policy]],
+    limits: Limits,
+    temperature: float,
+    workers: "Workers | None",
+    *,
+    scored: bool = True,
+    clock: "ServiceClock | None" = None,
+) -> Episode:
+    """Play one episode, here or on a worker. `begin` gives the policy, and again if the worker is lost."""
+    terms = limits, temperature
+    if workers:
+        return await workers.play(environment, *rollout, begin, *terms, scored=scored, clock=clock)
+    return await run_episode(
+        environment.instance(*rollout), await begin(), *terms, scored=scored, clock=clock
+    )

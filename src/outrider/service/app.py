@@ -1,42 +1,93 @@
-"""The service's parts, joined into one application."""
+"""The service as a whole: its settings, its parts joined into one application, and running that."""
 
 import asyncio
 import logging
-from collections.abc import Mapping
-from contextlib import suppress
+import signal
+import socket
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from importlib.metadata import version
+from ipaddress import ip_address
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
+import uvicorn
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exception_handlers import http_exception_handler
 from fastapi.exceptions import RequestValidationError
+from pydantic import Field, SecretStr, model_validator
 from starlette.exceptions import HTTPException
 
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
+from outrider.core.settings import Settings, TemplateOptions
 from outrider.inference.budget import TokenBudget
-from outrider.inference.pool.pool import BackendSpec, Pool
-from outrider.rollouts.cluster import Workers
+from outrider.inference.pool.backends import BackendSpec
+from outrider.inference.pool.pool import Pool
+from outrider.rollouts.clock import Stage
+from outrider.rollouts.cluster import Cluster, Workers
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.runs.migrations import with_later_settings
 from outrider.runs.store import differences
 from outrider.service import routes
 from outrider.service.catalog import Catalog
-from outrider.service.control import Control
-from outrider.service.guards import Guard, refusal
+from outrider.service.control import PolicyControl
+from outrider.service.guards import RequestGuard, refusal
 from outrider.service.gym import gym_router
 from outrider.service.jobs import Jobs
-from outrider.service.ledger import Ledger
 from outrider.service.recordings import Recordings, recording_router
 from outrider.service.scheduler import Scheduler
 from outrider.service.schema import RequestError
-from outrider.service.settings import ServiceSettings
-from outrider.service.state import State
+from outrider.service.state import Database, State
 
 logger = logging.getLogger(__name__)
+MIN_TOKEN_LENGTH = 16
+_OPEN_FILES = 65536
+_SIGNALS = signal.SIGTERM, signal.SIGINT
+
+
+class ServiceSettings(Settings):
+    """What a service is started with."""
+
+    host: str = "127.0.0.1"
+    port: int = Field(default=8700, ge=0, le=65535)
+    token: SecretStr | None = None
+    allowed_hosts: tuple[str, ...] = ()
+    backends: tuple[BackendSpec, ...] = ()
+    """With none, the embedded engine."""
+    allowed_backends: tuple[str, ...] = ()
+    balance: bool = True
+    precision: Literal["auto", "fp32", "bf16", "4bit"] = "auto"
+    template: TemplateOptions = Field(default={})
+    setup_slots: int = Field(default=32, ge=1, le=65536)
+    run_slots: int = Field(default=256, ge=1, le=65536)
+    score_slots: int = Field(default=64, ge=1, le=65536)
+    max_in_flight: int | None = Field(default=None, ge=1)
+    """Episodes between set-up and clean-up. By default, as many as there are slots."""
+    max_queued: int = Field(default=1_000_000, ge=1)
+    drain_seconds: float = Field(default=30, ge=0)
+    limits: Limits = Limits()
+    ray: Cluster | None = None
+
+    @property
+    def slots(self) -> dict[Stage, int]:
+        return {"setup": self.setup_slots, "run": self.run_slots, "score": self.score_slots}
+
+    @property
+    def most_in_flight(self) -> int:
+        return self.max_in_flight or sum(self.slots.values())
+
+    @model_validator(mode="after")
+    def _is_guarded(self) -> Self:
+        if not _is_loopback(self.host):
+            if self.token is None:
+                raise ValueError(f"{self.host} is not loopback: put a bearer token in OUTRIDER_SERVICE_TOKEN")
+            if len(self.token.get_secret_value()) < MIN_TOKEN_LENGTH:
+                raise ValueError(f"beyond loopback the token needs {MIN_TOKEN_LENGTH} characters or more")
+        return self
 
 
 class Service:
@@ -62,9 +113,11 @@ class Service:
             template=settings.template,
         )
         self._catalog, self._state = Catalog(environments), State(folder)
-        self._scheduler = Scheduler(self._state, self._catalog, self.pool, settings, budget, workers)
+        self._scheduler = Scheduler(
+            self._state, self._catalog, self.pool, settings.slots, settings.most_in_flight, budget, workers
+        )
         self._jobs = Jobs(self._state, self._catalog, self._scheduler, settings.limits, settings.max_queued)
-        self._control = Control(self._state, self.pool, Path(model).name, settings.allowed_backends)
+        self._control = PolicyControl(self._state, self.pool, Path(model).name, settings.allowed_backends)
         self._recordings = Recordings(self._state, self.pool, settings.limits, self._scheduler.breaker)
         self._running: asyncio.Task[None] | None = None
 
@@ -87,11 +140,11 @@ class Service:
         for status in 404, 405:
             app.add_exception_handler(status, _name_the_route)
         token = settings.token.get_secret_value() if settings.token else None
-        app.add_middleware(Guard, token=token, hosts=(settings.host, *settings.allowed_hosts))
+        app.add_middleware(RequestGuard, token=token, hosts=(settings.host, *settings.allowed_hosts))
         return app
 
     async def start(self) -> None:
-        notes = await self._state.call(Ledger.notes)
+        notes = await self._state.call(Database.notes)
         for spec in self.settings.backends or [BackendSpec(kind="embedded")]:
             try:
                 await self.pool.add(spec)
@@ -111,7 +164,7 @@ class Service:
         await self._jobs.resume()
         await self._recordings.resume(notes.get("identity", identity)["model"] == identity["model"])
         reached = [digest(spec) for spec in self.settings.backends]
-        await self._state.call(Ledger.add_notes, {"identity": identity, "reached": reached})
+        await self._state.call(Database.add_notes, {"identity": identity, "reached": reached})
         self._budget.spent = notes.get("spent", 0)
         self._budget.save = lambda spent: self._state.note(spent=spent)
         self._running = asyncio.create_task(self._scheduler.run())
@@ -140,7 +193,7 @@ class Service:
         """Anything may change between starts, unless an unfinished job or a published version rests on it."""
         earlier = with_later_settings(notes.get("identity", identity), {"limits": Limits().identity()})
         changes = []
-        needed = {job.environment for job in await self._state.call(Ledger.unfinished)}
+        needed = {job.environment for job in await self._state.call(Database.unfinished)}
         if (needed or "policy" in notes) and earlier["model"] != identity["model"]:
             changes.append("another model")
         if needed:
@@ -157,7 +210,94 @@ class Service:
                 f"({'; '.join(changes)}): repeat its settings, or choose another --state"
             )
         if earlier != identity:
-            await self._state.call(Ledger.end_carrying)
+            await self._state.call(Database.end_carrying)
+
+
+class StopRequests:
+    """The first request drains the service, and a second stops it without waiting."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def add(self, *_: object) -> None:
+        self.count += 1
+
+    async def reach(self, count: int) -> None:
+        while self.count < count:  # noqa: ASYNC110  A signal handler can't safely touch the loop's objects.
+            await asyncio.sleep(0.05)
+
+    @contextmanager
+    def from_signals(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        before = {number: signal.signal(number, self.add) for number in _SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+async def run_service(
+    service: Service, listener: socket.socket, stop: StopRequests, *extra: APIRouter
+) -> None:
+    """Serve on uvicorn until a stop is asked for, and then drain."""
+    try:
+        await service.start()
+        # Paths hold recordings' secrets, so there is no access log.
+        config = uvicorn.Config(
+            service.app(*extra),
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            ws="none",
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=5,
+        )
+        server = uvicorn.Server(config)
+        serving = asyncio.create_task(server.serve([listener]))
+        host, port = listener.getsockname()[:2]
+        logger.info("serving", extra={"url": f"http://{f'[{host}]' if ':' in host else host}:{port}"})
+        await _first(asyncio.shield(serving), asyncio.create_task(stop.reach(1)))
+        await _first(asyncio.create_task(service.drain()), asyncio.create_task(stop.reach(2)))
+        await service.stop_playing()
+        server.should_exit = True
+        await serving
+    finally:
+        await service.close()
+    logger.info("stopped")
+
+
+def allow_many_sockets() -> None:
+    """Each episode in flight holds one, and the usual soft limit is 1,024."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise OutriderError(
+            f"can't listen on {host}:{port} ({error.strerror}): choose another --port"
+        ) from None
+    # Accepted sockets inherit it. Without it, each reply on a kept connection waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+async def _first(*work: asyncio.Future[None]) -> None:
+    _, others = await asyncio.wait(work, return_when=asyncio.FIRST_COMPLETED)
+    for other in others:
+        other.cancel()
+        with suppress(asyncio.CancelledError):
+            await other
 
 
 async def _name_the_route(request: Request, error: Exception) -> Response:
@@ -184,3 +324,10 @@ async def _refuse(request: Request, error: Exception) -> Response:
         )
     assert isinstance(error, RequestError)
     return refusal(error, request.url.path)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -8,10 +8,10 @@ from itertools import islice
 from outrider.core.digest import derive_seed, digest
 from outrider.core.errors import OutriderError, suggest
 from outrider.core.task import Task
-from outrider.rollouts.cluster.proxies import describe_discreetly
+from outrider.rollouts.cluster.worker import describe_discreetly
 from outrider.rollouts.loading import OpenEnvironment
-from outrider.service.ledger import Group
 from outrider.service.schema import JobRequest, ListedEnvironment, RequestError
+from outrider.service.state import Group
 
 
 class Catalog:

@@ -13,16 +13,16 @@ from typing import Any, BinaryIO
 from yarl import URL
 
 from outrider.core.errors import OutriderError
-from outrider.inference.pool.pool import BackendSpec, BackendStatus, Pool
-from outrider.service.ledger import Ledger
+from outrider.inference.pool.backends import BackendSpec, BackendStatus
+from outrider.inference.pool.pool import Pool
 from outrider.service.schema import PolicyStatus, RequestError
-from outrider.service.state import State
+from outrider.service.state import Database, State
 
 logger = logging.getLogger(__name__)
 MAX_BACKENDS = 1024
 
 
-class Control:
+class PolicyControl:
     def __init__(self, state: State, pool: Pool, model: str, allowed_backends: Sequence[str]) -> None:
         self._state, self._pool, self._model, self._allowed = state, pool, model, allowed_backends
         self._adapters = state.folder.resolve() / "adapters"
@@ -66,7 +66,7 @@ class Control:
         async with self._changing:
             # An earlier `resume` may still be waiting for room on the disk, and must not be stored later.
             await self._state.flush()
-            await self._state.call(Ledger.add_notes, {"paused": True})
+            await self._state.call(Database.add_notes, {"paused": True})
             try:
                 await self._pool.pause(seconds)
             except TimeoutError:

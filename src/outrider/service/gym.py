@@ -4,9 +4,13 @@ One failed request ends a whole collection in Gym, and a 200 with reward 0 is a 
 episode failed or was lost, `/verify` answers 200 with `mask_sample`.
 """
 
+import asyncio
+import logging
 import secrets
-from collections.abc import AsyncIterator
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, HTTPException, Query, Request, Response
@@ -15,17 +19,28 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json, to_json
 
 from outrider.core.digest import digest
-from outrider.core.episode import Stop
-from outrider.core.errors import explain
+from outrider.core.episode import Reward, Stop
+from outrider.core.errors import ContextFullError, OutriderError, PolicyError, explain
 from outrider.core.messages import Message
 from outrider.core.task import Task
-from outrider.inference.policy import Reply
+from outrider.core.tools import Tool
+from outrider.inference.policy import ChatPolicy, Reply, Sampling
+from outrider.rollouts.cluster.worker import ServiceClock, describe_discreetly
 from outrider.rollouts.limits import Limits
+from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.loop import run_episode
+from outrider.rollouts.runner import plan_rollouts
 from outrider.service import gym_wire as wire
 from outrider.service.catalog import Catalog
-from outrider.service.gym_sessions import Session, Sessions
 from outrider.service.schema import RequestError, Split
 
+logger = logging.getLogger(__name__)
+MAX_SESSIONS = 4096
+MAX_FINISHED = 16384
+IDLE_SECONDS = 1800.0
+_PROTOCOL_ROUTES = frozenset(
+    ["seed_session", "verify", "close_session", "aggregate_metrics", "reset", "step", "mcp"]
+)
 _COOKIE = "outrider_session"
 _LOST = "there is no such session: start one, and send its cookie with every request"
 _ANY_OBJECT = {"requestBody": {"content": {"application/json": {"schema": {"type": "object"}}}}}
@@ -34,7 +49,7 @@ Body = TypeVar("Body", bound=BaseModel)
 
 def gym_router(catalog: Catalog, limits: Limits) -> APIRouter:
     """Include it last: Gym knows a server by host and port alone, so it also takes any `POST /TOOL`."""
-    server = _Server(catalog, limits)
+    server = _GymRoutes(catalog, limits)
     router = APIRouter(lifespan=server.lifespan, tags=["NeMo Gym"])
     posts = [
         server.seed_session,
@@ -67,9 +82,133 @@ async def aggregate_metrics(request: Request) -> Response:
     return _json(_checked(wire.Results, await _body(request)).metrics())
 
 
-class _Server:
+class _GymSession(ChatPolicy):
+    """An episode whose agent is elsewhere. It runs in the one agent loop, with requests as its policy.
+
+    Once it is `over` it has a `reward`, or else a `failure`, which is one of Gym's kinds.
+    """
+
+    # The agent keeps its own history, so there is none to rewrite or shorten.
+    needs_whole_history = True
+
+    def __init__(self, environment: OpenEnvironment, name: wire.TaskName, task: Task, limits: Limits) -> None:
+        self.task_name = name
+        self.follows_another = False
+        self._clock = ServiceClock()
+        self.reward: Reward | None = None
+        self.failure = "cancelled"
+        self.stop: Stop | None = None
+        self.must_answer = False
+        self.tool_names: dict[str, str] = {}
+        """By the name that Gym knows, which can't be one of its own routes."""
+        self.calls_received = 0
+        self._messages: Sequence[Message] = ()
+        self._tools: Sequence[Tool] = ()
+        self._next: asyncio.Future[Reply | None] | None = None
+        self._settled, self._turn = asyncio.Event(), asyncio.Lock()
+        self.playing = asyncio.create_task(self._play(environment, task, limits))
+        self.playing.add_done_callback(lambda _: self._settled.set())
+
+    @property
+    def over(self) -> bool:
+        return self.playing.done()
+
+    async def opening(self) -> tuple[Sequence[Message], list[Tool]]:
+        """Wait for the set-up, and return the prompt and the tools. Both are empty if it failed."""
+        await self._settled.wait()
+        return self._messages, [replace(tool, name=_route(tool.name)) for tool in self._tools]
+
+    async def act(self, reply: Reply | None) -> Sequence[Message]:
+        """Play the agent's reply, and return what answers it. None is an agent that ran into a limit."""
+        async with self._turn:
+            await self._settled.wait()
+            if self._next is None or self._next.done():
+                await asyncio.wait([self.playing])
+                return ()
+            seen = len(self._messages)
+            self._settled.clear()
+            self._next.set_result(reply)
+            await self._settled.wait()
+            answers = self._messages[seen + 1 :]
+            if self.over:
+                self._messages = ()
+            return answers
+
+    async def close(self) -> None:
+        # A cancellation would cut short a clean-up that has begun.
+        if not self._clock.is_ending and not self.playing.cancelling():
+            self.playing.cancel()
+        await asyncio.wait([self.playing])
+
+    async def chat(
+        self, messages: Sequence[Message], tools: Sequence[Tool], sampling: Sampling, *, must_answer: bool
+    ) -> Reply:
+        self._messages, self._tools, self.must_answer = messages, tools, must_answer
+        self.tool_names = {_route(tool.name): tool.name for tool in tools}
+        self._next = asyncio.get_running_loop().create_future()
+        self._settled.set()
+        try:
+            async with asyncio.timeout(IDLE_SECONDS):
+                reply = await self._next
+        except TimeoutError:
+            raise PolicyError(f"its agent sent nothing for {IDLE_SECONDS:g} s") from None
+        if reply is None:
+            raise ContextFullError
+        return reply
+
+    async def _play(self, opened: OpenEnvironment, task: Task, limits: Limits) -> None:
+        final: Sequence[Message] = ()
+        try:
+            # The seed depends on the task alone, so a session meets the world that its row described.
+            environment = opened.instance(*plan_rollouts([task], samples=1, seed=0)[0])
+            episode = await run_episode(environment, self, limits, 1.0, clock=self._clock)
+            self.reward, self.stop = episode.reward, episode.stop
+            error, final = episode.error, episode.messages
+        except OutriderError as failure:
+            self.stop, error = Stop.ENVIRONMENT_ERROR, describe_discreetly(failure.__cause__ or failure)
+        finally:
+            # A finished session is kept for its score, and must not hold on to the rest.
+            self._messages, self._tools, self._next = final if self._turn.locked() else (), (), None
+        if error:
+            expired = self.stop in (Stop.POLICY_ERROR, Stop.TIME_LIMIT)
+            self.failure = "session_expired" if expired else f"outrider:{self.stop}"
+            logger.warning("Gym session failed", extra=self.task_name.model_dump() | {"error": error})
+
+
+class _GymSessions:
+    """Those in play, and the latest that finished, since a score is asked for later and perhaps twice."""
+
+    def __init__(self, environments: Mapping[str, OpenEnvironment], limits: Limits) -> None:
+        self._environments, self._limits = environments, limits
+        self._live: dict[str, _GymSession] = {}
+        self._finished: OrderedDict[str, _GymSession] = OrderedDict()
+
+    def get(self, key: str) -> _GymSession | None:
+        return self._live.get(key) or self._finished.get(key)
+
+    def start(self, key: str, name: wire.TaskName, task: Task, *, kept: bool = True) -> _GymSession:
+        if len(self._live) >= MAX_SESSIONS:
+            raise RequestError(429, f"{MAX_SESSIONS} sessions are open: run fewer at once", retry_after=1)
+        session = self._live[key] = _GymSession(
+            self._environments[name.environment], name, task, self._limits
+        )
+        session.playing.add_done_callback(lambda _: self._retire(key, kept))
+        return session
+
+    async def close(self) -> None:
+        await asyncio.gather(*(session.close() for session in self._live.values()))
+
+    def _retire(self, key: str, kept: bool) -> None:
+        session = self._live.pop(key)
+        if kept:
+            self._finished[key] = session
+        if len(self._finished) > MAX_FINISHED:
+            self._finished.popitem(last=False)
+
+
+class _GymRoutes:
     def __init__(self, catalog: Catalog, limits: Limits) -> None:
-        self._catalog, self._sessions = catalog, Sessions(catalog.environments, limits)
+        self._catalog, self._sessions = catalog, _GymSessions(catalog.environments, limits)
 
     @asynccontextmanager
     async def lifespan(self, app: object) -> AsyncIterator[None]:
@@ -98,14 +237,14 @@ class _Server:
         """Start a row's episode, and set the cookie that names it."""
         body = await _body(request)
         if "resources_session_id" not in body:
-            return await self._seed(request, _checked(wire.Row, body), {})
+            return await self._seed(request, _checked(wire.GymRow, body), {})
         seed = _checked(wire.TypedSeed, body)
         reply = {"resources_session_id": seed.resources_session_id}
         return await self._seed(request, seed.task_data, reply, digest(seed.resources_session_id))
 
     async def reset(self, request: Request) -> Response:
         """Start a row's episode for Gym's Gymnasium agent."""
-        row = _checked(wire.Row, await _body(request))
+        row = _checked(wire.GymRow, await _body(request))
         return await self._seed(request, row, {"observation": None, "info": {}})
 
     async def call(self, request: Request, tool: str) -> Response:
@@ -171,7 +310,9 @@ class _Server:
             await session.close()
         return _json({"resources_session_id": id})
 
-    async def _seed(self, request: Request, row: wire.Row, reply: dict[str, Any], key: str = "") -> Response:
+    async def _seed(
+        self, request: Request, row: wire.GymRow, reply: dict[str, Any], key: str = ""
+    ) -> Response:
         task, key = await self._task(row.outrider), key or secrets.token_hex(16)
         if (session := self._sessions.get(key)) is None:
             session = self._sessions.start(key, row.outrider, task)
@@ -195,13 +336,13 @@ class _Server:
             return task
         raise RequestError(404, f"{name.environment} has no such {name.split} task: fetch its rows again")
 
-    def _session(self, request: Request) -> Session:
+    def _session(self, request: Request) -> _GymSession:
         if session := self._sessions.get(request.cookies.get(_COOKIE, "")):
             return session
         raise RequestError(410, _LOST)
 
 
-def _refuse_failed(session: Session) -> None:
+def _refuse_failed(session: _GymSession) -> None:
     if session.over and session.reward is None:
         raise RequestError(424, f"the episode failed ({session.failure}): see outrider's log")
 
@@ -229,3 +370,7 @@ def _checked(model: type[Body], body: dict[str, Any]) -> Body:
 
 def _json(body: dict[str, Any]) -> Response:
     return Response(to_json(body, inf_nan_mode="null"), media_type="application/json")
+
+
+def _route(tool: str) -> str:
+    return f"{tool}_tool" if tool in _PROTOCOL_ROUTES else tool

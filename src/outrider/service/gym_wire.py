@@ -22,27 +22,27 @@ class TaskName(BaseModel):
     task_id: str
 
 
-class Row(BaseModel):
+class GymRow(BaseModel):
     outrider: TaskName
 
 
 class TypedSeed(BaseModel):
     resources_session_id: str = Field(min_length=1)
-    task_data: Row
+    task_data: GymRow
 
 
 class Closing(BaseModel):
     resources_session_id: str
 
 
-class _Part(BaseModel):
+class _ItemPart(BaseModel):
     text: str = ""
 
 
 class _Item(BaseModel):
     type: str = "message"
     role: str | None = None
-    content: str | list[_Part] | None = None
+    content: str | list[_ItemPart] | None = None
     name: str | None = None
     arguments: Any = None
     call_id: str | None = None
@@ -60,7 +60,7 @@ class _Response(BaseModel):
     incomplete_details: dict[str, Any] | None = None
 
 
-class Played(Row):
+class Played(GymRow):
     """A row with a response: the whole episode for `/verify`, and one reply for `/step`."""
 
     response: _Response

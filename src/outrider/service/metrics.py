@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from outrider.inference.pool.pool import BackendStatus
+from outrider.inference.pool.backends import BackendStatus
 
 _BUCKETS = 0.001, 0.01, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000
 

@@ -1,32 +1,36 @@
-"""The recording proxy: an agent's own calls to the model, kept as a trainable episode."""
+"""The recording proxy: an agent's own calls to the model, kept as an episode that can be trained on."""
 
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
-from outrider.core.episode import Reward, Stop
+from outrider.core.digest import derive_seed
+from outrider.core.episode import Reward, Span, Stop
 from outrider.core.errors import ContextFullError, OutriderError, PolicyError, explain
+from outrider.core.messages import Message, with_call_ids
+from outrider.core.tools import Tool
 from outrider.inference.connection import PassingError
-from outrider.inference.policy import Policy, Reply, Sampling
+from outrider.inference.policy import Prompt, Reply, Sampling
 from outrider.inference.pool.pool import Pool
 from outrider.rollouts.limits import Limits
+from outrider.rollouts.recorder import Recorder
 from outrider.service import chat_api
-from outrider.service.breaker import Breaker
-from outrider.service.ledger import Ledger
-from outrider.service.recording import Transcript, Turn
+from outrider.service.scheduler import CircuitBreaker
 from outrider.service.schema import Outcome, Recording, RecordingRequest, RequestError, ServedEpisode
-from outrider.service.state import State
+from outrider.service.state import Database, State
 
 MAX_OPEN = 4096
 MAX_CALLS = 1000
+_DEFAULT_REPLY_TOKENS = 1024
 _IDLE_SECONDS = 2
 _UNANSWERED = "the agent gave up on a call before the model had answered it"
 
@@ -42,25 +46,103 @@ class _Head(BaseModel):
     """Why the latest call got no reply, if it got none."""
 
 
-@dataclass
-class _Open:
-    head: _Head
-    transcript: Transcript
-    policy: Policy
-    lease: ExitStack
-    began: float
-    expiry: asyncio.TimerHandle
-    stored_turns: int = 0
-    calls_running: int = 0
-    is_ending: bool = False
+class _StoredTurn(BaseModel):
+    """What one call added to an episode."""
+
+    reply: Message
+    spans: list[Span]
+
+
+class _OpenRecording:
+    """An episode that someone else's agent drives. Each call to the model joins it where its history fits.
+
+    Calls may overlap, repeat, or belong to sub-agents. One that fits no earlier call starts a branch, as does
+    the first after a restart, since the template may have changed. The episode's `messages` are those of the
+    latest call, and its spans hold every call.
+    """
+
+    def __init__(
+        self,
+        head: _Head,
+        turns: Sequence[_StoredTurn],
+        pool: Pool,
+        limits: Limits,
+        expire: Callable[[], None],
+    ) -> None:
+        self.head, self._lease = head, ExitStack()
+        self._policy = policy = self._lease.enter_context(pool.lease())
+        episode, window = head.episode, min(filter(None, [limits.max_context_tokens, policy.window]))
+        self._recorders = [Recorder(policy.format, (), window, episode.spans)] if policy.format else []
+        self._said: dict[str, Message] = {}
+        self.turns: list[_StoredTurn] = []
+        self._spans_in_turns = 0
+        for turn in turns:
+            episode.spans += turn.spans
+            self._add_turn(turn.reply)
+        self.stored_turns, self.calls_running, self.is_ending = len(turns), 0, False
+        # Its clock stands still while the service is down.
+        self._began = time.monotonic() - episode.seconds
+        self._expiry = asyncio.get_running_loop().call_later(limits.episode_timeout - episode.seconds, expire)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
 
     @property
     def failure(self) -> str | None:
         return _UNANSWERED if self.calls_running else self.head.failure
 
+    async def reply(
+        self, messages: Sequence[Message], tools: Sequence[Tool], sampling: Sampling, *, may_call: bool
+    ) -> Reply:
+        """Sample and record one reply, or raise `ContextFullError` or `PolicyError`."""
+        episode, number = self.head.episode, self.head.calls
+        self.head.calls += 1
+        sampling = replace(sampling, seed=derive_seed(self.head.seed, episode.sample, number))
+        # Clients drop reasoning when they send a reply back, which is no reason to begin a branch.
+        history = [self._said.get(_echo(message), message) for message in messages]
+        request = Prompt(messages, tools, sampling, must_answer=not may_call)
+        if self._recorders:
+            reply = await self._recorded(replace(request, messages=history), number)
+        else:
+            reply = await self._policy.reply(request)
+        self._add_turn(reply.message)
+        episode.messages = [*history, reply.message]
+        episode.calls += reply.message.tool_calls
+        episode.answer = None if reply.message.tool_calls else reply.message.content.strip()
+        episode.turns += 1
+        episode.prompt_tokens += reply.prompt_tokens
+        episode.completion_tokens += reply.completion_tokens
+        return reply
+
     def rest_if_idle(self, calls: int) -> None:
-        if calls == self.transcript.calls and not self.calls_running:
-            self.policy.rest()
+        if calls == self.head.calls and not self.calls_running:
+            self._policy.rest()
+
+    def close(self) -> None:
+        self._expiry.cancel()
+        self._lease.close()
+
+    async def _recorded(self, request: Prompt, number: int) -> Reply:
+        longest = max(self._recorders, key=lambda recorder: recorder.leads_to(request.messages))
+        recorder = longest.fork(request.tools)
+        recorder.prompt(request.messages)
+        reply = await self._policy.reply(recorder.with_tokens(request, _DEFAULT_REPLY_TOKENS))
+        message, completion = reply.message, reply.completion
+        assert completion is not None
+        if message.tool_calls and (request.must_answer or any(call.error for call in message.tool_calls)):
+            # The API has no place for a broken call, so it reaches the agent as the text that it is.
+            message = recorder.fork(()).read(completion, request.sampling.stop)
+        message = with_call_ids(message, number)
+        recorder.record(completion, message)
+        self._recorders.append(recorder)
+        return replace(reply, message=message)
+
+    def _add_turn(self, reply: Message) -> None:
+        spans = self.head.episode.spans
+        self._said[_echo(reply)] = reply
+        self.turns.append(_StoredTurn(reply=reply, spans=spans[self._spans_in_turns :]))
+        self._spans_in_turns = len(spans)
 
 
 class Recordings:
@@ -69,16 +151,14 @@ class Recordings:
     Each reply is stored before the agent gets it.
     """
 
-    def __init__(self, state: State, pool: Pool, limits: Limits, breaker: Breaker) -> None:
+    def __init__(self, state: State, pool: Pool, limits: Limits, breaker: CircuitBreaker) -> None:
         self._state, self._pool, self._limits, self._breaker = state, pool, limits, breaker
-        self._open: dict[str, _Open] = {}
+        self._open: dict[str, _OpenRecording] = {}
         self._expiring: set[asyncio.Task[None]] = set()
 
     async def resume(self, is_same_model: bool) -> None:
-        for id, head, turns in await self._state.call(Ledger.open_recordings):
-            recording = self._add(id, _Head.model_validate_json(head))
-            recording.transcript.restore([*map(Turn.model_validate_json, turns)], recording.head.calls)
-            recording.stored_turns = len(turns)
+        for id, head, turns in await self._state.call(Database.open_recordings):
+            self._add(id, _Head.model_validate_json(head), [*map(_StoredTurn.model_validate_json, turns)])
             if not is_same_model:
                 await self._end(id, stop=Stop.POLICY_ERROR, error="the service restarted with another model")
 
@@ -92,10 +172,8 @@ class Recordings:
         group = request.task_id if request.group is None else request.group
         episode = ServedEpisode(task_id=request.task_id, sample=request.sample, group=group)
         seed = secrets.randbits(31) if request.seed is None else request.seed
-        id, head = (
-            secrets.token_urlsafe(24),
-            _Head(episode=episode, temperature=request.temperature, seed=seed),
-        )
+        id = secrets.token_urlsafe(24)
+        head = _Head(episode=episode, temperature=request.temperature, seed=seed)
         try:
             await self._keep(id, self._add(id, head))
         except RequestError:
@@ -103,14 +181,14 @@ class Recordings:
             raise
         return id
 
-    def find(self, id: str) -> _Open:
+    def find(self, id: str) -> _OpenRecording:
         if id not in self._open:
             raise RequestError(404, "there is no such open recording: it has ended or expired")
         return self._open[id]
 
     async def reply(self, id: str, request: chat_api.ChatRequest, connection: Request) -> Reply:
         recording = self.find(id)
-        if recording.transcript.calls >= MAX_CALLS:
+        if recording.head.calls >= MAX_CALLS:
             raise RequestError(400, f"a recording may hold {MAX_CALLS:,} calls")
         caps = request.max_completion_tokens or request.max_tokens, self._limits.max_reply_tokens
         stop = request.stop_strings() + self._limits.stop
@@ -121,26 +199,24 @@ class Recordings:
         try:
             # After a kill, this tells that the agent was left waiting.
             await self._keep(id, recording)
-            number = recording.transcript.calls + 1
-            reply = await self._ask(
-                recording, recording.transcript.reply(messages, tools, sampling, may_call=may_call)
-            )
+            number = recording.head.calls + 1
+            reply = await self._ask(recording, recording.reply(messages, tools, sampling, may_call=may_call))
             if not await connection.is_disconnected():
                 recording.head.failure = None
-            elif number == recording.transcript.calls:
+            elif number == recording.head.calls:
                 recording.head.failure = _UNANSWERED
             return reply
         finally:
             recording.calls_running -= 1
             loop = asyncio.get_running_loop()
-            loop.call_later(_IDLE_SECONDS, recording.rest_if_idle, recording.transcript.calls)
+            loop.call_later(_IDLE_SECONDS, recording.rest_if_idle, recording.head.calls)
             try:
                 await self._keep(id, recording)
             except RequestError as error:
                 recording.head.failure = str(error)
                 raise
 
-    async def _ask(self, recording: _Open, call: Awaitable[Reply]) -> Reply:
+    async def _ask(self, recording: _OpenRecording, call: Awaitable[Reply]) -> Reply:
         try:
             reply = await call
         except ContextFullError:
@@ -171,41 +247,33 @@ class Recordings:
         return await self.stored(id)
 
     async def stored(self, id: str) -> bytes:
-        if line := await self._state.call(Ledger.recording, id):
+        if line := await self._state.call(Database.recording, id):
             return line
         self.find(id)
         raise RequestError(409, "the recording is still open: post its reward first")
 
-    def _add(self, id: str, head: _Head) -> _Open:
-        """Its clock stands still while the service is down."""
-        policy, used = (lease := ExitStack()).enter_context(self._pool.lease()), head.episode.seconds
-        transcript = Transcript(head.episode, policy, self._limits.max_context_tokens, head.seed)
-        expiry = asyncio.get_running_loop().call_later(self._limits.episode_timeout - used, self._expire, id)
-        self._open[id] = _Open(head, transcript, policy, lease, time.monotonic() - used, expiry)
+    def _add(self, id: str, head: _Head, turns: Sequence[_StoredTurn] = ()) -> _OpenRecording:
+        self._open[id] = _OpenRecording(head, turns, self._pool, self._limits, partial(self._expire, id))
         return self._open[id]
 
-    async def _keep(self, id: str, recording: _Open) -> None:
+    async def _keep(self, id: str, recording: _OpenRecording) -> None:
         if recording.is_ending or id not in self._open:
             return
-        recording.head.episode.seconds = time.monotonic() - recording.began
-        head = recording.head.model_copy(
-            update={"failure": recording.failure, "calls": recording.transcript.calls}
-        )
-        first, turns = recording.stored_turns, recording.transcript.turns
+        recording.head.episode.seconds = recording.seconds
+        head = recording.head.model_copy(update={"failure": recording.failure})
+        first, turns = recording.stored_turns, recording.turns
         new = {at: turn.model_dump_json() for at, turn in enumerate(turns[first:], first)}
         await self._state.call(
-            Ledger.keep_open, id, head.model_dump_json(exclude={"episode": {"spans"}}), new
+            Database.keep_open, id, head.model_dump_json(exclude={"episode": {"spans"}}), new
         )
         recording.stored_turns = max(recording.stored_turns, first + len(new))
 
     async def _end(self, id: str, **ending: Any) -> None:
         recording = self._open[id]
-        episode = recording.head.episode.model_copy(
-            update={"seconds": time.monotonic() - recording.began, **ending}
-        )
+        episode = recording.head.episode.model_copy(update={"seconds": recording.seconds, **ending})
         recording.is_ending = True
         try:
-            await self._state.call(Ledger.end_recording, id, episode.line())
+            await self._state.call(Database.end_recording, id, episode.line())
         finally:
             recording.is_ending = False
         self._close(id)
@@ -223,8 +291,7 @@ class Recordings:
 
     def _close(self, id: str) -> None:
         if recording := self._open.pop(id, None):
-            recording.expiry.cancel()
-            recording.lease.close()
+            recording.close()
 
 
 def recording_router(recordings: Recordings, model: str) -> APIRouter:
@@ -261,3 +328,8 @@ def recording_router(recordings: Recordings, model: str) -> APIRouter:
         return Response(await recordings.stored(id), media_type="application/json")
 
     return router
+
+
+def _echo(message: Message) -> str:
+    """Return what any client keeps of a message."""
+    return message.model_dump_json(exclude={"reasoning"})

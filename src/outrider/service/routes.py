@@ -8,9 +8,10 @@ from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from outrider.inference.pool.pool import BackendSpec, BackendStatus, Pool
+from outrider.inference.pool.backends import BackendSpec, BackendStatus
+from outrider.inference.pool.pool import Pool
 from outrider.service.catalog import Catalog
-from outrider.service.control import Control
+from outrider.service.control import PolicyControl
 from outrider.service.guards import UPLOAD_PATH
 from outrider.service.jobs import Jobs
 from outrider.service.scheduler import Scheduler
@@ -100,7 +101,7 @@ def environment_router(catalog: Catalog) -> APIRouter:
     return router
 
 
-def policy_router(control: Control, pool: Pool) -> APIRouter:
+def policy_router(control: PolicyControl, pool: Pool) -> APIRouter:
     router = APIRouter(tags=["policy"])
 
     @router.get("/v1/policy")

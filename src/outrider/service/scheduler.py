@@ -1,8 +1,15 @@
-"""Starts the episodes of accepted jobs, fairly, and hands them to the state as they finish."""
+"""Plays the episodes of accepted jobs, fairly, and hands them to the state as they finish.
+
+Set-up, run and scoring each have a queue and a limit of their own, so that a slow stage holds up no other.
+"""
 
 import asyncio
 import logging
+import re
+import time
 from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -14,20 +21,23 @@ from outrider.inference.budget import TokenBudget
 from outrider.inference.policy import Policy
 from outrider.inference.pool.pool import Pool
 from outrider.inference.scripted import Demonstrator
+from outrider.rollouts.clock import Stage
 from outrider.rollouts.cluster import Workers
-from outrider.rollouts.cluster.proxies import describe_discreetly
+from outrider.rollouts.cluster.worker import ServiceClock, describe_discreetly
 from outrider.rollouts.limits import Limits
-from outrider.rollouts.loop import model_failed, run_episode
-from outrider.service.breaker import FAILURES_IN_A_ROW, Breaker
+from outrider.rollouts.loop import model_failed
+from outrider.rollouts.runner import Rollout, play_rollout
 from outrider.service.catalog import Catalog
-from outrider.service.ledger import Finished, Group, Ledger
 from outrider.service.metrics import Metrics
 from outrider.service.schema import JobRequest, JobStatus, RequestError, ServedEpisode
-from outrider.service.settings import ServiceSettings
-from outrider.service.stages import StagedClock, StageQueue
-from outrider.service.state import State
+from outrider.service.state import Database, FinishedEpisode, Group, State
 
 logger = logging.getLogger(__name__)
+TRIAL_SECONDS = 5.0
+FAILURES_IN_A_ROW = 32
+# An episode keeps only its error's words. A 403 or a 404 may also be about one prompt.
+_NO_ACCESS = re.compile(r"answered 40[12]\b|\(a short wait would not help\)|\(it asks to wait ")
+_PERHAPS_NO_ACCESS = re.compile(r"answered 40[34]\b")
 _EPISODES_PER_READ = 1024
 Key = tuple[int, int]
 """A group's key and a sample."""
@@ -50,9 +60,9 @@ class ActiveJob:
 
 
 @dataclass(eq=False)
-class _Flight:
+class _InFlight:
     job: ActiveJob
-    clock: StagedClock
+    clock: "_QueueingClock"
     task: asyncio.Task[None] = field(init=False)
     again: Group | None = None
     """Its group, if it is to be played again."""
@@ -66,7 +76,8 @@ class Scheduler:
         state: State,
         catalog: Catalog,
         pool: Pool,
-        settings: ServiceSettings,
+        slots: Mapping[Stage, int],
+        most_in_flight: int,
         budget: TokenBudget,
         workers: Workers | None = None,
     ) -> None:
@@ -74,20 +85,18 @@ class Scheduler:
         self.metrics = Metrics(pool.statuses)
         self.metrics.queued.set_function(lambda: self.queued)
         self.metrics.version.set_function(lambda: pool.version)
-        self.queues = {
-            stage: StageQueue(stage, count, self.metrics) for stage, count in settings.slots.items()
-        }
+        self._queues = {stage: _StageQueue(stage, count, self.metrics) for stage, count in slots.items()}
         self.is_draining = False
         self._state, self._catalog, self._pool, self._budget = state, catalog, pool, budget
         self.workers = workers
-        self._flights: dict[Key, _Flight] = {}
+        self._flights: dict[Key, _InFlight] = {}
         self._unsaved: set[Key] = set()
         self._setting_up = self._turn = 0
-        self._most = settings.most_in_flight
+        self._most = most_in_flight
         self._wake = asyncio.Event()
         self._crash: str | None = None
         self._errors_in_a_row = 0
-        self.breaker = Breaker(self._wake.set)
+        self.breaker = CircuitBreaker(self._wake.set)
         state.on_saved = self._saved
 
     @property
@@ -171,7 +180,7 @@ class Scheduler:
             logger.error("%s", self._crash)
 
     def _has_room(self) -> bool:
-        is_full = self._setting_up >= self.queues["setup"].slots or len(self._flights) >= self._most
+        is_full = self._setting_up >= self._queues["setup"].slots or len(self._flights) >= self._most
         is_held = self.breaker.cause and (self.breaker.is_resting or self._flights)
         return not (is_full or is_held or len(self._unsaved) >= _EPISODES_PER_READ or self.trouble)
 
@@ -186,7 +195,7 @@ class Scheduler:
         begun = {*self._flights, *self._unsaved} if job.request.carry_from else set()
         count = max(1, _EPISODES_PER_READ // samples)
         try:
-            page = await self._state.call(Ledger.open_groups, job.status.id, job.last_read, count)
+            page = await self._state.call(Database.open_groups, job.status.id, job.last_read, count)
         except RequestError as error:
             logger.error("%s", error)
             await asyncio.sleep(1)
@@ -204,26 +213,21 @@ class Scheduler:
         self._turn += 1
         self._setting_up += 1
         job.playing, job.last_turn, job.status.status = job.playing + 1, self._turn, "running"
-        flight = self._flights[key] = _Flight(job, StagedClock(self.queues, self._set_up))
+        flight = self._flights[key] = _InFlight(job, _QueueingClock(self._queues, self._set_up))
         flight.task = asyncio.create_task(self._play(job, key, group, flight.clock))
-        flight.task.add_done_callback(lambda _: self._landed(key))
+        flight.task.add_done_callback(lambda _: self._ended(key))
 
-    async def _play(self, job: ActiveJob, key: Key, group: Group, clock: StagedClock) -> None:
+    async def _play(self, job: ActiveJob, key: Key, group: Group, clock: "_QueueingClock") -> None:
         request, (group_key, sample) = job.request, key
         is_trial = self.breaker.cause is not None
         await clock.enter("setup")
         try:
             task = await self._catalog.task(request.environment, group)
             opened = self._catalog.environment(request.environment)
-            rollout, terms = (
-                RolloutId(sample, group.seed, request.step),
-                (job.limits, request.sampling.temperature),
-            )
+            rollout = Rollout(task, RolloutId(sample, group.seed, request.step))
+            terms = job.limits, request.sampling.temperature, self.workers
             begin = partial(self._begin, request, clock)
-            if self.workers:
-                played = await self.workers.play(opened, task, rollout, begin, *terms, clock=clock)
-            else:
-                played = await run_episode(opened.instance(task, rollout), await begin(), *terms, clock=clock)
+            played = await play_rollout(opened, rollout, begin, *terms, clock=clock)
             line = ServedEpisode.model_construct(**vars(played), group=str(group_key)).line()
         except Exception as error:
             cause = describe_discreetly(error.__cause__ or error)
@@ -243,7 +247,9 @@ class Scheduler:
             self._errors_in_a_row = self._errors_in_a_row + 1 if played.error else 0
         self.metrics.episodes.labels(request.environment, played.stop.value).inc()
         self._unsaved.add(key)
-        self._state.keep(Finished(group_key, sample, played.reward.value if played.reward else None, line))
+        self._state.keep(
+            FinishedEpisode(group_key, sample, played.reward.value if played.reward else None, line)
+        )
 
     def _is_played_again(self, failed: Episode, is_trial: bool) -> bool:
         error = failed.error or ""
@@ -252,7 +258,7 @@ class Scheduler:
             return self.breaker.failed(error, is_outage=is_outage, is_trial=is_trial)
         return error.startswith(JudgeError.__name__) and self.breaker.failed(error, is_trial=is_trial)
 
-    async def _begin(self, request: JobRequest, clock: StagedClock) -> Policy:
+    async def _begin(self, request: JobRequest, clock: "_QueueingClock") -> Policy:
         await clock.start_over()
         if request.demonstrate:
             return Demonstrator(self._pool.format, self._pool.window)
@@ -262,7 +268,7 @@ class Scheduler:
         self._setting_up -= 1
         self._wake.set()
 
-    def _landed(self, key: Key) -> None:
+    def _ended(self, key: Key) -> None:
         flight = self._flights.pop(key)
         flight.job.playing -= 1
         if flight.again and not flight.job.is_halted:
@@ -270,8 +276,130 @@ class Scheduler:
         flight.clock.leave()
         self._wake.set()
 
-    def _saved(self, episodes: list[Finished], jobs: list[JobStatus]) -> None:
+    def _saved(self, episodes: list[FinishedEpisode], jobs: list[JobStatus]) -> None:
         self._unsaved.difference_update(episode[:2] for episode in episodes)
         for status in jobs:
             self.update(status)
         self._wake.set()
+
+
+class _StageQueue:
+    """A number of slots, given out first come, first served."""
+
+    def __init__(self, stage: Stage, slots: int, metrics: Metrics) -> None:
+        self.slots, self.active, self.waiting = slots, 0, 0
+        self._free = asyncio.Semaphore(slots)
+        self._wait_seconds = metrics.wait_seconds.labels(stage)
+        self._work_seconds = metrics.work_seconds.labels(stage)
+        metrics.active.labels(stage).set_function(lambda: self.active)
+        metrics.waiting.labels(stage).set_function(lambda: self.waiting)
+
+    @property
+    def is_full(self) -> bool:
+        return self._free.locked()
+
+    async def take(self) -> float:
+        """Wait for a slot, and return when it was given."""
+        began = time.monotonic()
+        self.waiting += 1
+        try:
+            await self._free.acquire()
+        finally:
+            self.waiting -= 1
+        self.active += 1
+        self._wait_seconds.observe((now := time.monotonic()) - began)
+        return now
+
+    def give_back(self, taken: float) -> None:
+        self.active -= 1
+        self._free.release()
+        self._work_seconds.observe(time.monotonic() - taken)
+
+
+class _QueueingClock(ServiceClock):
+    """Takes an episode through the queues. Call `leave` however it ends."""
+
+    def __init__(self, queues: Mapping[Stage, _StageQueue], on_set_up: Callable[[], None]) -> None:
+        super().__init__()
+        self.run_resources = ExitStack()
+        """What is held only until scoring begins: the episode's place on a back end."""
+        self._queues, self._on_set_up = queues, on_set_up
+        self._held: tuple[_StageQueue, float] | None = None
+        self._is_set_up, self._attempts = False, 0
+
+    async def enter(self, stage: Stage) -> None:
+        # A set-up slot is kept until there is room to run, so that sandboxes can't pile up unused.
+        if stage == "score":
+            self.leave()
+        with self.waiting() if self._queues[stage].is_full else nullcontext():
+            taken = await self._queues[stage].take()
+        if stage == "run":
+            self._give_back()
+        self._held = self._queues[stage], taken
+
+    def describe(self, error: Exception) -> str:
+        """A judge's status can quote no hidden data, and tells a refused key from a bad request."""
+        status = re.search(r"answered \d{3}\b", str(error)) if isinstance(error, JudgeError) else None
+        return f"JudgeError: the judge {status[0]}" if status else super().describe(error)
+
+    def leave(self) -> None:
+        self.run_resources.close()
+        self._give_back()
+
+    async def start_over(self) -> None:
+        """Queue for set-up again, if the episode's worker was lost."""
+        if self._attempts:
+            self.leave()
+            await self.enter("setup")
+        self._attempts += 1
+
+    def _give_back(self) -> None:
+        if self._held:
+            self._held[0].give_back(self._held[1])
+            self._held = None
+        if not self._is_set_up:
+            self._is_set_up = True
+            self._on_set_up()
+
+
+class CircuitBreaker:
+    """Holds jobs while the model or the judge fails every call, so that an outage does not use them up.
+
+    While there is a `cause`, one episode at a time is tried. Its success ends the hold.
+    """
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.cause: str | None = None
+        self._wake, self._failures, self._has_succeeded = wake, 0, False
+        self._rest: asyncio.TimerHandle | None = None
+
+    @property
+    def is_resting(self) -> bool:
+        return self._rest is not None
+
+    def succeeded(self) -> None:
+        if self.cause:
+            logger.info("playing again")
+        self.cause, self._failures, self._has_succeeded = None, 0, True
+        self._end_rest()
+
+    def failed(self, error: str, *, is_outage: bool = False, is_trial: bool = False) -> bool:
+        """Say whether the episode is to be played again. If not, the error may be its own, and stands."""
+        self._failures += 1
+        is_refused = _NO_ACCESS.search(error) or (
+            not self._has_succeeded and _PERHAPS_NO_ACCESS.search(error)
+        )
+        is_certain = bool(is_outage or is_refused)
+        if not is_certain and self._failures < FAILURES_IN_A_ROW:
+            return False
+        if not self.cause:
+            logger.error("jobs are held: %s", error)
+        self.cause = f"jobs are held until calls succeed again: {error}"
+        self._rest = self._rest or asyncio.get_running_loop().call_later(TRIAL_SECONDS, self._end_rest)
+        return is_certain or not is_trial
+
+    def _end_rest(self) -> None:
+        if self._rest:
+            self._rest.cancel()
+            self._rest = None
+            self._wake()

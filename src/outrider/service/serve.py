@@ -16,9 +16,14 @@ from outrider.rollouts.cluster import open_workers
 from outrider.rollouts.event_loop import run_to_end
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment, find_environment
 from outrider.runs.store import RUN, Run, has_work
-from outrider.service.app import Service
-from outrider.service.server import StopRequests, allow_many_sockets, listen, run_service
-from outrider.service.settings import ServiceSettings
+from outrider.service.app import (
+    Service,
+    ServiceSettings,
+    StopRequests,
+    allow_many_sockets,
+    listen,
+    run_service,
+)
 from outrider.service.state import SERVICE
 
 

@@ -8,12 +8,11 @@ from typing import Any
 
 from outrider.core.digest import derive_seed, digest
 from outrider.core.errors import OutriderError
-from outrider.service.client import AsyncClient, Client
-from outrider.service.connection import ServiceError
+from outrider.service.client import AsyncClient, Client, ServiceError
 from outrider.service.rows import to_rows
 from outrider.service.schema import ServedEpisode
 
-# verl makes a loop for each episode, so what a worker's episodes share is kept here, by the service's URL.
+# verl makes an agent loop for each episode, so what a worker's episodes share is kept here, by URL.
 _clients: dict[str, AsyncClient] = {}
 _announced: dict[str, tuple[int, int]] = {}
 _announcing: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)

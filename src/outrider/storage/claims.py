@@ -3,6 +3,10 @@
 A writer makes a claim file of its own, and then looks for others. It holds a file lock on its claim, which
 tells at once on the same machine whether it is alive, and rewrites it every few seconds, which tells any
 other host. No clocks are compared. A dead claim is removed, so a writer that was only asleep stops.
+
+filelock's `SoftFileLease` is not enough. It tells a writer that wakes of its loss only two heartbeats later,
+after it may have overwritten its successor's work. It can't tell a living writer from a dead one on another
+host before the whole lease has passed, and it takes the folder from one that is merely stopped on this host.
 """
 
 import errno

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, ValidationError, field_serializer, 
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
 from outrider.core.settings import Settings, TemplateOptions, explain_setting, merge
+from outrider.inference.kinds import SamplerKind
 from outrider.rollouts.cluster import Cluster
 from outrider.rollouts.limits import Limits
 from outrider.runs.store import Run
@@ -81,7 +82,7 @@ class Rl(Settings):
 class SamplerConfig(Settings):
     """What samples the episodes. Servers read each version from `folder`, by default in the run."""
 
-    kind: Literal["embedded", "vllm", "sglang"] = "embedded"
+    kind: SamplerKind = "embedded"
     urls: Annotated[tuple[Annotated[str, Field(max_length=2048)], ...], BeforeValidator(_split_commas)] = ()
     model: str | None = Field(default=None, min_length=1, max_length=1024)
     folder: Path | None = None

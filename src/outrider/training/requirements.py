@@ -9,6 +9,7 @@ from outrider.core.environment import Environment
 from outrider.core.errors import OutriderError
 from outrider.core.task import Task
 from outrider.inference.connection import Connection
+from outrider.inference.kinds import TRAINING_SERVERS
 from outrider.rollouts.loop import require_oracle
 from outrider.training.config import TrainConfig
 from outrider.training.sft import read_successes
@@ -87,13 +88,12 @@ def warn_of_idle_settings(config: TrainConfig, has_service: bool) -> None:
 def _check_sampler(config: TrainConfig) -> None:
     sampler = config.sampler
     if sampler.kind == "embedded" and (sampler.urls or sampler.model):
-        raise OutriderError(
-            'sampler.urls and sampler.model name servers: set sampler.kind = "vllm" or "sglang"'
-        )
-    if sampler.kind == "sglang" and not sampler.urls:
-        raise OutriderError('sampler.kind = "sglang" needs servers: give their sampler.urls')
+        kinds = " or ".join(f'"{kind}"' for kind in TRAINING_SERVERS)
+        raise OutriderError(f"sampler.urls and sampler.model name servers: set sampler.kind = {kinds}")
     if starts_vllm(config):
         _check_own_vllm(config)
+    elif sampler.kind != "embedded" and not sampler.urls:
+        raise OutriderError(f'sampler.kind = "{sampler.kind}" needs servers: give their sampler.urls')
     for url in sampler.urls:
         Connection(url)
     if sampler.key_env and not os.environ.get(sampler.key_env, "").strip():

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from outrider.core.errors import OutriderError, explain
-from outrider.service.server import listen
+from outrider.service.app import listen
 from outrider.viewer.guard import Guard
 from outrider.viewer.rendering import STATIC, templates
 from outrider.viewer.routes import asking, episodes, questions, runs

@@ -6,7 +6,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from outrider.service.accounts import is_same_account
+from outrider.service.guards import is_same_account
 from outrider.viewer.background import Background
 
 MAX_BODY_BYTES = 1 << 20

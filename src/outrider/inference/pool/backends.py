@@ -1,20 +1,18 @@
-"""How a back end is described, how it is built, and what a pool keeps about it."""
+"""How a back end is described, built and reported on."""
 
-import asyncio
 from collections.abc import Mapping
-from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from outrider.core.digest import digest
-from outrider.inference.backend import Backend, Weights
+from outrider.inference.backend import Backend
 from outrider.inference.connection import Connection
+from outrider.inference.kinds import SERVERS, BackendKind
 
 if TYPE_CHECKING:
     from outrider.models.blueprint import ModelInfo
-
-Kind = Literal["embedded", "vllm", "sglang", "llama.cpp", "chat"]
 
 
 class BackendSpec(BaseModel):
@@ -22,7 +20,7 @@ class BackendSpec(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
-    kind: Kind
+    kind: BackendKind
     url: str | None = Field(default=None, max_length=2048, repr=False)
     model: str | None = Field(
         default=None,
@@ -45,7 +43,7 @@ class BackendStatus(BaseModel):
     """A back end's state, and its totals since it was added."""
 
     id: str
-    kind: Kind
+    kind: BackendKind
     url: str | None = Field(description="Without credentials.")
     state: Literal["ready", "paused", "dead"]
     episodes: int = Field(description="Those placed on it now.")
@@ -53,29 +51,6 @@ class BackendStatus(BaseModel):
     failures: int
     seconds: float = Field(description="Time in calls, summed over them.")
     tokens: int = Field(description="Tokens sampled.")
-
-
-@dataclass(eq=False)
-class Member:
-    """A back end in a pool. It takes calls only while `serving` is the pool's present weights."""
-
-    id: str
-    kind: Kind
-    backend: Backend
-    capacity: int
-    serving: Weights | None = None
-    problem: str = ""
-    has_answered: bool = False
-    """Whether it has completed a call since anyone vouched for its base weights."""
-    probe: asyncio.Task[None] | None = None
-    quiet_since: float = 0.0
-    last_placed: int = 0
-    running: int = 0
-    episodes: int = 0
-    requests: int = 0
-    failures: int = 0
-    seconds: float = 0.0
-    tokens: int = 0
 
 
 def identify(spec: BackendSpec, model: str) -> str:
@@ -94,17 +69,12 @@ def build_token_backend(
     model: "ModelInfo | None",
     template: Mapping[str, Any] | None = None,
 ) -> tuple[Backend, "ModelInfo"]:
-    """Return the back end and the model's blueprint. This imports torch and reads files, so it blocks."""
+    """Return the back end and the model's description. This imports torch and reads files, so it blocks."""
     from outrider.inference.embedded import Embedded
-    from outrider.inference.servers.llama_cpp import LlamaCpp
-    from outrider.inference.servers.sglang import Sglang
-    from outrider.inference.servers.vllm import Vllm
     from outrider.models.blueprint import ModelInfo
     from outrider.models.model import LanguageModel
 
     model = model or ModelInfo(source, template=template)
     if spec.url is None:
         return Embedded(LanguageModel(source, precision), spec.capacity), model
-    if spec.kind == "llama.cpp":
-        return LlamaCpp(spec.url, spec.model, api_key, model), model
-    return (Vllm if spec.kind == "vllm" else Sglang)(spec.url, spec.model, api_key, model), model
+    return resolve_name(SERVERS[spec.kind].backend)(spec.url, spec.model, api_key, model), model

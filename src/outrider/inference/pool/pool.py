@@ -5,28 +5,44 @@ Torch and Transformers are imported only when a token back end or an adapter nee
 
 import asyncio
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from outrider.core.errors import OutriderError, PolicyError
-from outrider.inference.backend import Backend, Weights
+from outrider.core.errors import OutriderError, PolicyError, explain
+from outrider.core.messages import Message
+from outrider.core.tools import Tool
+from outrider.inference.backend import Backend, TokenBackend, Weights
 from outrider.inference.budget import TokenBudget
 from outrider.inference.connection import PassingError
-from outrider.inference.policy import Completion, Policy, PolicySource, Sampling
-from outrider.inference.pool.backends import BackendSpec, BackendStatus, Member, build_token_backend, identify
-from outrider.inference.pool.health import Health
-from outrider.inference.pool.lease import ChatLease, TokenLease
-from outrider.inference.pool.publishing import ask_each, switch_weights, unload
-from outrider.inference.pool.router import Placement, Router
+from outrider.inference.policy import (
+    ChatPolicy,
+    Completion,
+    Policy,
+    PolicySource,
+    Reply,
+    Sampling,
+    TokenPolicy,
+)
+from outrider.inference.pool.backends import (
+    BackendSpec,
+    BackendStatus,
+    build_token_backend,
+    identify,
+)
+from outrider.inference.pool.routing import Health, Placement, PooledBackend, Router
 from outrider.inference.servers.chat import Chat
 
 if TYPE_CHECKING:
     from outrider.models.blueprint import ModelInfo
     from outrider.models.chat.template import ChatFormat
 
-__all__ = ["BackendSpec", "BackendStatus", "Pool"]
+
+ATTEMPTS = 6
+DRAIN_SECONDS = 300.0
+Result = TypeVar("Result", Completion, Reply)
 
 
 class Pool(PolicySource):
@@ -89,7 +105,9 @@ class Pool(PolicySource):
             member, blueprint = router.members.get(member_id), self._blueprint
             if member is None:
                 backend, blueprint = await self._build(spec, self._api_key if trusted else None)
-                member = Member(member_id, spec.kind, backend, spec.capacity, problem="not reached yet")
+                member = PooledBackend(
+                    member_id, spec.kind, backend, spec.capacity, problem="not reached yet"
+                )
             member.backend.vet(router.weights)
             if not router.is_live(member):
                 if check or spec.kind == "embedded":
@@ -119,24 +137,24 @@ class Pool(PolicySource):
 
     @contextmanager
     def lease(self, waiting: Callable[[], AbstractContextManager[object]] = nullcontext) -> Iterator[Policy]:
-        """Give one episode its policy. It takes a seat at its first call, and keeps it to the block's end.
+        """Give one episode its policy. It is placed at its first call, and stays there to the block's end.
 
         `waiting()` is entered while a call is held by a pause, a full pool or a failed back end.
         """
-        seat = Placement(waiting)
+        placement = Placement(waiting)
         policy: Policy
         if self._blueprint:
-            policy = TokenLease(self._model, self._router, self._health, seat)
+            policy = _TokenLease(self._model, self._router, self._health, placement)
             policy.format, policy.window = self._blueprint.format, self.window
         elif self._is_chat:
-            policy = ChatLease(self._model, self._router, self._health, seat)
+            policy = _ChatLease(self._model, self._router, self._health, placement)
         else:
             raise PolicyError("there is no back end: add one")
         try:
             yield policy
         finally:
-            seat.has_ended = True
-            self._router.leave(seat)
+            placement.has_ended = True
+            self._router.leave(placement)
 
     async def pause(self, timeout: float = 300) -> None:  # noqa: ASYNC109
         """Hold new calls and wait for running ones. After a `TimeoutError` the pool is still paused."""
@@ -155,11 +173,11 @@ class Pool(PolicySource):
         self, prompt: Sequence[int], samplings: Sequence[Sampling]
     ) -> list[tuple[str | None, list[Completion]]]:
         """Return each live back end's address and replies. One that drops a call is left to the router."""
-        return await ask_each(self._router, prompt, samplings)
+        return await _ask_each(self._router, prompt, samplings)
 
     async def withdraw(self) -> None:
         """Take the adapter off the servers, which outlive the pool."""
-        await unload(self._router.live(), self._router.weights, kept=Weights())
+        await _unload(self._router.live(), self._router.weights, kept=Weights())
 
     async def close(self) -> None:
         """Fail the calls that wait or run, and let go of every back end."""
@@ -174,7 +192,7 @@ class Pool(PolicySource):
                     "a chat endpoint takes no weights, and gives no tokens to carry a version: "
                     "serve the model with the embedded engine, vLLM or SGLang"
                 )
-            await switch_weights(self._router, await asyncio.to_thread(self._read, version, folder))
+            await _switch_weights(self._router, await asyncio.to_thread(self._read, version, folder))
 
     def _read(self, version: int, folder: Path | None) -> Weights:
         if folder is None:
@@ -209,7 +227,7 @@ class Pool(PolicySource):
                 raise OutriderError(f"can't reach the back end ({error}): start it or mend its URL") from None
             raise
 
-    def _status(self, member: Member) -> BackendStatus:
+    def _status(self, member: PooledBackend) -> BackendStatus:
         state: Literal["ready", "paused", "dead"] = "ready" if self._router.is_live(member) else "dead"
         if self.paused and member.serving is not None:
             state = "paused"
@@ -218,3 +236,166 @@ class Pool(PolicySource):
         return BackendStatus(
             id=member.id, kind=member.kind, url=url, state=state, episodes=member.episodes, **totals
         )
+
+
+class _Lease(Policy):
+    """One episode's policy. A call that a back end drops is made again, there or elsewhere."""
+
+    def __init__(self, model: str, router: Router, health: Health, placement: Placement) -> None:
+        self._model, self._router, self._health, self._placement = model, router, health, placement
+
+    @property
+    def name(self) -> str:
+        return self._model
+
+    def rest(self) -> None:
+        """Free its place. The next call returns to the same back end, for its cache, if there is room."""
+        self._placement.preferred = self._placement.member or self._placement.preferred
+        self._router.leave(self._placement)
+
+    async def _call(self, send: Callable[[Any], Awaitable[Result]]) -> Result:
+        router, placement, attempt = self._router, self._placement, 0
+        placement.shunned = ()
+        while True:
+            member = await router.start_call(placement)
+            try:
+                return await self._measured(member, send)
+            except PassingError as error:
+                if router.holds:
+                    continue  # A trainer may do as it likes with its engines during a pause.
+                attempt += 1
+                if attempt == ATTEMPTS:
+                    raise
+                with placement.waiting():
+                    await self._recover(member, error, attempt)
+
+    async def _measured(self, member: PooledBackend, send: Callable[[Any], Awaitable[Result]]) -> Result:
+        started = time.monotonic()
+        member.requests += 1
+        try:
+            result = await send(member.backend)
+        except PolicyError:
+            member.failures += 1
+            raise
+        finally:
+            member.seconds += time.monotonic() - started
+            self._router.end_call(member)
+        member.quiet_since, member.has_answered = time.monotonic(), True
+        member.tokens += len(result.ids) if isinstance(result, Completion) else result.completion_tokens
+        return result
+
+    async def _recover(self, member: PooledBackend, error: PassingError, attempt: int) -> None:
+        router, placement = self._router, self._placement
+        if router.is_live(member) and error.status != 429:
+            await self._health.examine(member)
+        # A dead one is left anyway. One dropped connection is no reason to give up the cache.
+        if not router.is_live(member) or (attempt == 1 and error.status is None):
+            return
+        placement.shunned += (member,)
+        if any(other not in placement.shunned for other in router.live()):
+            router.leave(placement)
+        else:
+            await asyncio.sleep(error.pause(attempt))
+
+
+class _TokenLease(_Lease, TokenPolicy):
+    format: "ChatFormat"
+
+    async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Completion:
+        completion: Completion = await self._call(
+            lambda backend: backend.generate(prompt, sampling, self._router.weights)
+        )
+        return completion
+
+
+class _ChatLease(_Lease, ChatPolicy):
+    async def chat(
+        self, messages: Sequence[Message], tools: Sequence[Tool], sampling: Sampling, *, must_answer: bool
+    ) -> Reply:
+        reply: Reply = await self._call(
+            lambda backend: backend.endpoint.chat(messages, tools, sampling, must_answer=must_answer)
+        )
+        return reply
+
+
+async def _switch_weights(router: Router, new: Weights) -> None:
+    """Move every back end to the new weights, or none. One that is out of reach gets them when it is back.
+
+    A whole model overwrites the old one, so after a refusal no server is trusted until it has reloaded.
+    """
+    old, members = router.weights, list(router.members.values())
+    for member in members:
+        member.backend.vet(new)
+    try:
+        await router.hold("publish", DRAIN_SECONDS)
+        reachable = [member for member in members if member.serving is not None]
+        servers = [member for member in reachable if member.kind != "embedded"]
+        try:
+            loaded = await _load(servers, new)
+            # A server holds old and new side by side. The embedded engine can't, so it goes last.
+            loaded += await _load([member for member in reachable if member not in servers], new)
+        except OutriderError:
+            await _unload(servers, new, kept=old)
+            if new.folder:
+                await _take_back(router, servers)
+            raise
+        if new.adapter is None and new.folder is None:
+            await asyncio.gather(*map(_vouch_for, members))
+        router.weights = new
+        loaded = [member for member in loaded if router.members.get(member.id) is member]
+        for member in loaded:
+            member.serving = new
+        await _unload(loaded, old, kept=new)
+    finally:
+        router.release("publish")
+        router.dispatch()
+
+
+async def _ask_each(
+    router: Router, prompt: Sequence[int], samplings: Sequence[Sampling]
+) -> list[tuple[str | None, list[Completion]]]:
+    async def ask(backend: TokenBackend) -> list[Completion] | None:
+        calls = [asyncio.create_task(backend.generate(prompt, each, router.weights)) for each in samplings]
+        try:
+            return await asyncio.gather(*calls)
+        except PassingError:
+            return None
+        finally:
+            for call in calls:
+                call.cancel()
+
+    backends = [member.backend for member in router.live() if isinstance(member.backend, TokenBackend)]
+    answers = await asyncio.gather(*map(ask, backends))
+    return [(backend.address, replies) for backend, replies in zip(backends, answers, strict=True) if replies]
+
+
+async def _load(members: Sequence[PooledBackend], weights: Weights) -> list[PooledBackend]:
+    outcomes = await asyncio.gather(*(it.backend.load(weights) for it in members), return_exceptions=True)
+    for member, outcome in zip(members, outcomes, strict=True):
+        if isinstance(outcome, PassingError):
+            member.problem = str(outcome)
+        elif outcome is not None:
+            raise OutriderError(explain(outcome)) from outcome
+    return [member for member, outcome in zip(members, outcomes, strict=True) if outcome is None]
+
+
+async def _take_back(router: Router, servers: Sequence[PooledBackend]) -> None:
+    for member in servers:
+        member.serving, member.problem = None, "it may hold weights that another back end refused"
+        if router.weights.folder is None:
+            # Nothing can bring back the weights that it started with.
+            router.members.pop(member.id, None)
+            await member.backend.disconnect()
+
+
+async def _unload(members: Sequence[PooledBackend], weights: Weights, kept: Weights) -> None:
+    # An adapter that stays behind only costs memory, since no call names it.
+    await asyncio.gather(*(it.backend.unload(weights, kept) for it in members), return_exceptions=True)
+
+
+async def _vouch_for(member: PooledBackend) -> None:
+    """The trainer says that its engines have the weights. That can't include one that is still down."""
+    with suppress(OutriderError):
+        if member.serving is None:
+            await member.backend.ping()
+        member.has_answered = False

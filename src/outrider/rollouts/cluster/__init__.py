@@ -3,7 +3,7 @@
 Ray is imported only when workers are opened.
 """
 
-from outrider.rollouts.cluster.joining import Cluster
-from outrider.rollouts.cluster.workers import Workers, open_workers
+from outrider.rollouts.cluster.driver import Workers, open_workers
+from outrider.rollouts.cluster.startup import Cluster
 
 __all__ = ["Cluster", "Workers", "open_workers"]

@@ -1,4 +1,4 @@
-"""Starting Ray on this machine, or joining a cluster."""
+"""Where the workers run: Ray started on this machine, or a cluster that is joined."""
 
 import logging
 import os
@@ -46,7 +46,7 @@ class Cluster(Settings):
 
 
 @contextmanager
-def joined(cluster: Cluster) -> Iterator[Any]:
+def connect_to_ray(cluster: Cluster) -> Iterator[Any]:
     """Yield the `ray` module, connected. A connection that this process already has is used and left open."""
     if find_spec("ray") is None:
         raise OutriderError("--ray needs Ray: run `pip install '.[ray]'` in a clone of outrider")
@@ -75,6 +75,7 @@ def joined(cluster: Cluster) -> Iterator[Any]:
 
 
 def _start_privately(ray: Any, undo: ExitStack, **settings: Any) -> None:
+    """Ray has no setting for either of these, and without them it would reach beyond this machine."""
     from unittest.mock import patch
 
     # Despite its name, this is the switch that keeps each of Ray's servers on loopback, on any system.
