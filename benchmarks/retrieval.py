@@ -1,4 +1,4 @@
-"""Measure reading, indexing and search. The data are found through OUTRIDER_DATA (see docs/guides/corpus.md)."""
+"""Measure reading, indexing and search. The data are found through OUTRIDER_DATA."""
 
 import argparse
 import csv

@@ -53,7 +53,7 @@ def test_two_processes_give_the_gradient_of_one(folder, found, tuning, batch):
 def test_a_team_checkpoints_and_resumes_and_one_process_can_take_over(
     folder, colour_model, monkeypatch, full
 ):
-    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.plan.quick_audit", lambda *_: None)
 
     def moments(run):
         state = safetensors.torch.load_file(run / "checkpoints/state.safetensors")

@@ -53,7 +53,7 @@ def save_guesser(folder, reply):
 
 @pytest.mark.parametrize("name", ["math", "stem", "code", "repair"])
 def test_an_rl_step_has_a_gradient(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None, raising=False)
+    monkeypatch.setattr("outrider.training.plan.quick_audit", lambda *_: None, raising=False)
     environment = with_one_task(name)
     model = save_guesser(tmp_path / "model", winning_reply(environment))
     state = train(environment, model, out=tmp_path / "run", config=SETTINGS)

@@ -46,7 +46,7 @@ class Flaky(Colours):
 
 @pytest.fixture(autouse=True)
 def _unaudited(monkeypatch):
-    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.plan.quick_audit", lambda *_: None)
 
 
 def config(**settings):

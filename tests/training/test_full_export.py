@@ -12,7 +12,7 @@ from outrider.training.export import export
 
 @pytest.mark.parametrize("full", [False, True])
 def test_an_exported_model_has_the_runs_weights_and_window(colour_model, tmp_path, monkeypatch, full):
-    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.plan.quick_audit", lambda *_: None)
     settings = {key: value for key, value in SETTINGS.items() if key != "lora"}
     small = {"full": full, "yarn.factor": 2, "budget.steps": 1, "dev.tasks": 0, "rl.tasks_per_step": 1}
     train(Colours, colour_model, out=tmp_path / "run", config=TrainConfig.load(settings, small))

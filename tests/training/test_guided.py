@@ -93,7 +93,7 @@ class Needle(Colours):
 
 @pytest.fixture
 def run(colour_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.plan.quick_audit", lambda *_: None)
 
     def run(environment, out, settings):
         common = {"warm_start.demonstrations": 0, "rl.group_size": 2, "budget.steps": 10}

@@ -122,7 +122,7 @@ def test_an_episode_that_never_fits_stops_with_the_setting_and_the_run_resumes(
         config = TrainConfig.load(SETTINGS, {"budget.steps": steps, "dev.tasks": 0, "rl.tasks_per_step": 1})
         return train(Colours, colour_model, out=tmp_path, config=config)
 
-    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.plan.quick_audit", lambda *_: None)
     run(1)
     before = (tmp_path / "checkpoints/state.safetensors").read_bytes()
     with (

@@ -24,7 +24,7 @@ QUICK = {"dev.tasks": 0, "budget.steps": 0}
 
 @pytest.fixture
 def run(colour_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.plan.quick_audit", lambda *_: None)
 
     def run(environment, settings, out="run"):
         config = TrainConfig.load(SETTINGS, QUICK, settings)

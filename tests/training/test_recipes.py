@@ -95,7 +95,7 @@ def test_only_what_is_sure_not_to_fit_is_refused(tmp_path, caplog):
 
 
 def test_a_training_that_can_not_fit_is_refused_before_any_weights_are_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.plan.quick_audit", lambda *_: None)
     monkeypatch.setattr("outrider.training.dry_run.total_memory", lambda _: 64 << 30)
     model = only_a_config(tmp_path / "model", RECIPES / REPAIR)
     with pytest.raises(OutriderError, match=r"gradients and optimizer, at 220\.1 GiB: set full = false"):
@@ -105,7 +105,7 @@ def test_a_training_that_can_not_fit_is_refused_before_any_weights_are_read(tmp_
 
 @pytest.mark.parametrize("recipe", [SEARCH, TRACE, REPAIR])
 def test_a_recipe_trains_a_tiny_model_of_its_architecture(tmp_path, tiny, monkeypatch, recipe):
-    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.plan.quick_audit", lambda *_: None)
     monkeypatch.setattr("outrider.training.pool_sampler._REPLIES", 1)
     model = (
         save_tiny_model(tmp_path / "moe", "qwen3_5_moe_text", **TINY_MOE)

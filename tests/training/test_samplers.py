@@ -34,7 +34,7 @@ class Varied(Colours):
 
 @pytest.fixture
 def run(colour_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.plan.quick_audit", lambda *_: None)
     monkeypatch.setattr("outrider.training.pool_sampler._REPLIES", 2)
 
     def run(settings, environment=Varied, **arguments):

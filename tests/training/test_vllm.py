@@ -79,7 +79,7 @@ def engine(colour_model, program, monkeypatch):
 
 @pytest.fixture
 def run(colour_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.training.train.quick_audit", lambda *_: None)
+    monkeypatch.setattr("outrider.training.plan.quick_audit", lambda *_: None)
     monkeypatch.setattr("outrider.training.pool_sampler._REPLIES", 2)
 
     def run(settings=None, environment=Varied):
