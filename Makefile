@@ -1,18 +1,23 @@
 PYTHON ?= python3
 CONSTRAINTS ?= constraints.txt
 BIN := .venv/bin
+INSTALL = $(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable
 
 .PHONY: setup demo test lint
 
 setup: .venv/installed
 
-.venv/installed: pyproject.toml $(CONSTRAINTS)
+.venv/base: pyproject.toml $(CONSTRAINTS)
 	@$(PYTHON) -c 'import sys; sys.exit("outrider needs Python 3.11 or later: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable '.[dev]'
+	$(INSTALL) .
 	touch $@
 
-demo: setup
+.venv/installed: .venv/base
+	$(INSTALL) '.[dev]'
+	touch $@
+
+demo: .venv/base
 	$(BIN)/outrider demo
 
 test: setup

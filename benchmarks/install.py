@@ -27,9 +27,9 @@ NEEDED = [
     "viewer/static/*.css",
     "viewer/static/*.js",
     "viewer/static/*.svg",
-    "policies/native/*.c",
-    "policies/native/*.h",
-    "workflows/scaffold/*.py.in",
+    "models/native/*.c",
+    "models/native/*.h",
+    "cli/scaffold/*.py.in",
     "py.typed",
 ]
 SHORT_DEMO = [

@@ -120,7 +120,7 @@ def test_learn_takes_the_gpu_preset_under_the_users_settings_and_tunes_in_full(t
     config |= {"limits": {"max_reply_tokens": 1}, "tuning": {"ranker_tokens": 0, "reader_tokens": 0}}
     material = {"questions": tmp_path / "mine.jsonl", "generate": False, "semantic": False}
     report = learn(documents, out=tmp_path / "run", preset="gpu", config=config, **material)
-    assert "it needs the warm start" in caplog.text
+    assert "it needs SFT" in caplog.text
     assert report.training.demonstrations == 1
     manifest = Run(tmp_path / "run").manifest
     assert (manifest["identity"]["options"]["hits"], manifest["config"]["rl"]["learning_rate"]) == (5, 2e-5)

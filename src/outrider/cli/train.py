@@ -54,7 +54,7 @@ def command(
     ] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Train a model in an environment: a warm start, then RL."""
+    """Train a model in an environment: SFT, then RL."""
     settings = arguments.train_config(
         config, overrides, seed, template=template, steps=steps, tokens=tokens, minutes=minutes
     )
@@ -127,8 +127,8 @@ def _describe_kept(state: "TrainState", out: Path, kept: str) -> str:
     if state.kept_step and state.updates:
         return f"The {kept} of step {state.kept_step} {use}"
     if state.demonstrations:
-        why = "No RL step beat the warm start on dev" if state.updates else "RL made no update"
-        return f"{why}, so the warm start's {kept} {use}"
+        why = "No RL step beat SFT on dev" if state.updates else "RL made no update"
+        return f"{why}, so the {kept} from SFT {use}"
     return (
         f"No step beat the model that you began with on dev, so {out / 'adapter'} is that model unchanged. "
         f"The last step is in {out / 'checkpoints/last'}."

@@ -70,7 +70,7 @@ class _WithOptions(type):
 
 
 class Environment(metaclass=_WithOptions):
-    """Subclass this with `tasks` and `score`; the rest is optional.
+    """Subclass this with `instructions`, `tasks`, some `@tool` methods and `score`. The rest is optional.
 
     Annotated class attributes with a default are options. Tools, `score`, `setup`, `teardown` and
     `user_reply` may be `async`. Blocking ones run on one thread for each episode, under the tool timeout.
@@ -113,6 +113,8 @@ class Environment(metaclass=_WithOptions):
         """Score an episode. `episode.answer` is None if a limit came first."""
         raise NotImplementedError
 
+    # Resources and tools.
+
     def open_resources(self) -> Awaitable[None] | None:
         """Open what all episodes share, once. Each episode's instance gets the attributes set here."""
         return None
@@ -133,10 +135,6 @@ class Environment(metaclass=_WithOptions):
         """Return this episode's tools: by default the methods marked `@tool`, in their written order."""
         return [Tool.from_function(getattr(self, name)) for name in _marked_tools(type(self))]
 
-    def user_reply(self, message: str) -> str | Awaitable[str | None] | None:
-        """Play the user: reply to a message that calls no tool, or return None to take it as the answer."""
-        return None
-
     def tool_timed_out(self, call: ToolCall) -> Awaitable[None] | None:
         """Raise `ToolError` if this timeout is the model's mistake, and the episode goes on to be scored.
 
@@ -144,13 +142,49 @@ class Environment(metaclass=_WithOptions):
         """
         return None
 
+    # For a tool to call.
+
+    def end_episode(self) -> None:
+        """Call this from a tool or `user_reply` to end the episode after it, as when a game is over."""
+        self._ended = True
+
+    def note_change(self, **change: Any) -> None:
+        """Call this from a tool to put a change of state, as JSON values, in the episode's trace."""
+        self._changes += (change,)
+
+    # The conversation.
+
+    def user_reply(self, message: str) -> str | Awaitable[str | None] | None:
+        """Play the user: reply to a message that calls no tool, or return None to take it as the answer."""
+        return None
+
     def extract_answer(self, message: str) -> str:
         """Return the part of the final message that is `episode.answer`, if a protocol adds other parts."""
         return message
 
+    def reply_grammar(self) -> Grammar | None:
+        """Constrain the next reply. The embedded engine keeps to it when it decodes greedily."""
+        return None
+
     def describe_state(self) -> str | None:
         """Return the current state as text, and the model sees only the instructions and that."""
         return None
+
+    def rewrite_history(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Choose what the model sees for its next reply. Changing what it has seen starts a new branch."""
+        return messages
+
+    # Scripts, for SFT and for the audit.
+
+    def demonstrate(self) -> Script | None:
+        """Solve `self.task` for SFT. Only demonstrations that succeed are trained on."""
+        return None
+
+    def cheats(self) -> Mapping[str, Callable[[], Script]]:
+        """Name the known ways to seek reward without doing `self.task`. The audit checks that none pays."""
+        return {}
+
+    # Process rewards, which need all three.
 
     def save_state(self) -> Any:
         """Return all that a move can change, in a form that later moves leave as it is."""
@@ -167,21 +201,7 @@ class Environment(metaclass=_WithOptions):
         """
         raise NotImplementedError
 
-    def reply_grammar(self) -> Grammar | None:
-        """Constrain the next reply. The embedded engine keeps to it when it decodes greedily."""
-        return None
-
-    def rewrite_history(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Choose what the model sees for its next reply. Changing what it has seen starts a new branch."""
-        return messages
-
-    def demonstrate(self) -> Script | None:
-        """Solve `self.task` for the warm start. Only demonstrations that succeed are trained on."""
-        return None
-
-    def cheats(self) -> Mapping[str, Callable[[], Script]]:
-        """Name the known ways to seek reward without doing `self.task`. The audit checks that none pays."""
-        return {}
+    # What a run records.
 
     def prepare_training(self, folder: Path) -> Mapping[str, Any]:
         """Save what training needs, such as splits, under the run's folder. Return options to replace."""
@@ -194,14 +214,6 @@ class Environment(metaclass=_WithOptions):
     def grading_notes(self, tasks: Sequence[Task]) -> Sequence[str]:
         """Say what a reader of results on these tasks must know, such as that some are graded loosely."""
         return ()
-
-    def end_episode(self) -> None:
-        """Call this from a tool or `user_reply` to end the episode after it, as when a game is over."""
-        self._ended = True
-
-    def note_change(self, **change: Any) -> None:
-        """Call this from a tool to put a change of state, as JSON values, in the episode's trace."""
-        self._changes += (change,)
 
 
 @lru_cache(maxsize=256)

@@ -1,1 +1,1 @@
-"""Playing episodes and keeping them."""
+"""Playing episodes: the agent loop, the recorder, and the runner, here or on Ray."""

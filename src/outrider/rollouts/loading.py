@@ -195,6 +195,12 @@ class OpenEnvironment:
             }
         return {"environment": digest(self.name, self.cls.version, code), **data}
 
+    def data_folders(self) -> dict[str, Path]:
+        """Return the options that are folders, unless the environment fingerprints its data itself."""
+        if self.cls.fingerprints is not Environment.fingerprints:
+            return {}
+        return {name: path for name, path in self.options.items() if isinstance(path, Path) and path.is_dir()}
+
     @contextmanager
     def _users_code(self, doing: str) -> Iterator[None]:
         try:
@@ -236,7 +242,7 @@ def code_fingerprint(cls: type) -> str:
 
 
 def path_fingerprint(path: Path) -> str:
-    """Know a file by its content. A folder may be vast, or a work space, so it is known by its name."""
+    """Know a file by its content, and a folder by its name. `runs.folders` watches a folder's files."""
     if not path.is_file():
         return digest(path.resolve().name)
     with path.open("rb") as file:

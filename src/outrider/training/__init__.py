@@ -1,1 +1,1 @@
-"""The warm start and GRPO."""
+"""SFT and GRPO."""

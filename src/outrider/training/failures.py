@@ -38,7 +38,7 @@ def why_nothing_was_learned(state: TrainState) -> str:
         mend = "add a demonstration, or change the tasks or the reward"
     else:
         why, mend = "the budget left no RL step", "raise it"
-    return f"the model learned nothing, since there was no warm start and {why}: {mend}"
+    return f"the model learned nothing, since there was no SFT and {why}: {mend}"
 
 
 def _commonest_error(episodes: Sequence[Episode]) -> str | None:

@@ -16,6 +16,7 @@ from outrider.inference.endpoint import Endpoint
 from outrider.rollouts.cluster import open_workers
 from outrider.rollouts.identity import identify, locate, required_tasks
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
+from outrider.runs.folders import watching
 from outrider.runs.spending import charging
 from outrider.runs.store import Run, has_work
 from outrider.training.config import TrainConfig
@@ -66,6 +67,7 @@ def training_tasks(environment: OpenEnvironment) -> Splits:
 def _sample_here(prepare: Prepare, config: TrainConfig, run: Run, learner: Learner) -> Iterator[Sampler]:
     with (
         prepare(run.folder) as environment,
+        watching(run, environment.data_folders()),
         charging(run, environment.judge),
         open_workers(config.ray, [environment], config.limits, config.concurrency) as workers,
     ):

@@ -49,9 +49,7 @@ def run_sft(training: Training, tasks: Sequence[Task]) -> None:
             training.save()
     training.progress("SFT", len(batches), len(batches))
     if state.warm_start_batches and model.version == untrained:
-        raise OutriderError(
-            'no gradient of the warm start was finite: set precision = "fp32", or check the model'
-        )
+        raise OutriderError('no gradient of SFT was finite: set precision = "fp32", or check the model')
     state.demonstrations = min(len(demonstrations), state.warm_start_batches * settings.batch_size)
     state.warm_start_tokens, state.warm_start_seconds = state.trained_tokens, training.seconds
     state.warm_start_done = True
@@ -61,7 +59,7 @@ def run_sft(training: Training, tasks: Sequence[Task]) -> None:
 
 
 def plan_batches(demonstrations: Sequence[Episode], config: TrainConfig, share: bool) -> list[list[Pack]]:
-    """Pack each batch, and stop at the warm start's share of a token budget."""
+    """Pack each batch, and stop at SFT's share of a token budget."""
     settings = config.warm_start
     allowed = (config.budget.tokens or math.inf) * settings.budget_share
     batches = []
@@ -71,7 +69,7 @@ def plan_batches(demonstrations: Sequence[Episode], config: TrainConfig, share: 
         packs = pack_rows(rows, config.pass_tokens, share)
         allowed -= count_tokens(packs)
         if allowed < 0:
-            logger.info("The token budget leaves room for %d batches of the warm start.", number)
+            logger.info("The token budget leaves room for %d batches of SFT.", number)
             break
         batches.append(packs)
     return batches
@@ -88,10 +86,10 @@ _CHUNK = 64
 def gather_demonstrations(training: Training, tasks: Sequence[Task]) -> list[Episode]:
     sampler, settings = training.sampler, training.config.warm_start
     if not settings.demonstrations:
-        logger.info("No warm start: it is turned off.")
+        logger.info("No SFT: it is turned off.")
         return []
     if not settings.episodes and not sampler.has_demonstration:
-        logger.info("No warm start: there is no demonstration.")
+        logger.info("No SFT: there is no demonstration.")
         return []
     if settings.probe_tasks and _is_capable(training, tasks):
         return []
@@ -119,10 +117,10 @@ def _is_capable(training: Training, tasks: Sequence[Task]) -> bool:
         training.progress("Probing the model", len(episodes), len(probed) * config.rl.group_size)
 
     training.sampler.sample("train", probed, config.rl.group_size, config.rl.temperature, None, collect)
-    report_failures(episodes, "the probe before the warm start", "of the probe")
+    report_failures(episodes, "the probe before SFT", "of the probe")
     solved = len({episode.task_id for episode in episodes if episode.reward and episode.reward.success})
     capable = solved / len(probed) >= settings.probe_share
-    verdict = "there is no warm start" if capable else "it needs the warm start"
+    verdict = "there is no SFT" if capable else "it needs SFT"
     logger.info("The model solved %d of %d tasks at least once, so %s.", solved, len(probed), verdict)
     return capable
 

@@ -41,7 +41,7 @@ class TaskMemory(BaseModel):
 
 
 class TrainState(BaseModel):
-    """How far a training has come. `trained_tokens` and `seconds` include the warm start."""
+    """How far a training has come. `trained_tokens` and `seconds` include SFT."""
 
     demonstrations: int = 0
     warm_start_tokens: int = 0

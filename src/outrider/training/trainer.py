@@ -100,7 +100,7 @@ def _reinforce(training: Training, tasks: Sequence[Task], dev_tasks: Sequence[Ta
     if stop == "no_signal":
         logger.warning(
             "Stopped after %d steps with nothing to learn from: every group's rewards were equal. If all "
-            "fail, add a warm start or easier tasks; if all succeed, harder ones.",
+            "fail, add SFT or easier tasks; if all succeed, harder ones.",
             state.steps_without_update,
         )
     state.stop = stop
