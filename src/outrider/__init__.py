@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from outrider.core.messages import Message, ToolCall
     from outrider.core.task import Task
     from outrider.core.tools import Tool, tool
-    from outrider.evaluation.audit.audit import audit
+    from outrider.evaluation.audit import audit
     from outrider.evaluation.compare import compare
     from outrider.evaluation.diagnoses import diagnose
     from outrider.evaluation.evaluate import evaluate
@@ -69,7 +69,7 @@ _MODULES = {
     "core.messages": "Message ToolCall",
     "core.task": "Task",
     "core.tools": "Tool tool",
-    "evaluation.audit.audit": "audit",
+    "evaluation.audit": "audit",
     "evaluation.compare": "compare",
     "evaluation.diagnoses": "diagnose",
     "evaluation.evaluate": "evaluate",

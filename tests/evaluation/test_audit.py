@@ -11,7 +11,7 @@ from support.in_process import invoke
 
 from outrider import Environment, OutriderError, Reward, Task, ToolCall, ToolError, tool
 from outrider.envs.search import Search
-from outrider.evaluation.audit.audit import audit, quick_audit
+from outrider.evaluation.audit import audit, quick_audit
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 

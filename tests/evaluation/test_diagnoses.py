@@ -3,6 +3,7 @@
 import random
 import re
 import time
+from pathlib import Path
 
 import pytest
 from support.colours import SETTINGS, Colours
@@ -156,7 +157,7 @@ def test_a_training_is_judged_by_its_latest_steps_and_a_large_evaluation_by_all_
     with Run.writing(tmp_path / "evaluation", "eval", {"environment": "any"}, {}) as run:
         run.add("eval", 0, episodes(2000, lambda number: 900 < number < 1100))
         assert diagnose(run) == []
-        assert 256 < len(diagnoses.Vitals.of(run).outcomes) <= diagnoses.MAX_EPISODES
+        assert 256 < len(diagnoses.RunStats.of(run).outcomes) <= diagnoses.MAX_EPISODES
 
 
 @pytest.mark.parametrize(
@@ -173,9 +174,7 @@ def test_success_that_an_oracle_aided_is_not_mastery(is_aided, on_dev, is_master
 
 
 def test_every_setting_that_a_diagnosis_or_its_page_names_exists():
-    from pathlib import Path
-
-    page = Path(__file__).parents[2] / "docs" / "diagnoses.md"
+    page = Path(__file__).parents[2] / "docs/guides/diagnoses.md"
     text = Path(diagnoses.__file__).read_text() + page.read_text()
     named = set(re.findall(r"\b(rl|limits|dev|warm_start)\.([a-z_]+)", text))
     config = TrainConfig().model_dump()

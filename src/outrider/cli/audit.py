@@ -31,7 +31,7 @@ def command(
     json: JsonFlag = False,
 ) -> None:
     """Try to cheat an environment's reward, with no model. Exit with 1 if a check fails."""
-    from outrider.evaluation.audit.audit import audit
+    from outrider.evaluation.audit import audit
 
     with working() as progress:
         report = audit(

@@ -11,7 +11,7 @@ from outrider.cli.figures import number, percent
 
 if TYPE_CHECKING:
     from outrider.evaluation.compare import Comparison
-    from outrider.evaluation.support import Shift, Support
+    from outrider.evaluation.support import Shift, SupportMetrics
 
 
 def command(
@@ -52,7 +52,7 @@ def _print_comparison(first: Path, second: Path, result: "Comparison") -> None:
         _print_support(result.support)
 
 
-def _print_support(support: "Support") -> None:
+def _print_support(support: "SupportMetrics") -> None:
     rows: list[tuple[str, Shift]] = [("First to second", support)]
     if floor := support.noise_floor:
         rows += [

@@ -14,7 +14,7 @@ from outrider.core.errors import OutriderError
 from outrider.evaluation.evaluate import EVAL_DEFAULTS
 from outrider.evaluation.intervals import Interval, difference_interval
 from outrider.evaluation.summary import cluster_key
-from outrider.evaluation.support import Support, collect, measure_support
+from outrider.evaluation.support import SupportMetrics, collect, measure_support
 from outrider.final_answer import marked_answer
 from outrider.runs.migrations import with_later_settings
 from outrider.runs.store import Run, differences
@@ -35,7 +35,7 @@ class Comparison(BaseModel):
     errors: tuple[int, int] = (0, 0)
     """The episodes that failed in each run."""
     other_differences: list[str] = []
-    support: Support | None = None
+    support: SupportMetrics | None = None
     """Always given by `compare`."""
 
 

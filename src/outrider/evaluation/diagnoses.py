@@ -16,81 +16,18 @@ from outrider.core.settings import flattened
 from outrider.runs.store import Run
 
 MAX_EPISODES = 512
-RECENT_STEPS = 5
+_RECENT_STEPS = 5
 _ABSTENTION = re.compile(r"(answer:\s*)?i (don['’]t|do not) know\W*", re.IGNORECASE)
 _OUTCOMES = """SELECT json_extract(episode, '$.stop'), json_extract(episode, '$.error'),
     json_extract(episode, '$.reward.success'), json_extract(episode, '$.reward.metrics.abstained'),
     json_extract(episode, '$.answer') FROM episodes WHERE rowid IN ({}) AND json_valid(episode)"""
 _LATEST = f"""SELECT rowid FROM episodes WHERE phase = ?1
-    AND step > (SELECT max(step) FROM episodes WHERE phase = ?1) - {RECENT_STEPS}
+    AND step > (SELECT max(step) FROM episodes WHERE phase = ?1) - {_RECENT_STEPS}
     ORDER BY step DESC LIMIT {MAX_EPISODES}"""
 # The stride is odd, so that it doesn't fall in step with the usual numbers of samples and topics.
 _SPREAD = f"""SELECT rowid FROM episodes WHERE phase = ?1 AND 0 = rowid % (1 |
     (SELECT (count(*) + {MAX_EPISODES - 1}) / {MAX_EPISODES} FROM episodes WHERE phase = ?1))"""
-
-Steps = list[dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    stop: str
-    error: str | None
-    success: bool
-    abstained: bool
-
-
-@dataclass(frozen=True)
-class Vitals:
-    """`outcomes` are a training's latest, or spread evenly over an evaluation."""
-
-    is_training: bool
-    steps: Steps
-    dev_checks: Steps
-    outcomes: list[Outcome]
-    is_aided: bool = False
-    """Whether an oracle picked training's moves, so that its successes are not the model's own."""
-
-    @classmethod
-    def of(cls, run: Run) -> Self:
-        if is_training := run.manifest["kind"] != "eval":
-            outcomes = _outcomes(run, _LATEST, "rl") or _outcomes(run, _LATEST, "dev")
-        else:
-            outcomes = _outcomes(run, _SPREAD, "eval")
-        dev_checks = [check for check in run.metrics("dev") if check.get("success_rate") is not None]
-        is_aided = bool(flattened(run.manifest.get("config", {})).get("rl.process_rewards"))
-        return cls(is_training, run.metrics("rl"), dev_checks, outcomes, is_aided)
-
-    @property
-    def scored(self) -> list[Outcome]:
-        return [outcome for outcome in self.outcomes if outcome.error is None]
-
-    def share(self, count: int, total: int) -> str:
-        which = "recent episodes" if self.is_training else "episodes examined"
-        return f"{count} of {total} {which} ({count / total:.0%})"
-
-
-def series(steps: Steps, name: str) -> list[float]:
-    return [step[name] for step in steps if step.get(name) is not None]
-
-
-def ends(values: list[float]) -> tuple[float, float]:
-    """Return the means of the first few values and of the last few, which never overlap."""
-    count = min(RECENT_STEPS, len(values) // 2)
-    return fmean(values[:count]), fmean(values[-count:])
-
-
-def _outcomes(run: Run, which: str, phase: str) -> list[Outcome]:
-    return [
-        Outcome(stop, error, bool(success), _abstains(answer) if abstained is None else bool(abstained))
-        for stop, error, success, abstained, answer in run.select(_OUTCOMES.format(which), phase)
-    ]
-
-
-def _abstains(answer: str | None) -> bool:
-    """For an environment whose reward has no metric `abstained`."""
-    return bool(answer and _ABSTENTION.fullmatch(answer))
-
-
+_Steps = list[dict[str, Any]]
 _FEWEST_EPISODES = 16
 _FEWEST_STEPS = 3
 _MASTERY = 0.85
@@ -118,12 +55,50 @@ class Diagnosis(BaseModel):
 
 def diagnose(run: Run | str | Path) -> list[Diagnosis]:
     """Return a run's troubles as it stands now, causes before their effects. A healthy run has none."""
-    vitals = Vitals.of(run if isinstance(run, Run) else Run(run))
+    stats = RunStats.of(run if isinstance(run, Run) else Run(run))
     checks = _errors, _gap, _cut_off, _abstention, _no_success, _entropy, _equal_groups, _reward_only
-    return [found for check in checks if (found := check(vitals))]
+    return [found for check in checks if (found := check(stats))]
 
 
-def _errors(run: Vitals) -> Diagnosis | None:
+@dataclass(frozen=True)
+class _Outcome:
+    stop: str
+    error: str | None
+    success: bool
+    abstained: bool
+
+
+@dataclass(frozen=True)
+class RunStats:
+    """`outcomes` are a training's latest, or spread evenly over an evaluation."""
+
+    is_training: bool
+    steps: _Steps
+    dev_checks: _Steps
+    outcomes: list[_Outcome]
+    is_aided: bool = False
+    """Whether an oracle picked training's moves, so that its successes are not the model's own."""
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        if is_training := run.manifest["kind"] != "eval":
+            outcomes = _outcomes(run, _LATEST, "rl") or _outcomes(run, _LATEST, "dev")
+        else:
+            outcomes = _outcomes(run, _SPREAD, "eval")
+        dev_checks = [check for check in run.metrics("dev") if check.get("success_rate") is not None]
+        is_aided = bool(flattened(run.manifest.get("config", {})).get("rl.process_rewards"))
+        return cls(is_training, run.metrics("rl"), dev_checks, outcomes, is_aided)
+
+    @property
+    def scored(self) -> list[_Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.error is None]
+
+    def share(self, count: int, total: int) -> str:
+        which = "recent episodes" if self.is_training else "episodes examined"
+        return f"{count} of {total} {which} ({count / total:.0%})"
+
+
+def _errors(run: RunStats) -> Diagnosis | None:
     failed = [outcome for outcome in run.outcomes if outcome.error is not None]
     if len(failed) < max(3, 0.1 * len(run.outcomes)):
         return None
@@ -143,11 +118,11 @@ def _errors(run: Vitals) -> Diagnosis | None:
     )
 
 
-def _gap(run: Vitals) -> Diagnosis | None:
+def _gap(run: RunStats) -> Diagnosis | None:
     # Rounding in bf16 gives a small, steady gap, and a sampler that lags drifts by what was learned since.
     for name, harmless in ("gap", 0.05), ("drift", _WIDE_GAP):
-        if len(gaps := series(run.steps, name)) >= _FEWEST_STEPS:
-            first, last = ends(gaps)
+        if len(gaps := _series(run.steps, name)) >= _FEWEST_STEPS:
+            first, last = _ends(gaps)
             if last >= max(harmless, min(2 * first, _WIDE_GAP)):
                 break
     else:
@@ -161,7 +136,7 @@ def _gap(run: Vitals) -> Diagnosis | None:
     )
 
 
-def _cut_off(run: Vitals) -> Diagnosis | None:
+def _cut_off(run: RunStats) -> Diagnosis | None:
     stops = Counter(each.stop for each in run.scored if each.stop in _LIMITS and not each.success)
     if len(run.scored) < _FEWEST_EPISODES or stops.total() < 0.3 * len(run.scored):
         return None
@@ -181,7 +156,7 @@ def _cut_off(run: Vitals) -> Diagnosis | None:
     )
 
 
-def _abstention(run: Vitals) -> Diagnosis | None:
+def _abstention(run: RunStats) -> Diagnosis | None:
     count = sum(outcome.abstained and not outcome.success for outcome in run.scored)
     if len(run.scored) < _FEWEST_EPISODES or count < 0.5 * len(run.scored):
         return None
@@ -195,7 +170,7 @@ def _abstention(run: Vitals) -> Diagnosis | None:
     )
 
 
-def _no_success(run: Vitals) -> Diagnosis | None:
+def _no_success(run: RunStats) -> Diagnosis | None:
     count = sum(outcome.success for outcome in run.scored)
     if len(run.scored) < 2 * _FEWEST_EPISODES or count > 0.01 * len(run.scored):
         return None
@@ -209,11 +184,11 @@ def _no_success(run: Vitals) -> Diagnosis | None:
     )
 
 
-def _entropy(run: Vitals) -> Diagnosis | None:
-    if len(entropies := series(run.steps, "entropy")) < 2 * _FEWEST_STEPS:
+def _entropy(run: RunStats) -> Diagnosis | None:
+    if len(entropies := _series(run.steps, "entropy")) < 2 * _FEWEST_STEPS:
         return None
-    (first, last), recent = ends(entropies), run.steps[-RECENT_STEPS:]
-    success, signal = fmean(series(recent, "success")), fmean(series(recent, "signal"))
+    (first, last), recent = _ends(entropies), run.steps[-_RECENT_STEPS:]
+    success, signal = fmean(_series(recent, "success")), fmean(_series(recent, "signal"))
     # Entropy is low after any warm start, and falls with mastery. It is a trouble once exploring has ended.
     if last >= first / 5 or _is_mastered(run, success) or signal >= 0.2:
         return None
@@ -227,11 +202,11 @@ def _entropy(run: Vitals) -> Diagnosis | None:
     )
 
 
-def _equal_groups(run: Vitals) -> Diagnosis | None:
-    recent = run.steps[-2 * RECENT_STEPS :]
-    if len(recent) < _FEWEST_STEPS or (signal := fmean(series(recent, "signal"))) >= 0.05:
+def _equal_groups(run: RunStats) -> Diagnosis | None:
+    recent = run.steps[-2 * _RECENT_STEPS :]
+    if len(recent) < _FEWEST_STEPS or (signal := fmean(_series(recent, "signal"))) >= 0.05:
         return None
-    if _is_mastered(run, success := fmean(series(recent, "success"))):
+    if _is_mastered(run, success := fmean(_series(recent, "success"))):
         advice = (
             "These tasks are mastered: add harder ones, or seek out the rest with rl.task_sampler "
             "and rl.refill."
@@ -253,16 +228,16 @@ def _equal_groups(run: Vitals) -> Diagnosis | None:
     )
 
 
-def _reward_only(run: Vitals) -> Diagnosis | None:
+def _reward_only(run: RunStats) -> Diagnosis | None:
     if len(checks := run.dev_checks) < 2:
         return None
-    rewards = series([s for s in run.steps if checks[0]["step"] < s["step"] <= checks[-1]["step"]], "reward")
+    rewards = _series([s for s in run.steps if checks[0]["step"] < s["step"] <= checks[-1]["step"]], "reward")
     if (third := len(rewards) // 3) < _FEWEST_STEPS:
         return None
     early, late = rewards[:third], rewards[-third:]
     # From the differences between neighbours, since a variance would take the rise itself for noise.
     noise = math.sqrt(fmean((b - a) ** 2 for a, b in pairwise(rewards)) / third)
-    before, after = checks[0]["success_rate"], fmean(series(checks[len(checks) // 2 :], "success_rate"))
+    before, after = checks[0]["success_rate"], fmean(_series(checks[len(checks) // 2 :], "success_rate"))
     if fmean(late) - fmean(early) <= 3 * noise + 1e-9 or after > before or after >= _MASTERY:
         return None
     return Diagnosis(
@@ -276,12 +251,34 @@ def _reward_only(run: Vitals) -> Diagnosis | None:
     )
 
 
-def _is_mastered(run: Vitals, success_in_training: float) -> bool:
+def _series(steps: _Steps, name: str) -> list[float]:
+    return [step[name] for step in steps if step.get(name) is not None]
+
+
+def _ends(values: list[float]) -> tuple[float, float]:
+    """Return the means of the first few values and of the last few, which never overlap."""
+    count = min(_RECENT_STEPS, len(values) // 2)
+    return fmean(values[:count]), fmean(values[-count:])
+
+
+def _outcomes(run: Run, which: str, phase: str) -> list[_Outcome]:
+    return [
+        _Outcome(stop, error, bool(success), _abstains(answer) if abstained is None else bool(abstained))
+        for stop, error, success, abstained, answer in run.select(_OUTCOMES.format(which), phase)
+    ]
+
+
+def _abstains(answer: str | None) -> bool:
+    """For an environment whose reward has no metric `abstained`."""
+    return bool(answer and _ABSTENTION.fullmatch(answer))
+
+
+def _is_mastered(run: RunStats, success_in_training: float) -> bool:
     if run.is_aided:
         return bool(run.dev_checks) and run.dev_checks[-1]["success_rate"] >= _MASTERY
     return success_in_training >= _MASTERY
 
 
-def _spelled(run: Vitals, setting: str) -> str:
+def _spelled(run: RunStats, setting: str) -> str:
     """An evaluation takes as a flag what a training takes as a setting."""
     return setting if run.is_training else "--" + setting.removeprefix("limits.").replace("_", "-")

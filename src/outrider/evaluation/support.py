@@ -63,7 +63,7 @@ class Entropies(BaseModel):
     second: float | None
 
 
-class Support(Shift):
+class SupportMetrics(Shift):
     """`left_out` counts the tasks that both runs scored, but one of them fewer than k times."""
 
     left_out: int
@@ -95,7 +95,7 @@ def collect(
     return samples
 
 
-def measure_support(first: Samples, second: Samples, k: int | None = None) -> Support:
+def measure_support(first: Samples, second: Samples, k: int | None = None) -> SupportMetrics:
     """Use each task's first k scored samples. The runs must share a task."""
     counts = {task: min(len(first[task]), len(second[task])) for task in first if task in second}
     k, most = _usual(counts.values()) if k is None else k, max(counts.values())
@@ -108,7 +108,7 @@ def measure_support(first: Samples, second: Samples, k: int | None = None) -> Su
     before, after = ([run[task][:k] for task in tasks] for run in (first, second))
     half = min(k, _usual(counts[task] for task in tasks) // 2)
     halved = [task for task in tasks if counts[task] >= 2 * half]
-    return Support(
+    return SupportMetrics(
         **dict(_shift(before, after)),
         left_out=len(counts) - len(tasks),
         noise_floor=_noise_floor(first, second, halved, half) if half else None,

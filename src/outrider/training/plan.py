@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError, suggest
 from outrider.core.task import Task
-from outrider.evaluation.audit.audit import quick_audit
+from outrider.evaluation.audit import quick_audit
 from outrider.inference.endpoint import Endpoint
 from outrider.rollouts.cluster import open_workers
 from outrider.rollouts.identity import identify, locate, required_tasks

@@ -9,7 +9,7 @@ from outrider import Episode, OutriderError, ScriptedPolicy, ToolCall, evaluate,
 from outrider.core.environment import RolloutId
 from outrider.envs.math import Math
 from outrider.envs.math.notation import is_copied, is_worked_out
-from outrider.evaluation.audit.audit import audit
+from outrider.evaluation.audit import audit
 from outrider.rollouts.loading import OpenEnvironment
 
 ROWS = [

@@ -10,7 +10,7 @@ from outrider.corpus import build_index
 from outrider.envs.quantities import read_quantity
 from outrider.envs.stem import Stem
 from outrider.envs.stem.rows import parse_row
-from outrider.evaluation.audit.audit import audit
+from outrider.evaluation.audit import audit
 from outrider.rollouts.loading import OpenEnvironment
 
 METALS = {"question": "Which is liquid?", "choices": ["iron", "mercury", "a tin", "B or C"]}
