@@ -26,9 +26,9 @@ from suite import DATA
 import outrider
 from outrider.cli.console import working
 from outrider.corpus import Index, build_index
-from outrider.corpus.embedder import shared_embedder
+from outrider.corpus.encoders import shared_embedder
 from outrider.corpus.questions import Question, read_splits, write_splits
-from outrider.corpus.vectors import DIMENSIONS, with_headings
+from outrider.corpus.store import DIMENSIONS, with_headings
 from outrider.evaluation.intervals import wilson
 from outrider.runs.store import RUN
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from outrider.corpus import Index, build_index
-from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import Question, read_questions
+from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.search.questions.locating import propose_evidence
 
 CUAD = Path(os.environ.get("OUTRIDER_DATA", "../shared/data")) / "cuad"

@@ -9,8 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from outrider.corpus import Index, build_index
-from outrider.corpus.evidence import fold
 from outrider.corpus.questions import SPLITS, Question, write_splits
+from outrider.corpus.questions.evidence import fold
 from outrider.storage import write_atomically
 
 SHORTEST = 80

@@ -1,4 +1,4 @@
-"""Measure reading, indexing and search. The data are found through OUTRIDER_DATA (see docs/guides/corpus.md)."""
+"""Measure reading, indexing and search. OUTRIDER_DATA leads to the data (see docs/guides/corpus.md)."""
 
 import argparse
 import csv
@@ -20,7 +20,7 @@ from time import perf_counter
 from typing import Any
 
 from outrider.corpus import Hit, Index, build_index
-from outrider.corpus.fusion import VECTOR_SHARE
+from outrider.corpus.retrieval.index import VECTOR_SHARE
 
 DATA = Path(os.environ.get("OUTRIDER_DATA", "../shared/data"))
 PASSAGES_SEARCHED = 40

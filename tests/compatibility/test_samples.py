@@ -9,8 +9,8 @@ from support.samples import QUESTIONS, SAMPLES, learn_sample, serve_sample
 
 from outrider import ask, compare, export_episodes, read_episodes
 from outrider.corpus import Index
-from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import read_splits
+from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.evaluation.summary import summarise
 from outrider.inference.engine import Engine
 from outrider.models.model import LanguageModel

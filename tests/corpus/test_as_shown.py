@@ -15,6 +15,7 @@ from openpyxl.cell.text import InlineFont
 from pptx.chart.data import CategoryChartData
 from pptx.enum.chart import XL_CHART_TYPE
 
+from outrider.corpus.indexing.splitter import LONGEST_PASSAGE, split
 from outrider.corpus.readers import FORMATS, read_format
 from outrider.corpus.readers.content import (
     COMMENTS,
@@ -27,7 +28,6 @@ from outrider.corpus.readers.content import (
     UnreadableError,
 )
 from outrider.corpus.readers.xlsx import UNCOMPUTED
-from outrider.corpus.splitter import LONGEST_PASSAGE, split
 
 CROPS = "Field | Crop | Tonnes\nNorth | Barley | 12\nNorth | Flax | 7\nTotal | | 19"
 SETTINGS = "# slow = on\nfast = on\n  limit = 2"

@@ -7,9 +7,10 @@ import pytest
 from support.leases import lease, write_leases
 
 from outrider import OutriderError
-from outrider.corpus import Index, UnknownIdError, build, build_index
-from outrider.corpus.layout import INDEX_FORMAT
+from outrider.corpus import Index, UnknownIdError, build_index
+from outrider.corpus.indexing import build
 from outrider.corpus.readers.isolation import IsolatedReader
+from outrider.corpus.store import INDEX_FORMAT
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def snapshot(folder):
 def index_until_killed(docs, out):
     """Die with the next edition whole but for its keywords."""
     script = (
-        "import os, sys; from outrider.corpus import build;"
+        "import os, sys; from outrider.corpus.indexing import build;"
         "build.write_keywords = lambda *_: os.kill(os.getpid(), 9);"
         "build.build_index([sys.argv[1]], sys.argv[2], semantic=False)"
     )

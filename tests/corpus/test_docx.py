@@ -5,7 +5,7 @@ import docx
 import pytest
 from PIL import Image
 
-from outrider.corpus.readers import archive
+from outrider.corpus.readers import markup
 from outrider.corpus.readers.content import LARGE_PICTURE, STRUCK_TEXT, TRACKED_CHANGES, UnreadableError
 from outrider.corpus.readers.docx import read_docx
 
@@ -108,7 +108,7 @@ def test_footnotes_come_last_and_field_codes_never():
     ids=["encrypted", "cut short", "bad XML", "too large"],
 )
 def test_a_bad_file_gets_its_reason(data, cause, monkeypatch):
-    monkeypatch.setattr(archive, "MAX_PART_BYTES", 1000)
+    monkeypatch.setattr(markup, "MAX_PART_BYTES", 1000)
     with pytest.raises(UnreadableError, match=cause):
         read_docx(data)
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from outrider import OutriderError
 from outrider.corpus import Index, build_index
-from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import Question
+from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.search.questions.checks import label_of
 
 PADDING = " ".join(f"Rule{n} applies." for n in range(25))

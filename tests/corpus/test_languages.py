@@ -1,7 +1,7 @@
 import pytest
 
-from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import Question
+from outrider.corpus.questions.evidence import EvidenceLocator
 
 PADDING = "双方应当按照诚实信用的原则履行各自的义务。" * 30
 LEASE = f"第一条 租金\n{PADDING}承租人每月支付租金五千元。{PADDING}\n"

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from support.leases import lease, write_leases
 
 from outrider.corpus import Index, build_index
-from outrider.corpus.names import Names
-from outrider.corpus.sentences import sentence_spans
+from outrider.corpus.answering.names import Names
+from outrider.corpus.language import sentence_spans
 
 ORDINARY = {"landlord", "birch", "lease", "law", "rent", "blue", "harbor", "estates", "pictures", "pets"}
 ORDINARY |= {"may", "raise", "what", "does", "own", "which", "our", "say", "about", "keep", "bought", "who"}

@@ -11,10 +11,9 @@ from docx.oxml import parse_xml
 from docx.oxml.ns import nsdecls
 from openpyxl.styles import Font, PatternFill
 
-from outrider.corpus.readers.cell_values import shown_value
-from outrider.corpus.readers.content import HIDDEN_TEXT, TEST_QUESTIONS, UnreadableError
-from outrider.corpus.readers.decoding import decode
-from outrider.corpus.splitter import split
+from outrider.corpus.indexing.splitter import split
+from outrider.corpus.readers.content import HIDDEN_TEXT, TEST_QUESTIONS, UnreadableError, decode
+from outrider.corpus.readers.number_formats import shown_value
 
 from .test_as_shown import open_document, read, rtf, shown
 

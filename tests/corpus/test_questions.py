@@ -18,7 +18,7 @@ from outrider.corpus.questions import (
     write_splits,
 )
 from outrider.corpus.questions.rows import parse_row
-from outrider.corpus.questions.values import FINDERS, find_amounts, find_dates, find_durations
+from outrider.corpus.values import FINDERS, find_amounts, find_dates, find_durations
 
 
 def save(path, *rows):

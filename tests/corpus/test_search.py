@@ -8,7 +8,7 @@ from support.leases import LEASES, lease, write_leases
 
 from outrider import OutriderError
 from outrider.corpus import Index, UnknownIdError, build_index
-from outrider.corpus.snippets import choose_snippet
+from outrider.corpus.retrieval.snippets import choose_snippet
 
 
 @pytest.fixture(scope="module")

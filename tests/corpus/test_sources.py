@@ -4,7 +4,8 @@ import os
 import pytest
 
 from outrider import OutriderError
-from outrider.corpus import Index, build_index, check_sources, sources
+from outrider.corpus import Index, build_index, check_sources
+from outrider.corpus.indexing import sources
 from outrider.storage import FolderFormat
 
 

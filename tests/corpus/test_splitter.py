@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from outrider.corpus.indexing.splitter import LONGEST_PASSAGE, split
 from outrider.corpus.readers.content import Block
-from outrider.corpus.splitter import LONGEST_PASSAGE, split
 
 BODY = "The keeper shall trim the lamp at dusk and record the weather in the station's log every night."
 

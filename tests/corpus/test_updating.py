@@ -10,8 +10,9 @@ import pytest
 from support.in_process import invoke
 
 from outrider import OutriderError
-from outrider.corpus import Index, build_index, update
-from outrider.corpus.following import Following
+from outrider.corpus import Index, build_index
+from outrider.corpus.indexing import build
+from outrider.corpus.retrieval.following import Following
 from outrider.storage import write_atomically
 
 
@@ -118,16 +119,16 @@ def test_an_older_index_keeps_what_a_new_file_may_not_replace():
 
 def test_only_changed_or_misread_files_are_read_and_renumbered(monkeypatch):
     write(docs=THREE | {"dose.txt": "Give 50 µg."})
-    split = update.split
+    split = build.split
     with monkeypatch.context() as old:
-        old.setattr(update, "split", lambda blocks: split(misread(blocks)))
+        old.setattr(build, "split", lambda blocks: split(misread(blocks)))
         index("docs")
     as_an_earlier_release_left_it()
     assert index("docs", resuming=True)["dose.txt"] == "Give 50 g."
     assert index("docs")["dose.txt"] == "Give 50 µg."
     write(docs={"a.txt": "Tar."})
     parsed = []
-    monkeypatch.setattr(update, "split", lambda blocks: parsed.append(blocks) or split(blocks))
+    monkeypatch.setattr(build, "split", lambda blocks: parsed.append(blocks) or split(blocks))
     index("docs")
     with Index("index") as opened:
         assert ([document.id for document in opened.documents()], len(parsed)) == (

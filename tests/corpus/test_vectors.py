@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from support.leases import lease, write_leases
 
-from outrider.corpus import Index, UnknownIdError, build_index, vectors
-from outrider.corpus.embedder import shared_embedder
+from outrider.corpus import Index, UnknownIdError, build_index, store
+from outrider.corpus.encoders import shared_embedder
 
 
 def embedding_progress(docs, out):
@@ -47,7 +47,7 @@ def test_padding_and_order_do_not_change_a_vector():
 
 
 def test_embedding_resumes_and_keywords_work_meanwhile(tmp_path, monkeypatch):
-    monkeypatch.setattr(vectors, "PASSAGES_PER_SAVE", 4)
+    monkeypatch.setattr(store, "PASSAGES_PER_SAVE", 4)
     docs, out = write_leases(tmp_path / "docs"), tmp_path / "index"
 
     def interrupt(label, done, total):

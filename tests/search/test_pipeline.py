@@ -10,8 +10,8 @@ from support.leases import LEASES, lease, write_leases
 
 from outrider import Agent, Endpoint, OutriderError, ask, read_episodes
 from outrider.corpus import Index, build_index
-from outrider.corpus.feedback import Feedback
-from outrider.corpus.reader import _most_agreed
+from outrider.corpus.answering.candidates import Feedback
+from outrider.corpus.encoders import _most_agreed
 
 FILLER = "The pump stands in the cellar beside the boiler, where it was fitted last spring. "
 MANUAL = f"""# Pump manual

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from outrider.core.progress import no_progress
 from outrider.corpus import Index, build_index
-from outrider.corpus.evidence import EvidenceLocator
-from outrider.corpus.pipeline import Pipeline
+from outrider.corpus.answering.pipeline import Pipeline
 from outrider.corpus.questions import Question, read_splits
+from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.envs.search import write_sample
 from outrider.search.calibration import best_threshold
 from outrider.search.examples import make_example

@@ -1,8 +1,8 @@
 """Documents into a searchable index of passages. Importing this loads no torch."""
 
-from outrider.corpus.build import IndexReport, build_index
-from outrider.corpus.index import Hit, Index
-from outrider.corpus.sources import FileWarning, Skipped, check_sources
+from outrider.corpus.indexing.build import IndexReport, build_index
+from outrider.corpus.indexing.sources import FileWarning, Skipped, check_sources
+from outrider.corpus.retrieval.index import Hit, Index
 from outrider.corpus.store import Document, Passage, UnknownIdError
 
 __all__ = [

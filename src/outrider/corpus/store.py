@@ -1,20 +1,34 @@
-"""The documents and passages of an index, in one SQLite file that never changes once it is written.
+"""What an index keeps on disk: a manifest that points at one whole edition of the corpus.
 
-Passages have positions from 0, by document number and then reading order. The keyword index and the
-vectors know a passage by its position, and every id covers one range of them.
+An update writes the next edition beside the current one and then replaces the manifest, so a reader or a kill
+finds one or the other, and never a mixture. An edition has its passages in an SQLite file that never changes,
+their keywords, and their vectors.
+
+Passages have positions from 0, by document number and then reading order, and every id covers one range of
+them. The vectors are one file of float32 rows in that order. It only grows, so its length is the progress of
+embedding, and new documents come last, so what an update keeps of it is again a beginning.
 """
 
 import hashlib
+import os
 import re
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from outrider.core.errors import OutriderError
-from outrider.corpus.splitter import Piece
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
+
+from outrider.core.errors import OutriderError, explain
+from outrider.core.progress import Progress
+from outrider.storage import FolderFormat
+
+INDEX_FORMAT = FolderFormat("index", 1)
+EDITION_PREFIX = "edition-"
 
 ENTRY_PASSAGES = 3
 _SCHEMA = """
@@ -28,6 +42,60 @@ CREATE TABLE passages (document, ordinal, id, text, section, page, PRIMARY KEY (
 _ID = re.compile(r"d([1-9][0-9]{0,11})(?::[0-9]{1,9}){0,9}")
 _DOCUMENTS = "SELECT * FROM documents"
 _PASSAGES = "SELECT id, 'd' || document, text, section, page FROM passages"
+
+DIMENSIONS = 384
+PASSAGES_PER_SAVE = 256
+_NUMBER = np.dtype("<f4")
+_ROW_BYTES = DIMENSIONS * _NUMBER.itemsize
+
+
+class IndexManifest(BaseModel):
+    edition: int = 0
+    """0 until the first indexing ends."""
+    fingerprint: str = ""
+    documents: int = 0
+    passages: int = 0
+    language: str = "english"
+    """It decides the stemmer and the embedder."""
+    last_number: int = 0
+    """The highest document number ever given, so that none is given twice."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "IndexManifest":
+        try:
+            return cls.model_validate(INDEX_FORMAT.read(folder))
+        except ValidationError as error:
+            raise OutriderError(f"{folder} is damaged ({explain(error)}): index into a new folder") from None
+
+    def write(self, folder: Path) -> None:
+        INDEX_FORMAT.write(folder, self.model_dump())
+
+
+@dataclass(frozen=True)
+class Edition:
+    index: Path
+    number: int
+
+    @property
+    def folder(self) -> Path:
+        return self.index / f"{EDITION_PREFIX}{self.number}"
+
+    @property
+    def store(self) -> Path:
+        return self.folder / "passages.sqlite"
+
+    @property
+    def keywords(self) -> Path:
+        return self.folder / "keywords"
+
+    @property
+    def vectors(self) -> Path:
+        return self.folder / "vectors.f32"
+
+    def check_whole(self) -> None:
+        for part in (self.store, self.keywords):
+            if not part.exists():
+                raise OutriderError(f"{part} is missing: copy the whole index, or index into a new folder")
 
 
 class UnknownIdError(OutriderError):
@@ -87,7 +155,7 @@ class Record:
         return Document(self.id, self.name, self.path, self.title or untitled)
 
 
-class Store:
+class PassageStore:
     """Read access, from any thread."""
 
     def __init__(self, path: Path) -> None:
@@ -103,6 +171,9 @@ class Store:
 
     def records(self) -> list[Record]:
         return [Record(*row) for row in self._rows(f"{_DOCUMENTS} ORDER BY number")]
+
+    def count_documents(self) -> int:
+        return int(self._rows("SELECT count(*) FROM documents")[0][0])
 
     def record_at(self, position: int) -> Record:
         return Record(*self._rows(f"{_DOCUMENTS} WHERE first <= ? ORDER BY first DESC LIMIT 1", position)[0])
@@ -188,8 +259,52 @@ class StoreWriter:
         self._connection.commit()
 
 
-def name_passages(document_id: str, pieces: list[Piece]) -> list[Passage]:
-    return [
-        Passage(":".join([document_id, *map(str, p.place)]), document_id, p.text, p.section, p.page)
-        for p in pieces
-    ]
+def count_vectors(path: Path) -> int:
+    return path.stat().st_size // _ROW_BYTES if path.exists() else 0
+
+
+def embed_missing(path: Path, store: PassageStore, total: int, language: str, progress: Progress) -> None:
+    if (done := count_vectors(path)) >= total:
+        return
+    from outrider.corpus.encoders import shared_embedder
+
+    embedder = shared_embedder(language)
+    with path.open("ab") as file:
+        file.truncate(done * _ROW_BYTES)  # A kill may have left part of a row.
+        for start in range(done, total, PASSAGES_PER_SAVE):
+            progress("Embedding passages", start, total)
+            passages = store.passages(range(start, min(start + PASSAGES_PER_SAVE, total)))
+            file.write(embedder.embed(list(map(with_headings, passages))).astype(_NUMBER).tobytes())
+            file.flush()
+            os.fsync(file.fileno())
+    progress("Embedding passages", total, total)
+
+
+def copy_vectors(source: Path, target: Path, kept: Iterable[range]) -> None:
+    """Carry over what has been embedded of the kept documents, which are given in order."""
+    if not (available := count_vectors(source)):
+        return
+    with source.open("rb") as old, target.open("wb") as new:
+        for positions in kept:
+            old.seek(positions.start * _ROW_BYTES)
+            new.write(old.read(max(0, min(positions.stop, available) - positions.start) * _ROW_BYTES))
+        new.flush()
+        os.fsync(new.fileno())
+
+
+def map_vectors(path: Path, count: int) -> NDArray[np.float32]:
+    return np.memmap(path, _NUMBER, "r", shape=(count, DIMENSIONS))
+
+
+def cosines(
+    vectors: NDArray[np.float32], direction: NDArray[np.float32], among: range
+) -> NDArray[np.float32]:
+    # Unlike a BLAS product, einsum sums every row alike, so equal passages tie exactly.
+    scores: NDArray[np.float32] = np.einsum("pd,d->p", vectors[among.start : among.stop], direction)
+    return scores
+
+
+def with_headings(passage: Passage) -> str:
+    """Tell a passage from the middle of a section what the section is about."""
+    missing = [label for label in passage.section.split(" > ") if label not in passage.text]
+    return " ".join([*missing[-2:], passage.text])

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider import OutriderError
-from outrider.corpus.readers.content import UnreadableError
-from outrider.corpus.readers.decoding import decode
+from outrider.corpus.readers.content import UnreadableError, decode
 
 MAX_BYTES = 2**30
 """After unpacking."""

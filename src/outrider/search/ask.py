@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from outrider.core.errors import OutriderError, PolicyError
 from outrider.core.messages import Message
-from outrider.corpus.layout import INDEX_FORMAT
+from outrider.corpus.store import INDEX_FORMAT
 from outrider.envs.search import parse_answer
 from outrider.envs.search.serving import ServedSearch
 from outrider.evaluation.evaluate import NoModel

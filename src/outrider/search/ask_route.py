@@ -14,7 +14,7 @@ from outrider.core.environment import RolloutId
 from outrider.core.errors import OutriderError, explain
 from outrider.core.messages import Message
 from outrider.core.task import Task
-from outrider.corpus.following import Following
+from outrider.corpus.retrieval.following import Following
 from outrider.evaluation.evaluate import NoModel
 from outrider.inference.pool.pool import Pool
 from outrider.rollouts.clock import EpisodeClock

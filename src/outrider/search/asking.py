@@ -13,8 +13,8 @@ from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError
 from outrider.core.task import Task
 from outrider.corpus import Index, UnknownIdError
-from outrider.corpus.following import Following
-from outrider.corpus.names import Naming
+from outrider.corpus.answering.names import Naming
+from outrider.corpus.retrieval.following import Following
 from outrider.envs.search import parse_answer
 from outrider.envs.search.results import is_under, missing_name
 from outrider.envs.search.serving import ServedSearch

@@ -6,9 +6,9 @@ from statistics import median_low
 from typing import Any, NamedTuple
 
 from outrider.core.progress import Progress
-from outrider.corpus.evidence import Evidence, EvidenceLocator
-from outrider.corpus.pipeline import THRESHOLDS, Pipeline, Reply, Result, Rules, Search
+from outrider.corpus.answering.pipeline import THRESHOLDS, Pipeline, Prediction, RankedPassage, Ranking, Rules
 from outrider.corpus.questions import Question
+from outrider.corpus.questions.evidence import Evidence, EvidenceLocator
 from outrider.envs.search.answers import ABSTENTION, write_answer
 from outrider.envs.search.reward import succeeds
 
@@ -33,13 +33,13 @@ _SAMPLE, _ALWAYS = 200, 0.95
 class _Case(NamedTuple):
     question: Question
     evidence: Sequence[Evidence]
-    search: Search
+    search: Ranking
 
-    def is_right(self, reply: Reply) -> bool:
+    def is_right(self, reply: Prediction) -> bool:
         answer = write_answer(reply.text, [each.id for each in reply.cited]) if reply.cited else ABSTENTION
         return succeeds(answer, self.question, self.evidence)
 
-    def without_evidence(self) -> Search:
+    def without_evidence(self) -> Ranking:
         results = (r for r in self.search.results if not any(r.id in each.passages for each in self.evidence))
         return replace(self.search, results=tuple(results))
 
@@ -70,7 +70,7 @@ def _is_found(pipeline: Pipeline, question: Question, evidence: Sequence[Evidenc
     if naming.missing:
         return False
     shortlist, _ = pipeline.shortlist(naming, pipeline.gather(naming), 3 * len(evidence))
-    search = Search(naming, tuple(Result(candidate, 0, prior) for candidate, prior in shortlist))
+    search = Ranking(naming, tuple(RankedPassage(candidate, 0, prior) for candidate, prior in shortlist))
     ids = {each.id for each in pipeline.eligible(search, pipeline.rules)}
     return all(each.passages & ids for each in evidence)
 
@@ -104,7 +104,7 @@ def _with_thresholds(
     gains: dict[str, list[tuple[float, float]]] = {name: [] for name in THRESHOLDS}
     total, thresholds = 0.0, {}
     for case in cases:
-        total += (abstaining := case.is_right(Reply()))
+        total += (abstaining := case.is_right(Prediction()))
         if (reply := pipeline.decide(case.search, eager)).cited:
             gain = 1 if case.is_right(reply) else -max(abstaining, _WRONG_ANSWER_COST * paired)
             gains[reply.cited[0].threshold].append((reply.confidence, gain))

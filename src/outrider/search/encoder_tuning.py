@@ -10,12 +10,10 @@ from tokenizers import Encoding
 from torch import Tensor
 
 from outrider.core.progress import Progress
-from outrider.corpus.candidates import Candidate
-from outrider.corpus.encoder import Encoder
-from outrider.corpus.evidence import fold
-from outrider.corpus.pipeline import Pipeline
-from outrider.corpus.ranker import Ranker
-from outrider.corpus.reader import Reader, passage_tokens, span_logits
+from outrider.corpus.answering.candidates import Candidate
+from outrider.corpus.answering.pipeline import Pipeline
+from outrider.corpus.encoders import Encoder, Ranker, Reader, passage_tokens, span_logits
+from outrider.corpus.questions.evidence import fold
 from outrider.envs.search.grading import copy_answer
 from outrider.envs.search.variations import vary
 from outrider.search.examples import SPAN_KINDS, Example

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from outrider.corpus.candidates import Candidate, Pool
-from outrider.corpus.evidence import Evidence, EvidenceLocator
-from outrider.corpus.names import Naming
-from outrider.corpus.pipeline import Pipeline
+from outrider.corpus.answering.candidates import Candidate, CandidatePool
+from outrider.corpus.answering.names import Naming
+from outrider.corpus.answering.pipeline import Pipeline
 from outrider.corpus.questions import Question
+from outrider.corpus.questions.evidence import Evidence, EvidenceLocator
 from outrider.corpus.store import ENTRY_PASSAGES
 from outrider.envs.search.grading import copy_answer
 
@@ -18,7 +18,7 @@ SPAN_KINDS = ("text", "date", "duration", "number")
 class Example:
     question: Question
     naming: Naming
-    pool: Pool
+    pool: CandidatePool
     evidence: tuple[frozenset[str], ...]
     """The ids that hold it, in each document. A question with no answer has none."""
 
@@ -34,7 +34,7 @@ def make_example(
     # Where the name leads astray, the question still teaches what to look for in the right document.
     is_confined = any(not record.is_entry for record in naming.documents)
     pool = pipeline.gather(naming, located[0].document.id if is_confined and len(located) == 1 else None)
-    pool = Pool([shared.setdefault(each, each) for each in pool.candidates], pool.scores)
+    pool = CandidatePool([shared.setdefault(each, each) for each in pool.candidates], pool.scores)
     if question.kind == "absent":
         return Example(question, naming, pool, ())
     evidence = _evidence(pipeline, question, located, pool)
@@ -42,7 +42,7 @@ def make_example(
 
 
 def _evidence(
-    pipeline: Pipeline, question: Question, located: Sequence[Evidence], pool: Pool
+    pipeline: Pipeline, question: Question, located: Sequence[Evidence], pool: CandidatePool
 ) -> tuple[frozenset[str], ...]:
     """With no quote, take the passages that state the answer, or all of a short document."""
     if question.evidence or len(located) > 1:

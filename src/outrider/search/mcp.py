@@ -12,7 +12,7 @@ from mcp.server.mcpserver.exceptions import ToolError as McpToolError
 from mcp.types import ToolAnnotations
 
 from outrider.core.errors import OutriderError, ToolError
-from outrider.corpus.following import Following
+from outrider.corpus.retrieval.following import Following
 from outrider.rollouts.loading import OpenEnvironment
 
 _INSTRUCTIONS = (

@@ -9,9 +9,18 @@ import torch
 from torch import Tensor
 
 from outrider.corpus import Index
-from outrider.corpus.candidates import Candidate
-from outrider.corpus.questions.values import parse_yes_no
-from outrider.corpus.topics import FEATURES, FORMS, Floats, Topics, claim, feature_weight, features, gist
+from outrider.corpus.answering.candidates import Candidate
+from outrider.corpus.answering.topics import (
+    FEATURES,
+    FORMS,
+    Floats,
+    Topics,
+    claim,
+    feature_weight,
+    features,
+    gist,
+)
+from outrider.corpus.values import parse_yes_no
 from outrider.search.examples import SPAN_KINDS, Example
 
 _LEAST_DOCUMENTS = 5

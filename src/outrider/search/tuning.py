@@ -10,13 +10,11 @@ import torch
 
 from outrider.core.digest import digest
 from outrider.core.progress import Progress
-from outrider.corpus.candidates import Candidate
-from outrider.corpus.encoder import Encoder
-from outrider.corpus.evidence import EvidenceLocator
-from outrider.corpus.pipeline import PIPELINE, RANKER, READER, TOPICS, Pipeline
+from outrider.corpus.answering.candidates import Candidate
+from outrider.corpus.answering.pipeline import PIPELINE, RANKER, READER, TOPICS, Pipeline
+from outrider.corpus.encoders import Encoder, Ranker, Reader
 from outrider.corpus.questions import Question, fingerprint_questions
-from outrider.corpus.ranker import Ranker
-from outrider.corpus.reader import Reader
+from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.search.calibration import calibrate, scope_rules
 from outrider.search.encoder_tuning import tune_ranker, tune_reader
 from outrider.search.examples import Example, make_example

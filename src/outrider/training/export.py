@@ -13,7 +13,7 @@ from peft import PeftModel
 from pydantic import BaseModel
 
 from outrider.core.errors import OutriderError
-from outrider.corpus.pipeline import PIPELINE
+from outrider.corpus.answering.pipeline import PIPELINE
 from outrider.models.chat.export import export_template
 from outrider.models.model import LanguageModel
 from outrider.models.origin import Origin

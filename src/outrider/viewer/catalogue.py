@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from outrider.core.episode import Episode
-from outrider.corpus.unspaced import LETTER
+from outrider.corpus.language import LETTER
 from outrider.viewer.listing import (
     ORDERS,
     Entry,

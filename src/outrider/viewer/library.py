@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError
 from outrider.corpus import Index, build_index
-from outrider.corpus.following import index_stamp
 from outrider.corpus.questions import Question, question_source, read_questions, read_splits
+from outrider.corpus.retrieval.following import index_stamp
 from outrider.envs.search import write_sample
 from outrider.viewer.background import Background, Result
 from outrider.viewer.records import Stamp, stamp_of

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from outrider.core.errors import OutriderError
-from outrider.corpus.layout import Manifest as IndexManifest
+from outrider.corpus.store import IndexManifest
 from outrider.runs.store import DATABASE, RUN
 from outrider.viewer.background import Background
 from outrider.viewer.runs import ShownRun

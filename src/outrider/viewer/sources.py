@@ -8,9 +8,9 @@ from itertools import accumulate, groupby
 
 from outrider.core.errors import OutriderError
 from outrider.corpus import Index, Passage, UnknownIdError
-from outrider.corpus.evidence import EvidenceLocator
+from outrider.corpus.language import LETTER
 from outrider.corpus.questions import Question
-from outrider.corpus.unspaced import LETTER
+from outrider.corpus.questions.evidence import EvidenceLocator
 
 _MOST_SHOWN = 4
 _WORD = re.compile(rf"{LETTER}|(?:(?!{LETTER})\w)+")

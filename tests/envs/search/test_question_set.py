@@ -3,8 +3,8 @@
 import pytest
 
 from outrider.corpus import Index, build_index
-from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import Question, split_by_document, write_rows, write_splits
+from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.envs.search.question_set import QuestionSet
 
 COPIED = [f"x{n}{mark}.txt" for n in range(10) for mark in ("", " (1)")]

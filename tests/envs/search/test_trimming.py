@@ -3,7 +3,7 @@
 import pytest
 
 from outrider.corpus import Index, build_index
-from outrider.corpus.snippets import choose_snippet
+from outrider.corpus.retrieval.snippets import choose_snippet
 from outrider.envs.search.results import parse_lines
 from outrider.rollouts.loading import OpenEnvironment
 

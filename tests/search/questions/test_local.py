@@ -9,8 +9,8 @@ from support.leases import write_leases
 
 from outrider import OutriderError
 from outrider.corpus import Index, build_index
-from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import Question, read_splits
+from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.envs.search import Search
 from outrider.envs.search.demonstration import Demonstrator
 from outrider.envs.search.grading import copy_answer

@@ -14,9 +14,9 @@ from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 from openpyxl.utils.escape import unescape
 
 from outrider.core.errors import OutriderError, explain
-from outrider.corpus.questions.fields import Fields
-from outrider.corpus.questions.number_formats import shown_number
+from outrider.corpus.questions.columns import Fields
 from outrider.corpus.questions.tables import Line, Row, find_header, table_rows
+from outrider.corpus.readers.number_formats import shown_number
 
 _MOST_BYTES = 100_000_000
 _MOST_CELLS = 2_000_000

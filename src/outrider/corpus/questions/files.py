@@ -1,31 +1,35 @@
-"""Question files: one file of JSON, CSV or Excel, or a folder with one for each split."""
+"""Question files: one file of JSON, CSV or Excel, or a folder with one for each split.
+
+What a file holds that is not read is named, so that no label is guessed in silence.
+"""
 
 import json
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
-from outrider.corpus.questions.fields import (
+from outrider.corpus.questions.columns import (
     QUESTION_FIELDS,
     UNREAD,
     Fields,
     check_reference,
+    is_other_answers,
     name_columns,
     plain_name,
     records_a_run,
 )
-from outrider.corpus.questions.records import json_rows
-from outrider.corpus.questions.rows import Question, parse_row
+from outrider.corpus.questions.rows import EMPTY_IN_PANDAS, Question, parse_row
 from outrider.corpus.questions.split import SPLITS
 from outrider.corpus.questions.tables import TABBED, Row, csv_bytes, csv_rows, table_of
-from outrider.corpus.questions.unread import check_columns, labelled_rows
-from outrider.corpus.readers.content import UnreadableError
-from outrider.corpus.readers.decoding import decode
+from outrider.corpus.readers.content import UnreadableError, decode
 from outrider.storage import write_atomically
 
 Splits = Mapping[str, Sequence[Question]]
@@ -33,6 +37,21 @@ _CSV, _EXCEL = (".csv", *TABBED), (".xlsx",)
 SUFFIXES = (".jsonl", ".json", *_CSV, *_EXCEL)
 _SPLIT_SUFFIXES = [suffix for suffix in SUFFIXES if suffix not in (".txt", ".json")]
 """A folder's test.txt may be anything."""
+
+_MEND_JSON = "write one object on each line"
+
+logger = logging.getLogger(__name__)
+
+_NEVER_AN_ANSWER = re.compile(
+    "no|nr|row|note|comment|author|owner|statu|page|section|category|tag|difficulty|index|unnamed0"
+)
+_PLACEHOLDER = re.compile(r"\?+|tb[cd]|to ?do|#(?:n/a|ref!|value!|name\?|div/0!)", re.IGNORECASE)
+_POINTER = re.compile(
+    r"(?:see )?(?:§|(?:section|sec|clause|article|art|paragraph|para|page|pp?|chapter|ch|schedule|annex)\b)"
+    r"|https?://|.{0,200}\.(?:pdf|docx?|html?|md|txt)\b|\d+(?:\.\d+)+(?:\(\w+\))*$",
+    re.IGNORECASE,
+)
+_MOST_NAMED = 20
 
 
 def question_source(path: Path) -> Path:
@@ -101,56 +120,8 @@ def write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:
         write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
 
-def _parse_file(path: Path, loose_quotes: bool = False) -> list[Question]:
-    found, is_table = _read(path, QUESTION_FIELDS)
-    rows = list(found)
-    if not is_table and _has_a_systems_answers(
-        keys := [*dict.fromkeys(key for _, row in rows for key in row)]
-    ):
-        check_reference(keys, path)
-        # As in a table, a row with no reference is one that nobody has answered.
-        rows, is_table = [(source, _named(dict.fromkeys(keys) | row)) for source, row in rows], True
-    check_columns(rows, path, is_table=is_table)
-    rows = labelled_rows(rows, path) if is_table else rows
-    questions = [parse_row(row, source, loose_quotes=loose_quotes) for source, row in rows]
-    if not questions:
-        raise OutriderError(f"{path} has no questions")
-    return questions
-
-
-def _has_a_systems_answers(keys: Sequence[str]) -> bool:
-    names = name_columns(keys, QUESTION_FIELDS)
-    theirs = map(plain_name, ("response", "actual output", f"answer{UNREAD}"))
-    return records_a_run(keys) or not set(theirs).isdisjoint(map(plain_name, names))
-
-
-def _named(row: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(zip(name_columns([*row], QUESTION_FIELDS), row.values(), strict=True))
-
-
 def read_rows(path: Path, fields: Fields = QUESTION_FIELDS) -> Iterator[Row]:
     return _read(path, fields)[0]
-
-
-def _read(path: Path, fields: Fields) -> tuple[Iterator[Row], bool]:
-    """Also say whether the file is a table."""
-    suffix = path.suffix.lower()
-    if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
-        raise OutriderError(f"{path} is in a format that outrider does not read: save it as .xlsx or CSV")
-    try:
-        if suffix in _EXCEL:
-            # openpyxl is slow to import, and most runs have no workbook.
-            from outrider.corpus.questions.excel import excel_rows
-
-            return excel_rows(path.read_bytes(), path, fields), True
-        text = re.sub("\r\n?", "\n", decode(path.read_bytes()))
-    except OSError as error:
-        raise OutriderError(f"cannot read the questions in {path}: {error.strerror}") from None
-    except UnreadableError as error:
-        raise OutriderError(f"cannot read {path}: {error}") from None
-    if suffix not in _CSV or (suffix == ".txt" and text.lstrip().startswith("{")):
-        return json_rows(text, path), False
-    return csv_rows(text, path, fields), True
 
 
 class _Ids:
@@ -172,3 +143,167 @@ class _Ids:
             raise OutriderError(f"{question.source}: duplicate id {question.id!r}, first used in {earlier}")
         self._sources[question.id] = question.source
         return question
+
+
+def _parse_file(path: Path, loose_quotes: bool = False) -> list[Question]:
+    found, is_table = _read(path, QUESTION_FIELDS)
+    rows = list(found)
+    if not is_table and _has_a_systems_answers(
+        keys := [*dict.fromkeys(key for _, row in rows for key in row)]
+    ):
+        check_reference(keys, path)
+        # As in a table, a row with no reference is one that nobody has answered.
+        rows, is_table = [(source, _named(dict.fromkeys(keys) | row)) for source, row in rows], True
+    _check_columns(rows, path, is_table=is_table)
+    rows = _labelled_rows(rows, path) if is_table else rows
+    questions = [parse_row(row, source, loose_quotes=loose_quotes) for source, row in rows]
+    if not questions:
+        raise OutriderError(f"{path} has no questions")
+    return questions
+
+
+def _has_a_systems_answers(keys: Sequence[str]) -> bool:
+    names = name_columns(keys, QUESTION_FIELDS)
+    theirs = map(plain_name, ("response", "actual output", f"answer{UNREAD}"))
+    return records_a_run(keys) or not set(theirs).isdisjoint(map(plain_name, names))
+
+
+def _named(row: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(zip(name_columns([*row], QUESTION_FIELDS), row.values(), strict=True))
+
+
+def _read(path: Path, fields: Fields) -> tuple[Iterator[Row], bool]:
+    """Also say whether the file is a table."""
+    suffix = path.suffix.lower()
+    if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
+        raise OutriderError(f"{path} is in a format that outrider does not read: save it as .xlsx or CSV")
+    try:
+        if suffix in _EXCEL:
+            # openpyxl is slow to import, and most runs have no workbook.
+            from outrider.corpus.questions.excel import excel_rows
+
+            return excel_rows(path.read_bytes(), path, fields), True
+        text = re.sub("\r\n?", "\n", decode(path.read_bytes()))
+    except OSError as error:
+        raise OutriderError(f"cannot read the questions in {path}: {error.strerror}") from None
+    except UnreadableError as error:
+        raise OutriderError(f"cannot read {path}: {error}") from None
+    if suffix not in _CSV or (suffix == ".txt" and text.lstrip().startswith("{")):
+        return _json_rows(text, path), False
+    return csv_rows(text, path, fields), True
+
+
+def _json_rows(text: str, path: Path) -> Iterator[Row]:
+    """Read a row on each line, or one document as pandas, ragas or DeepEval write it."""
+    for number, row in _json_document(text) or _json_lines(text, path):
+        if not isinstance(row, dict):
+            raise OutriderError(f"{path}, row {number}: not a JSON object: {_MEND_JSON}")
+        yield f"{path}, row {number}", row
+
+
+def _json_lines(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    # `splitlines` would also break at U+2028 in a quote.
+    for number, line in enumerate(text.split("\n"), start=1):
+        try:
+            yield from [(number, json.loads(line, strict=False))] if line.strip() else []
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "too large")
+            raise OutriderError(f"{path}, row {number}: not JSON ({cause}): {_MEND_JSON}") from None
+
+
+def _json_document(text: str) -> list[tuple[int, Any]]:
+    with suppress(ValueError, TypeError, RecursionError):
+        return list(enumerate(_records(json.loads(text, strict=False)), start=1))
+    return []
+
+
+def _records(document: Any) -> list[Any]:
+    match document:
+        case list():
+            return document
+        case {"columns": list(names), "data": list(rows)}:
+            return [dict(zip(names, row, strict=True)) for row in rows]
+        case {"data": list(rows)} if len(document) <= 2:
+            return rows
+        case dict() if all(isinstance(column, list) for column in document.values()):
+            return [dict(zip(document, row, strict=True)) for row in zip(*document.values(), strict=True)]
+        case dict() if all(isinstance(part, dict) for part in document.values()):
+            if "question" not in name_columns([*document], QUESTION_FIELDS):
+                return list(document.values())
+            labels = dict.fromkeys(label for column in document.values() for label in column)
+            return [{name: column.get(label) for name, column in document.items()} for label in labels]
+    return [document]
+
+
+def _check_columns(rows: Sequence[Row], path: Path, *, is_table: bool) -> None:
+    """Refuse a file whose answers may stand under another name. Name the columns that a table loses."""
+    cells = [
+        pair
+        for _, row in rows
+        for pair in zip(name_columns([*row], QUESTION_FIELDS), row.values(), strict=True)
+    ]
+    columns = [*dict.fromkeys(name for name, _ in cells)]
+    if "kind" not in columns:
+        _check_rival(cells, path)
+    # pandas numbers its rows in a first column with no header.
+    filled = dict.fromkeys(
+        name
+        for name, cell in cells
+        if _text(cell)
+        and not isinstance(cell, dict)
+        and not (name == columns[0] == "" and _text(cell).isdigit())
+    )
+    # `--locate` writes the column "proposed".
+    ignored = [
+        name for name in filled if name not in (*QUESTION_FIELDS, "proposed") and not is_other_answers(name)
+    ]
+    suspects = [name for name in ignored if name != "#" and not _NEVER_AN_ANSWER.fullmatch(plain_name(name))]
+    if suspects and not any(name in ("answer", "kind") for name, _ in cells):
+        raise OutriderError(
+            f"{path} has {_headers(suspects)} but no 'answer': "
+            "rename the column of answers, or add an empty 'answer' column"
+        )
+    if ignored and is_table:
+        _warn_once(f"{path}: ignoring {_headers(ignored)}. The columns read are {', '.join(QUESTION_FIELDS)}")
+
+
+def _check_rival(cells: Sequence[tuple[str, Any]], path: Path) -> None:
+    """Beside 'answer', 'reference' may be the right answer, or say where that is found."""
+    references = [_text(cell) for name, cell in cells if plain_name(name) == "reference" and _text(cell)]
+    if 2 * sum(not _POINTER.match(text) for text in references) > len(references):
+        raise OutriderError(
+            f"{path} has both 'answer' and 'reference', and either may hold the right answers: "
+            "rename the one that does not to 'notes'"
+        )
+
+
+def _labelled_rows(rows: Sequence[Row], path: Path) -> list[Row]:
+    """Leave out a table's dividers, totals and rows that nobody has answered yet."""
+    mend = "fill in 'answer', or write absent under 'kind'"
+    kept = [(source, row) for source, row in rows if _is_labelled(row)]
+    skipped = [source.removeprefix(f"{path}, ") for source, row in rows if not _is_labelled(row)]
+    if skipped and not kept:
+        raise OutriderError(f"{path} has no row with an answer: {mend}")
+    if skipped:
+        named = "; ".join(skipped[:_MOST_NAMED]) + ("; and more" if skipped[_MOST_NAMED:] else "")
+        _warn_once(f"{path}: skipping {len(skipped)} with no answer ({named}). To keep one, {mend}")
+    return kept
+
+
+def _is_labelled(row: Mapping[str, Any]) -> bool:
+    kind, answer, document, evidence = (_text(row.get(c)) for c in ("kind", "answer", "document", "evidence"))
+    return bool(kind) or (not _PLACEHOLDER.fullmatch(answer) if answer else bool(document or evidence))
+
+
+def _text(cell: object) -> str:
+    text = "" if cell is None or cell == [] else str(cell).strip()
+    return "" if text in EMPTY_IN_PANDAS else text
+
+
+def _headers(names: Sequence[str]) -> str:
+    return ", ".join(repr(name) if name else "a column with no header" for name in names)
+
+
+@cache  # One command reads a file several times.
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)

@@ -10,8 +10,8 @@ from typing import Any
 
 from outrider.core.errors import OutriderError, suggest
 from outrider.corpus.questions.abstention import abstains, stands_for_no_answer
-from outrider.corpus.questions.fields import QUESTION_FIELDS, is_other_answers, name_columns
-from outrider.corpus.questions.values import FINDERS, find_amounts, find_dates, parse_yes_no, without
+from outrider.corpus.questions.columns import QUESTION_FIELDS, is_other_answers, name_columns
+from outrider.corpus.values import FINDERS, find_amounts, find_dates, parse_yes_no, without
 
 KINDS = ("text", "date", "duration", "number", "yesno", "passage", "absent", "judged")
 COLUMNS = tuple(QUESTION_FIELDS)

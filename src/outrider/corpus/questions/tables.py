@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider.core.errors import OutriderError
-from outrider.corpus.questions.fields import (
+from outrider.corpus.questions.columns import (
     QUESTION_FIELDS,
     Fields,
     check_reference,

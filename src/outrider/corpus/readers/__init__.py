@@ -27,7 +27,7 @@ _EXTENSIONS = {
     "mail.read_eml": ".eml",
     "mail.read_msg": ".msg",
     "mail.read_mbox": ".mbox",
-    "delimited.read_csv": ".csv .tsv",
+    "tables.read_csv": ".csv .tsv",
     "rst.read_rst": ".rst",
     "asciidoc.read_asciidoc": ".adoc .asciidoc",
     "markdown.read_mdx": ".mdx",

@@ -6,11 +6,16 @@ from collections import deque
 from collections.abc import Iterator
 from html import escape, unescape
 
-from outrider.corpus.readers.content import INCLUDES, MAX_TEXT_CHARACTERS, TOO_LONG, Content, UnreadableError
-from outrider.corpus.readers.counters import write_number
-from outrider.corpus.readers.decoding import decode
+from outrider.corpus.readers.content import (
+    INCLUDES,
+    MAX_TEXT_CHARACTERS,
+    TOO_LONG,
+    Content,
+    UnreadableError,
+    decode,
+)
 from outrider.corpus.readers.html import html_content
-from outrider.corpus.readers.notation import TICKED, UNTICKED
+from outrider.corpus.readers.notation import TICKED, UNTICKED, write_number
 
 _ATTRIBUTE = re.compile(r":(!?)(\w[\w-]*)(!?):(?:\s+(.*))?")
 _CONDITION = re.compile(r"(ifdef|ifndef|ifeval|endif)::([^\[\s]*)\[(.*)\]")
@@ -40,7 +45,7 @@ _INLINE = re.compile(
 
 def read_asciidoc(data: bytes) -> Content:
     source = decode(data)
-    document = _Document()
+    document = _AsciiDoc()
     body = "".join(document.blocks(deque(line.rstrip() for line in source.splitlines())))
     notes = "".join(f"<p>[^{number}] {note}</p>" for number, note in enumerate(document.notes, start=1))
     content = html_content(body + (f"<h1>Notes</h1>{notes}" if notes else ""))
@@ -49,7 +54,7 @@ def read_asciidoc(data: bytes) -> Content:
     return content
 
 
-class _Document:
+class _AsciiDoc:
     def __init__(self) -> None:
         self.notes: list[str] = []
         self.warnings: set[str] = set()

@@ -1,4 +1,4 @@
-"""What a page's own style sheets say of each element, on a desktop's screen."""
+"""What of a web page shows on a desktop: its style sheets, and what they or the site hide."""
 
 import re
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from typing import Any
 import cssselect2
 import tinycss2
 
+from outrider.corpus.readers.content import HIDDEN_TEXT
 from outrider.corpus.readers.markup import Element
 
 Style = dict[str, str]
@@ -24,8 +25,34 @@ _OTHER_MEDIUM = re.compile(r"print|speech|prefers-|portrait|forced-colors|^\s*no
 _SHOWING = "display", "visibility", "opacity", "height"
 _HIDES = re.compile(r"none|hidden|0(?:px)?")
 
+# The parser leaves a `section` in the head, if no `body` tag comes first.
+_NEVER_TEXT = {"title", "script", "style", "template", "noscript", "nav", "iframe", "rt", "rp"}
+_NEVER_TEXT |= {"datalist", "desc", "defs", "metadata", "video", "audio", "canvas"}
+_NAVIGATION = {"navheader", "navfooter", "navbar", "breadcrumb", "breadcrumbs", "toc", "skip-link"}
+_FURNITURE = {
+    "headerlink",
+    "hash-link",
+    "linenos",
+    "lineno",
+    "katex-html",
+    "footnote-backref",
+    "id_link",
+    "backrefs",
+}
+_COOKIES = re.compile(r"(?i)cookie|consent|gdpr|onetrust")
+_BANNER = re.compile(r"(?i)banner|consent|notice|bar\b|pop-?up|dialog|modal|overlay")
+_FOLD = re.compile(r"(?i)collaps|accordion|tab-?(?:pane|content|item)|faq|spoiler|expand|toggle|dropdown")
+_POINTERS = "aria-controls", "data-target", "data-bs-target", "popovertarget", "href", "onclick"
+_FAR_OFF = re.compile(r"-\d{3,}(?:em|rem)|-\d{4,}px|-999px")
+_NOTHING = re.compile(r"0+(?:\.0*)?(?:px|pt|r?em|%)?")
+_WHITE = re.compile(r"white|#fff(?:fff)?|rgb\(255,\s*255,\s*255\)")
+_LONGEST_CAPTION = 80
+_LONGEST_BANNER = 1500
 
-class Styles:
+
+class PageStyles:
+    """What a page's own style sheets say of each element."""
+
     def __init__(self, root: Element) -> None:
         self.own: dict[Element, Style] = {}
         self.around: dict[Element, dict[str, str]] = {}
@@ -51,6 +78,104 @@ class Styles:
             for name, text, _ in listed:
                 if pseudo in ("before", "after") and name == "content":
                     self.around.setdefault(element, {})[pseudo] = text
+
+
+class Hiding:
+    """Which parts of a page are not its text: what is hidden for good, and the furniture of its site."""
+
+    def __init__(self, root: Element, styles: PageStyles, warnings: set[str]) -> None:
+        self._styles, self._warnings = styles, warnings
+        self._hidden: set[Element] = set()
+        self._has_other_sheets = any("stylesheet" in link.get("rel", "") for link in root.iter("link"))
+        self._opened = {
+            name
+            for element in root.xpath(f"//*[{' or '.join(f'@{key}' for key in _POINTERS)}]")
+            for key in _POINTERS
+            if key != "href" or element.get(key, "").startswith("#")
+            for name in re.findall(r"[\w-]+", element.get(key, ""))
+        }
+
+    def hides(self, element: Element) -> bool:
+        if element.tag in ("html", "body"):
+            return False  # A script shows them.
+        if element.tag in _NEVER_TEXT or _is_furniture(element):
+            return True
+        if element.tag == "button":
+            return not _opens_something(element) and not self._is_folded_away(element.getnext())
+        if self._is_out_of_sight(element):
+            if self._unfolds(element):
+                return False
+            self._hidden.add(element)
+            return True
+        if is_blank := self._is_white_on_white(element):
+            self._warnings.add(HIDDEN_TEXT)
+        return is_blank
+
+    def hidden_length(self) -> int:
+        return sum(len(" ".join("".join(element.itertext()).split())) for element in self._hidden)
+
+    def _is_folded_away(self, element: Element | None) -> bool:
+        return element is not None and self._is_out_of_sight(element)
+
+    def _is_out_of_sight(self, element: Element) -> bool:
+        style = self._styles.own.get(element, {})
+        if "hidden" in element.attrib or (element.tag == "dialog" and "open" not in element.attrib):
+            return True
+        names = classes(element)
+        if self._has_other_sheets and not names.isdisjoint(("hidden", "d-none", "is-hidden")):
+            # These mean the same in every framework, unless a wider screen shows the element.
+            return not any(re.search(r":|^d-..-", name) for name in names)
+        return bool(style) and (
+            style.get("display") == "none"
+            or style.get("mso-hide") == "all"
+            or (
+                style.get("visibility") in ("hidden", "collapse")
+                and not self._set_within(element, "visibility")
+            )
+            or (_is_nothing(style, "font-size") and not self._set_within(element, "font-size"))
+            or (_is_nothing(style, "opacity") and not any(k.startswith(("transi", "anima")) for k in style))
+            or (_is_nothing(style, "height") and style.get("overflow") == "hidden")
+            or any(_FAR_OFF.fullmatch(style.get(key, "")) for key in ("left", "top", "text-indent"))
+            # In a cell, words for screen readers say what an icon shows.
+            or (bool(re.match(r"rect\([01]", style.get("clip", ""))) and not is_in_cell(element))
+        )
+
+    def _set_within(self, element: Element, key: str) -> bool:
+        own = self._styles.own
+        return any(own.get(e, {}).get(key, own[element][key]) != own[element][key] for e in element.iter())
+
+    def _unfolds(self, element: Element) -> bool:
+        names = {*element.get("class", "").split(), element.get("id", "")} - {""}
+        before = element.getprevious()
+        return (
+            element.get("hidden") == "until-found"
+            or element.get("role") in ("tabpanel", "region")
+            or element.get("id") in self._opened
+            or not names.isdisjoint(self._styles.revealed)
+            or any(map(_FOLD.search, names))
+            or (before is not None and _is_handle(before))
+        )
+
+    def _is_white_on_white(self, element: Element) -> bool:
+        own = self._styles.own
+        colour = own.get(element, {}).get("color") or element.get("color", "").lower()
+        if not _WHITE.fullmatch(colour) or self._has_other_sheets or not (element.text or "").strip():
+            return False
+        return all(_WHITE.fullmatch(ground) for ground in self._grounds(element))
+
+    def _grounds(self, element: Element) -> Iterator[str]:
+        for holder in (element, *element.iterancestors()):
+            style = self._styles.own.get(holder, {})
+            yield from (value for key, value in style.items() if key.startswith(("background", "position")))
+            yield from (holder.get(key, "").lower() for key in ("bgcolor", "background") if holder.get(key))
+
+
+def classes(element: Element | None) -> set[str]:
+    return set() if element is None else set(element.get("class", "").lower().split())
+
+
+def is_in_cell(element: Element) -> bool:
+    return next(element.iterancestors("td", "th"), None) is not None
 
 
 class _Rules:
@@ -105,3 +230,54 @@ def _is_for_screen(queries: str) -> bool:
         )
         for query in queries.lower().split(",")
     )
+
+
+def _is_nothing(style: Style, key: str) -> bool:
+    return bool(_NOTHING.fullmatch(style.get(key, "")))
+
+
+def _opens_something(element: Element) -> bool:
+    return (
+        any(
+            key in element.attrib
+            for key in ("aria-expanded", "aria-controls", "data-toggle", "data-bs-toggle")
+        )
+        or element.get("role") == "tab"
+        or bool(_FOLD.search(element.get("class", "")))
+        or next(element.iterancestors("h1", "h2", "h3", "h4", "h5", "h6", "dt", "th"), None) is not None
+    )
+
+
+def _is_handle(element: Element) -> bool:
+    """Say whether a click on this opens what follows it."""
+    if element.tag == "button":
+        return element.get("type") != "submit" and next(element.iterancestors("form"), None) is None
+    is_question = bool(re.search(r"(?i)question|header|title|toggle", element.get("class", "")))
+    parent = element.getparent()
+    return any("aria-expanded" in e.attrib or "onclick" in e.attrib for e in (element, *element[:3])) or (
+        is_question and parent is not None and bool(_FOLD.search(parent.get("class", "")))
+    )
+
+
+def _is_furniture(element: Element) -> bool:
+    names = classes(element)
+    if element.tag in ("header", "footer") and element.find(".//nav") is not None:
+        return not element.xpath(
+            ".//h1 | .//h2[not(ancestor::nav)] | .//p[not(ancestor::nav)]/text()[normalize-space()]"
+        )
+    if not names.isdisjoint(_FURNITURE) or element.get("role") == "doc-pagebreak":
+        return True
+    if element.get("epub:type") == "pagebreak" or element.get("role") == "search":
+        return True
+    if element.get("role") in ("navigation", "menubar") or not names.isdisjoint(_NAVIGATION):
+        # A page's own wrapper may have such a class, to say that it has a table of contents.
+        return element.find(".//a") is not None and all(
+            not (paragraph.text or "").strip() or len("".join(paragraph.itertext())) < _LONGEST_CAPTION
+            for paragraph in element.iter("p")
+        )
+    label = " ".join(element.get(key, "") for key in ("id", "class", "aria-label", "role"))
+    if _COOKIES.search(label) and _BANNER.search(label):
+        # A policy's own section on cookies has no button.
+        text, has_button = "".join(element.itertext()), bool(element.xpath(".//button | .//a | .//input"))
+        return has_button and "cookie" in text.lower() and len(" ".join(text.split())) < _LONGEST_BANNER
+    return False

@@ -5,13 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from outrider.corpus.readers.cell_values import shown_serial
-from outrider.corpus.readers.code import is_typewriter
 from outrider.corpus.readers.content import Block
-from outrider.corpus.readers.counters import write_number
 from outrider.corpus.readers.formulas import office_formula
 from outrider.corpus.readers.markup import Element, attribute, name_of, whole
-from outrider.corpus.readers.notation import Look
+from outrider.corpus.readers.notation import Look, write_number
+from outrider.corpus.readers.number_formats import shown_serial
+from outrider.corpus.readers.paragraphs import is_typewriter
 from outrider.corpus.readers.tables import CONTINUED, Cell, table_blocks
 
 _COUNTERS = {"alphaLc": "a", "alphaUc": "A", "romanLc": "i", "romanUc": "I"}

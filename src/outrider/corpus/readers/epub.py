@@ -1,10 +1,9 @@
 """EPUB: its chapters in reading order, each as HTML with its style sheets."""
 
-from outrider.corpus.readers.archive import Archive, beside
 from outrider.corpus.readers.content import Block, Content, UnreadableError
 from outrider.corpus.readers.html import decode_html, html_blocks, parse_html
 from outrider.corpus.readers.linked_styles import with_styles
-from outrider.corpus.readers.markup import attribute
+from outrider.corpus.readers.markup import Archive, attribute, beside
 
 
 def read_epub(data: bytes) -> Content:

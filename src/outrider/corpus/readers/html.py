@@ -7,14 +7,11 @@ import webencodings
 from bs4.dammit import EncodingDetector
 from lxml import etree
 
-from outrider.corpus.readers.content import EMBEDDED, HIDDEN_TEXT, Block, Content, UnreadableError
-from outrider.corpus.readers.counters import write_number
-from outrider.corpus.readers.css import Style, Styles
-from outrider.corpus.readers.decoding import decode
+from outrider.corpus.readers.content import EMBEDDED, HIDDEN_TEXT, Block, Content, UnreadableError, decode
+from outrider.corpus.readers.css import Hiding, PageStyles, Style, classes, is_in_cell
 from outrider.corpus.readers.formulas import mathml_formula
-from outrider.corpus.readers.html_hiding import Hiding, classes, is_in_cell
 from outrider.corpus.readers.markup import Element, Kind, Role, read_tree, whole
-from outrider.corpus.readers.notation import TICKED, UNTICKED, Look, is_symbol_font
+from outrider.corpus.readers.notation import TICKED, UNTICKED, Look, is_symbol_font, write_number
 
 _BLOCKS = (
     *("address", "article", "aside", "blockquote", "body", "caption", "center", "dd", "details", "div"),
@@ -64,7 +61,7 @@ def parse_html(text: str) -> Element:
 def html_blocks(root: Element, warnings: set[str]) -> list[Block]:
     if root.xpath("//object[@data] | //embed | //frame | //iframe[@srcdoc]"):
         warnings.add(EMBEDDED)
-    styles = Styles(root)
+    styles = PageStyles(root)
     hiding = Hiding(root, styles, warnings)
     blocks = read_tree(root, _Page(root, styles, hiding).role, warnings)
     if hiding.hidden_length() > sum(len(block.text) for block in blocks):
@@ -73,7 +70,7 @@ def html_blocks(root: Element, warnings: set[str]) -> list[Block]:
 
 
 class _Page:
-    def __init__(self, root: Element, styles: Styles, hiding: Hiding) -> None:
+    def __init__(self, root: Element, styles: PageStyles, hiding: Hiding) -> None:
         self._styles, self._hiding = styles, hiding
         self._labels: dict[Element, str] = {}
         for items in root.iter("ol"):

@@ -8,10 +8,9 @@ from email.message import EmailMessage, MIMEPart
 from pathlib import PurePosixPath
 
 from outrider.corpus.readers import FORMATS, read_format
-from outrider.corpus.readers.code import plain_blocks
-from outrider.corpus.readers.content import Block, Content, UnreadableError
-from outrider.corpus.readers.decoding import decode
+from outrider.corpus.readers.content import Block, Content, UnreadableError, decode
 from outrider.corpus.readers.html import html_blocks, parse_html
+from outrider.corpus.readers.paragraphs import plain_blocks
 
 _HEADERS = "From", "To", "Cc", "Date"
 _NEXT_MESSAGE = re.compile(rb"(?:\A|(?<=\n\n)|(?<=\n\r\n))From .*\d:\d\d.*\n")

@@ -11,8 +11,7 @@ from mdit_py_plugins.admon import admon_plugin
 from mdit_py_plugins.footnote import footnote_plugin
 from mdit_py_plugins.tasklists import tasklists_plugin
 
-from outrider.corpus.readers.content import MAX_TEXT_CHARACTERS, TOO_LONG, Content, UnreadableError
-from outrider.corpus.readers.decoding import decode
+from outrider.corpus.readers.content import MAX_TEXT_CHARACTERS, TOO_LONG, Content, UnreadableError, decode
 from outrider.corpus.readers.html import html_content
 
 _FRONT_MATTER = re.compile(r"\A---[ \t]*\r?\n((?:#[^\n]*\n)*+[\w-]+:.*?)\n---[ \t]*\r?\n", re.DOTALL)

@@ -1,14 +1,19 @@
-"""The walk that HTML and XML share: a tree of elements into paragraphs, headings, rows and notes."""
+"""What the markup formats share: XML, the ZIP files that hold it, and the walk from a tree to blocks."""
 
+import io
+import posixpath
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
+from urllib.parse import unquote
+from zipfile import BadZipFile, ZipFile
 
 from lxml import etree
 
 from outrider.corpus.readers.content import TRACKED_CHANGES, Block, UnreadableError, with_notes
-from outrider.corpus.readers.headings import LABEL, settle_headings
 from outrider.corpus.readers.notation import Look
+from outrider.corpus.readers.paragraphs import LABEL, settle_headings
 from outrider.corpus.readers.tables import Cell, table_blocks
 
 Element = etree._Element
@@ -29,21 +34,8 @@ Kind = Literal[
 _BULLETS = frozenset("•·◦▪●\uf0b7")
 _BREAK = "\0"
 
-
-@dataclass(frozen=True)
-class Role:
-    """What an element means for the text."""
-
-    kind: Kind
-    heading_level: int | None = None
-    label: str = ""
-    """What the format shows and the text lacks: an item's or a note's number, or all of a `text`."""
-    look: Look | None = None
-    """It holds for all that is inside."""
-
-
-RAISED, LOWERED = Role("inline", look=Look(rise=1)), Role("inline", look=Look(rise=-1))
-STRUCK = Role("inline", look=Look(is_struck=True))
+MAX_PART_BYTES = 100_000_000
+_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
 
 
 def parse_xml(data: bytes) -> Element:
@@ -73,6 +65,63 @@ def setting(element: Element | None, *path: str) -> str | None:
 
 def whole(text: str | None, default: int = 1) -> int:
     return int(text) if text and text.strip().isdecimal() and len(text) < 10 else default
+
+
+class Archive:
+    """The ZIP file in which Office, OpenDocument and EPUB keep their parts."""
+
+    def __init__(self, data: bytes, kind: str) -> None:
+        self.damaged = UnreadableError(f"it is damaged, or is not {kind} file")
+        if data.startswith(_COMPOUND_FILE):
+            raise UnreadableError("it is encrypted, or in Office's old format: save it anew with no password")
+        try:
+            self._zip = ZipFile(io.BytesIO(data))
+        except BadZipFile:
+            raise self.damaged from None
+        self.names = set(self._zip.namelist())
+        for part in self._zip.infolist():
+            if part.file_size > MAX_PART_BYTES and part.filename.endswith(("xml", "html", "rels")):
+                limit = MAX_PART_BYTES // 1_000_000
+                raise UnreadableError(f"its {part.filename} expands to more than {limit} MB: split it")
+
+    def read(self, name: str) -> bytes:
+        try:
+            return self._zip.read(name) if name in self.names else b""
+        except (BadZipFile, zlib.error, EOFError):
+            raise self.damaged from None
+
+    def xml(self, name: str) -> Element:
+        return parse_xml(self.read(name)) if name in self.names else etree.Element("absent")
+
+    def links(self, name: str) -> dict[str | None, tuple[str, str]]:
+        """Give the kind and the name of each part that an Office part refers to, by the reference's id."""
+        folder, file = posixpath.split(name)
+        return {
+            link.get("Id"): (link.get("Type", "").rpartition("/")[2], beside(name, link.get("Target", "")))
+            for link in self.xml(posixpath.join(folder, "_rels", f"{file}.rels"))
+        }
+
+
+def beside(name: str, address: str) -> str:
+    """Resolve an address that one part gives for another."""
+    path = posixpath.join(posixpath.dirname(name), unquote(address.partition("#")[0]))
+    return posixpath.normpath(path).lstrip("/")
+
+
+@dataclass(frozen=True)
+class Role:
+    """What an element means for the text."""
+
+    kind: Kind
+    heading_level: int | None = None
+    label: str = ""
+    """What the format shows and the text lacks: an item's or a note's number, or all of a `text`."""
+    look: Look | None = None
+    """It holds for all that is inside."""
+
+
+RAISED, LOWERED = Role("inline", look=Look(rise=1)), Role("inline", look=Look(rise=-1))
+STRUCK = Role("inline", look=Look(is_struck=True))
 
 
 def read_tree(root: Element, role_of: Callable[[Element], Role], warnings: set[str]) -> list[Block]:

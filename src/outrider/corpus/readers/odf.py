@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from outrider.corpus.readers.archive import Archive, beside
-from outrider.corpus.readers.code import is_code_style, is_typewriter
 from outrider.corpus.readers.content import (
     COMMENTS,
     EMBEDDED,
@@ -20,10 +18,9 @@ from outrider.corpus.readers.content import (
     with_notes,
 )
 from outrider.corpus.readers.formulas import mathml_formula
-from outrider.corpus.readers.headings import settle_headings
-from outrider.corpus.readers.markup import Element, attribute, name_of, whole
-from outrider.corpus.readers.notation import TICKED, UNTICKED, Look
-from outrider.corpus.readers.odf_styles import Styles
+from outrider.corpus.readers.markup import Archive, Element, attribute, beside, name_of, whole
+from outrider.corpus.readers.notation import TICKED, UNTICKED, Look, write_number
+from outrider.corpus.readers.paragraphs import is_code_style, is_typewriter, settle_headings
 from outrider.corpus.readers.tables import Cell, sheet_blocks, table_blocks
 
 _UNSEEN = {"table-of-content", "forms", "page-number", "page-count", "ruby-text", "number", "desc", "title"}
@@ -32,6 +29,10 @@ _LEFT_OUT = {"annotation": COMMENTS, "tracked-changes": TRACKED_CHANGES, "object
 _MOST_REPEATS = 1000
 """A sheet ends with one empty cell that is repeated to its edge."""
 _PER_INCH = {"in": 1, "cm": 2.54, "mm": 25.4, "pt": 72}
+
+_LONGEST_INHERITANCE = 20
+_NO_COLOUR = None, "transparent", "#ffffff"
+_RUNNING_TEXT = {"span", "a", "p", "h", "list", "list-item", "text", "body"}
 
 
 def read_odf(data: bytes) -> Content:
@@ -42,10 +43,10 @@ def read_odf(data: bytes) -> Content:
     if (body := root.find("{*}body")) is None:
         raise archive.damaged
     warnings: set[str] = set()
-    document = _Document(archive, root, Styles(common, root), warnings)
+    document = _OpenDocument(archive, root, _OpenStyles(common, root), warnings)
     blocks = with_notes(settle_headings(document.blocks(body, Look())), document.notes)
     if body.find("{*}text") is not None:
-        margins = _Document(archive, common, Styles(common), warnings)
+        margins = _OpenDocument(archive, common, _OpenStyles(common), warnings)
         areas = [e for e in common.iterfind(".//{*}master-page/*") if attribute(e, "display") != "false"]
         blocks = with_margins(
             blocks, (block.text for area in areas for block in margins.blocks(area, Look()))
@@ -53,8 +54,81 @@ def read_odf(data: bytes) -> Content:
     return Content(blocks, archive.xml("meta.xml").findtext(".//{*}title") or "", tuple(sorted(warnings)))
 
 
-class _Document:
-    def __init__(self, archive: Archive, root: Element, styles: Styles, warnings: set[str]) -> None:
+class _OpenStyles:
+    def __init__(self, *parts: Element) -> None:
+        """A later part's names win."""
+        self._styles = {attribute(s, "name"): s for part in parts for s in part.iter("{*}style")}
+        self._lists = {attribute(s, "name"): s for part in parts for s in part.iter("{*}list-style")}
+        for outline in (style for part in parts for style in part.iter("{*}outline-style")):
+            self._lists[None] = outline
+        faces = (face for part in parts for face in part.iter("{*}font-face"))
+        self._fonts = {attribute(face, "name"): attribute(face, "font-family") or "" for face in faces}
+        pages = (page for part in parts for page in part.iter("{*}page-layout-properties"))
+        self._is_paper_white = all(attribute(page, "background-color") in _NO_COLOUR for page in pages)
+        self._properties: dict[str | None, dict[str, str]] = {}
+
+    def lineage(self, element: Element) -> Iterator[Element]:
+        name = attribute(element, "style-name")
+        for _ in range(_LONGEST_INHERITANCE):
+            if name is None or (style := self._styles.get(name)) is None:
+                return
+            yield style
+            name = attribute(style, "parent-style-name")
+
+    def properties(self, element: Element) -> dict[str, str]:
+        if (name := attribute(element, "style-name")) not in self._properties:
+            self._properties[name] = {
+                key.rpartition("}")[2]: value
+                for style in reversed(list(self.lineage(element)))
+                for group in style
+                for key, value in group.attrib.items()
+            }
+        return self._properties[name]
+
+    def look(self, element: Element, outer: Look) -> Look:
+        look, own = outer, self.properties(element)
+        if "text-line-through-style" in own:
+            look = replace(look, is_struck=own["text-line-through-style"] != "none")
+        if position := own.get("text-position", "").partition(" ")[0].rstrip("%"):
+            rise = {"super": 1, "sub": -1}.get(position) or float(position)
+            look = replace(look, rise=(rise > 0) - (rise < 0))
+        if font := self._fonts.get(own.get("font-name"), "") or own.get("font-family"):
+            look = replace(look, font=font)
+        return replace(look, is_hidden=True) if own.get("display") == "none" else look
+
+    def is_white_on_white(self, element: Element) -> bool:
+        if self.properties(element).get("color", "").lower() != "#ffffff" or not self._is_paper_white:
+            return False
+        return all(
+            name_of(holder) in _RUNNING_TEXT
+            and self.properties(holder).get("background-color") in _NO_COLOUR
+            and self.properties(holder).get("fill", "none") == "none"
+            for holder in [element, *element.iterancestors()][:-1]
+        )
+
+    def label(self, list_style: str | None, counts: list[int]) -> str:
+        """Write the number of an item, or with no style of a heading. Counts are from 1 at each level."""
+        rules = {whole(attribute(rule, "level")): rule for rule in self._lists.get(list_style, ())}
+        rule = rules.get(len(counts))
+        if rule is None or "bullet" in name_of(rule) or not attribute(rule, "num-format"):
+            return ""
+        first = max(0, len(counts) - whole(attribute(rule, "display-levels")))
+        figures = [
+            write_number(
+                count + self.start(list_style, level) - 1, attribute(rules.get(level), "num-format") or "1"
+            )
+            for level, count in enumerate(counts, start=1)
+        ]
+        before, after = (attribute(rule, f"num-{side}") or "" for side in ("prefix", "suffix"))
+        return before + ".".join(figures[first:]) + after
+
+    def start(self, list_style: str | None, level: int) -> int:
+        rules = (rule for rule in self._lists.get(list_style, ()) if whole(attribute(rule, "level")) == level)
+        return whole(attribute(next(rules, None), "start-value"))
+
+
+class _OpenDocument:
+    def __init__(self, archive: Archive, root: Element, styles: _OpenStyles, warnings: set[str]) -> None:
         self.notes: list[Block] = []
         self._archive, self._styles, self._warnings = archive, styles, warnings
         self._controls = {attribute(e, "id"): e for e in root.iterfind(".//{*}form/*")}

@@ -8,10 +8,10 @@ from dataclasses import replace
 from itertools import groupby, pairwise
 from statistics import median_low
 
-from outrider.corpus.readers.headings import LABEL
 from outrider.corpus.readers.notation import TICKED, grouped, lowered, raised
+from outrider.corpus.readers.paragraphs import LABEL
 from outrider.corpus.readers.pdf_drawings import Box, Drawing
-from outrider.corpus.readers.pdf_grids import find_grids
+from outrider.corpus.readers.pdf_tables import find_grids
 from outrider.corpus.readers.pdf_words import STRUCK, Line, Words
 
 _CELL_GAP = 2.0

@@ -1,4 +1,4 @@
-"""A PDF's lines into paragraphs and headings, with the words that were broken across lines made whole."""
+"""A PDF's lines into paragraphs and headings, apart from its running headers, page numbers and footnotes."""
 
 import re
 from collections import Counter
@@ -7,19 +7,17 @@ from dataclasses import replace
 from itertools import groupby, pairwise
 from statistics import median
 
-from outrider.corpus.readers.code import is_listing, is_typescript
+from outrider.corpus.language import gap_between
 from outrider.corpus.readers.content import Block, with_margins, with_notes
-from outrider.corpus.readers.headings import LABEL, LONGEST_HEADING, settle_headings
-from outrider.corpus.readers.pdf_margins import (
-    NOTE_MARK,
-    drop_running_lines,
-    name_parts,
-    running_wordings,
-    split_footnotes,
-    usual_size,
+from outrider.corpus.readers.notation import write_number
+from outrider.corpus.readers.paragraphs import (
+    LABEL,
+    LONGEST_HEADING,
+    is_listing,
+    is_typescript,
+    settle_headings,
 )
 from outrider.corpus.readers.pdf_words import Line
-from outrider.corpus.unspaced import gap_between
 
 _HEADING_SIZE = 1.15
 _LONGEST_COVER = 400
@@ -31,10 +29,25 @@ _SENTENCE_END = re.compile(r"[.:;!?。][\"”’)\]]*[\d⁰¹²³⁴-⁹]{0,2}$"
 # An opinion's outline: I, A, 1, each alone in the middle of a line.
 _OUTLINE_MARKS = [re.compile(r"[IVX]{1,5}"), re.compile(r"[A-H]"), re.compile(r"[1-9]")]
 
+_EDGE_LINES = 3
+_MARGIN = 0.1
+"""A share of the page's height."""
+_SMALL_PRINT_MARGIN = 0.2
+_SET_APART = 1.15
+_PAGE_NUMBER = re.compile(r"(?i)[-–—\s]*(page\s)?(\d{1,4}|(?-i:[ivx]{1,5}))(?:\s?(?:of|/)\s?\d+)?[-–—\s]*")
+_COUNTER = re.compile(r"(?i)\bpage\s\d+(?:\s?(?:of|/)\s?\d+)?|^\d{1,3}\s|\s\d{1,3}$")
+_ROMAN = {write_number(number, "i"): number for number in range(1, 40)}
+_OPENS_SECTION = re.compile(
+    r"(?i)(?:article|section|part|chapter|schedule|exhibit|annex)\s\w+\W*$|\d+\.\d*\s"
+)
+_RULE = re.compile(r"[—–_\-]{3,}")
+_NOTE_MARK = re.compile(r"(\d{1,3}|[*†‡]+)\s?(?=[A-Z“\"‘\[§])")
+_SMALL_PRINT = 0.92
+
 
 def arrange(printed: list[list[Line]]) -> list[Block]:
     printed = [page for page in printed if page]
-    pages = drop_running_lines(printed)
+    pages = _drop_running_lines(printed)
     if not pages:
         return []
     code = "\n".join(line.as_code for page in pages for line in page if line.as_code)
@@ -42,15 +55,15 @@ def arrange(printed: list[list[Line]]) -> list[Block]:
         printed, pages = (
             [[replace(line, as_code="") for line in p] for p in each] for each in (printed, pages)
         )
-    body_size, sizes = usual_size(pages), {line.size for page in pages for line in page}
+    body_size, sizes = _usual_size(pages), {line.size for page in pages for line in page}
     heading_sizes = sorted((size for size in sizes if size > _HEADING_SIZE * body_size), reverse=True)
     spellings = Counter(s for page in pages for line in page for s in _spellings(line.text))
-    parts = [split_footnotes(page, body_size) for page in pages]
+    parts = [_split_footnotes(page, body_size) for page in pages]
     body = _mend_words([line for lines, _ in parts for line in lines], spellings)
     notes = _mend_words([line for _, lines in parts for line in lines], spellings)
-    blocks = _with_parts(_plain_cover(list(_paragraphs(body, heading_sizes))), name_parts(printed, pages))
+    blocks = _with_parts(_plain_cover(list(_paragraphs(body, heading_sizes))), _name_parts(printed, pages))
     whole = with_notes(list(_with_columns(settle_headings(blocks))), list(_notes(notes)))
-    return with_margins(whole, running_wordings(printed, pages))
+    return with_margins(whole, _running_wordings(printed, pages))
 
 
 def _with_columns(blocks: list[Block]) -> Iterator[Block]:
@@ -173,7 +186,7 @@ def _notes(lines: list[Line]) -> Iterator[Block]:
     notes: list[tuple[int, list[str]]] = []
     number = 0
     for line in lines:
-        mark = NOTE_MARK.match(line.text)
+        mark = _NOTE_MARK.match(line.text)
         # A line of a citation can start with a figure too, so a note's number must be the next or the first.
         if mark and (not mark[1].isdigit() or int(mark[1]) in (1, number + 1) or not number):
             number = int(mark[1]) if mark[1].isdigit() else number
@@ -191,3 +204,131 @@ def _run_on(texts: Iterable[str]) -> str:
         is_tight = not joined or re.search(r"\S[-–—]$", joined[-2:])
         joined += text if is_tight else gap_between(joined, text) + text
     return joined
+
+
+def _usual_size(pages: list[list[Line]]) -> float:
+    sizes: Counter[float] = Counter()
+    for line in (line for page in pages for line in page):
+        sizes[line.size] += len(line.text)
+    # Small print can outweigh the text that it annotates.
+    return max((size for size, count in sizes.items() if count >= max(sizes.values()) / 2), default=1)
+
+
+def _drop_running_lines(pages: list[list[Line]]) -> list[list[Line]]:
+    """Drop page numbers, and the lines in a top or bottom margin that other pages have in the same place."""
+    sides = [sorted(page, key=lambda line: way * line.baseline) for page in pages for way in (1, -1)]
+    lines = {line for side in sides for line in side[:_EDGE_LINES]}
+    seen = Counter(key for line in lines for key in _keys(line))
+    needed = 2 if len(pages) < 6 else 3
+    numbers = _page_numbers(lines)
+    repeated = {
+        line
+        for line in lines
+        if any(seen[key] >= needed for key in _keys(line))
+        and not _OPENS_SECTION.match(line.text)
+        and (line in numbers or not _PAGE_NUMBER.fullmatch(line.text))
+    }
+    places = Counter(_place(line) for line in repeated)
+    marginal = numbers | _in_margins(sides, _usual_size(pages))
+    running: set[Line] = set()
+    for side in (side[:_EDGE_LINES] for side in sides):
+        for at, line in enumerate(side):
+            # A header's wording may change with the chapter, while its place does not.
+            in_usual_place = places[_place(line)] > len(pages) / 2 and not repeated.isdisjoint(side)
+            if not (line in repeated or in_usual_place or line in numbers):
+                break
+            if line in marginal:
+                running.update(side[: at + 1])
+    kept = [[line for line in page if line not in running] for page in pages]
+    # Pages that are all alike have no header to tell from their text.
+    return [new or old for new, old in zip(kept, pages, strict=True)]
+
+
+def _running_wordings(pages: list[list[Line]], kept: list[list[Line]]) -> list[str]:
+    """List what the dropped lines say, without the figures that count the pages."""
+    body = {line for page in kept for line in page}
+    dropped = [line for page in pages for line in page if line not in body]
+    seen = Counter(line.text for line in dropped)
+    return [
+        line.text if seen[line.text] > max(1, len(pages) / 3) else _COUNTER.sub("", line.text)
+        for line in dropped
+        if not _PAGE_NUMBER.fullmatch(line.text)
+    ]
+
+
+def _name_parts(pages: list[list[Line]], kept: list[list[Line]]) -> dict[int, str]:
+    """Find a header that changes with the part, such as `Syllabus`. Give each wording by its first page."""
+    headers = []
+    for page, body in zip(pages, kept, strict=True):
+        top = min(line.baseline for line in body)
+        if above := [line for line in page if line.baseline < top and not re.search(r"\d", line.text)]:
+            headers.append(max(above, key=lambda line: line.baseline))
+    firsts = [next(run) for _, run in groupby(headers, lambda line: line.text)]
+    # A wording that comes back is one of a pair for left and right pages.
+    names_parts = 1 < len(firsts) == len({line.text for line in firsts})
+    return {line.page: line.text for line in firsts} if names_parts else {}
+
+
+def _split_footnotes(page: list[Line], body_size: float) -> tuple[list[Line], list[Line]]:
+    """Footnotes are small print that ends a page, and starts with a rule or a mark."""
+    start = len(page)
+    while start and page[start - 1].size < _SMALL_PRINT * body_size:
+        start -= 1
+    if not (
+        0 < start < len(page) and (_RULE.fullmatch(page[start].text) or _NOTE_MARK.match(page[start].text))
+    ):
+        start = len(page)
+    body, notes = (
+        [line for line in part if not _RULE.fullmatch(line.text)] for part in (page[:start], page[start:])
+    )
+    return body, notes
+
+
+def _page_numbers(lines: set[Line]) -> set[Line]:
+    """A bare figure may be a quantity, unless it counts with the pages."""
+    matches = {line: match for line in lines if (match := _PAGE_NUMBER.fullmatch(line.text))}
+    offsets = {
+        line: (int(match[2]) if match[2].isdigit() else _ROMAN.get(match[2], 0)) - line.page
+        for line, match in matches.items()
+    }
+    pages = Counter(offset for offset, _ in {(offset, line.page) for line, offset in offsets.items()})
+    return {
+        line
+        for line, offset in offsets.items()
+        if matches[line][1] or pages[offset] > 1 or (offset == 0 and line.from_edge < _MARGIN)
+    }
+
+
+def _in_margins(sides: list[list[Line]], body_size: float) -> set[Line]:
+    """Find the lines near an edge that are in small print, or further from the text than its own gaps."""
+    apart: dict[Line, bool] = {}
+    for side in sides:
+        gaps = [abs(a.baseline - b.baseline) for a, b in pairwise(side)]
+        if len(side) > 2 and side[-1].from_edge < _MARGIN:
+            gaps[-1] = side[-1].size  # It leads to the other margin.
+        for at, line in enumerate(side[:-1][:_EDGE_LINES]):
+            # On a short page, the last lines are near the top.
+            if (line.depth < 0.5) == (side[0].baseline < side[-1].baseline):
+                apart[line] = gaps[at] > _SET_APART * max(gaps[at + 1 : at + 4], default=2 * line.size)
+    # The pages vote, since a heading or a full page can hide the gap on some.
+    votes, voters = Counter(_place(line) for line in apart if apart[line]), Counter(map(_place, apart))
+    return {
+        line
+        for line in apart
+        if (line.size < _SMALL_PRINT * body_size and line.from_edge < _SMALL_PRINT_MARGIN)
+        or (line.from_edge < _MARGIN and 3 * votes[_place(line)] >= voters[_place(line)])
+    }
+
+
+def _place(line: Line) -> tuple[int, int]:
+    return round(line.baseline / 3), round(line.size)
+
+
+def _keys(line: Line) -> set[tuple[int, str]]:
+    """List what stays the same between pages: the text, or the text with one figure counting the pages."""
+    text = line.text
+    counted = [
+        f"{text[: figure.start()]}<{int(figure[0]) - line.page}>{text[figure.end() :]}"
+        for figure in re.finditer(r"\d{1,6}", text)
+    ]
+    return {(_place(line)[0], wording) for wording in [text, *counted]}

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import pypdfium2.raw as pdfium  # type: ignore[import-untyped]
 
-from outrider.corpus.readers.code import is_typewriter
 from outrider.corpus.readers.content import HIDDEN_TEXT, STRUCK_TEXT
 from outrider.corpus.readers.notation import in_font, is_symbol_font
+from outrider.corpus.readers.paragraphs import is_typewriter
 from outrider.corpus.readers.pdf_drawings import Box, Drawing, address, colour
 
 # PDFium writes U+0002 or U+FFFE for a hyphen at a line's end, and runs the next line on.
@@ -60,7 +60,7 @@ class Line:
         return min(self.depth, 1 - self.depth)
 
 
-class _Place(NamedTuple):
+class _TypeSetting(NamedTuple):
     baseline: float
     size: float
 
@@ -122,9 +122,9 @@ class Words:
                 line = Line(text, *span, *place, self._number, depth, (), as_code)
                 self.by_direction.setdefault(turns % 4, []).append(line)
 
-    def _pieces(self, word: range, level: complex) -> list[tuple[_Place, list[int]]]:
+    def _pieces(self, word: range, level: complex) -> list[tuple[_TypeSetting, list[int]]]:
         """Divide a word where its type is raised or lowered."""
-        pieces: list[tuple[_Place, list[int]]] = []
+        pieces: list[tuple[_TypeSetting, list[int]]] = []
         for at in word:
             place = self._place(at, level)
             usual = pieces[-1][0] if pieces else None
@@ -137,11 +137,11 @@ class Words:
                 pieces.append((place, [at]))
         return pieces
 
-    def _place(self, at: int, level: complex) -> _Place:
+    def _place(self, at: int, level: complex) -> _TypeSetting:
         pdfium.FPDFText_GetMatrix(self._handle, at, self._matrix)
         pdfium.FPDFText_GetCharOrigin(self._handle, at, self._x, self._y)
         size = abs(pdfium.FPDFText_GetFontSize(self._handle, at)) * math.hypot(self._matrix.c, self._matrix.d)
-        return _Place(-(complex(self._x.value, self._y.value) * level).imag, round(size, 1) or 1.0)
+        return _TypeSetting(-(complex(self._x.value, self._y.value) * level).imag, round(size, 1) or 1.0)
 
     def _box(self, at: int) -> Box:
         pdfium.FPDFText_GetLooseCharBox(self._handle, at, edges := self._rectangle)
@@ -179,7 +179,9 @@ class Words:
         self._warnings.update([HIDDEN_TEXT] * is_unseen)
         return is_unseen
 
-    def _by_striking(self, piece: list[int], place: _Place, level: complex) -> list[tuple[bool, list[int]]]:
+    def _by_striking(
+        self, piece: list[int], place: _TypeSetting, level: complex
+    ) -> list[tuple[bool, list[int]]]:
         if level not in self._strokes:
             turned = (rule.turned(level) for rule in self._drawing.rules)
             self._strokes[level] = sorted((r for r in turned if r.width > r.height), key=_height)

@@ -7,8 +7,6 @@ from typing import Any
 
 from pptx.package import Package
 
-from outrider.corpus.readers.archive import Archive
-from outrider.corpus.readers.code import settle_code
 from outrider.corpus.readers.content import (
     COMMENTS,
     EMBEDDED,
@@ -19,7 +17,8 @@ from outrider.corpus.readers.content import (
     with_margins,
 )
 from outrider.corpus.readers.drawings import graphic_blocks, text_blocks
-from outrider.corpus.readers.markup import Element, attribute, name_of, parse_xml
+from outrider.corpus.readers.markup import Archive, Element, attribute, name_of, parse_xml
+from outrider.corpus.readers.paragraphs import settle_code
 
 _TITLES = "title", "ctrTitle"
 _MARGINS = "ftr", "hdr", "dt", "sldNum"

@@ -8,8 +8,7 @@ from docutils import nodes
 from docutils.core import publish_parts
 from docutils.parsers.rst import Directive, directives, languages, roles
 
-from outrider.corpus.readers.content import HIDDEN_TEXT, INCLUDES, Content
-from outrider.corpus.readers.decoding import decode
+from outrider.corpus.readers.content import HIDDEN_TEXT, INCLUDES, Content, decode
 from outrider.corpus.readers.html import html_content
 
 _SETTINGS = {

@@ -7,7 +7,6 @@ from itertools import pairwise, takewhile
 
 from lxml import etree
 
-from outrider.corpus.readers.code import is_typewriter
 from outrider.corpus.readers.content import (
     COMMENTS,
     EMBEDDED,
@@ -22,9 +21,9 @@ from outrider.corpus.readers.content import (
     with_notes,
 )
 from outrider.corpus.readers.formulas import office_formula
-from outrider.corpus.readers.headings import settle_headings
 from outrider.corpus.readers.markup import Element
 from outrider.corpus.readers.notation import TICKED, UNTICKED, Look, is_symbol_font
+from outrider.corpus.readers.paragraphs import is_typewriter, settle_headings
 from outrider.corpus.readers.tables import CONTINUED, Cell, table_blocks
 
 _TOKEN = re.compile(
@@ -71,7 +70,7 @@ class _Flow:
 
 
 @dataclass
-class _State:
+class _GroupState:
     flow: _Flow
     look: Look = field(default_factory=Look)
     font: int = 0
@@ -91,7 +90,7 @@ class _State:
 def read_rtf(data: bytes) -> Content:
     if not data.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{\\rtf"):
         raise UnreadableError("it is damaged, or is not an RTF file")
-    return _Document(data).content()
+    return _RichText(data).content()
 
 
 def _tokens(data: bytes) -> Iterator[tuple[str, int | None, bytes]]:
@@ -124,9 +123,9 @@ def _formula(tokens: Iterator[tuple[str, int | None, bytes]]) -> Element:
     return etree.Element("group") if group.tag in ("pict", "mathPict") else group
 
 
-class _Document:
+class _RichText:
     def __init__(self, data: bytes) -> None:
-        self._data, self._states = data, [_State(_Flow())]
+        self._data, self._states = data, [_GroupState(_Flow())]
         self._fonts: dict[int, str] = {}
         self._code_pages: dict[int | None, str] = {None: "cp1252"}
         self._edges: list[tuple[int, str]] = []
@@ -193,7 +192,7 @@ class _Document:
     def _scale(self) -> float:
         return self._numbers.get("picscalex", 100) * self._numbers.get("picscaley", 100) / 100**2
 
-    def _type(self, state: _State, word: str, number: int | None) -> bool:
+    def _type(self, state: _GroupState, word: str, number: int | None) -> bool:
         match word:
             case "plain":
                 state.font, state.is_deleted = self._numbers.get("deff", 0), False
@@ -220,7 +219,7 @@ class _Document:
                 return False
         return True
 
-    def _layout(self, state: _State, word: str, number: int) -> bool:
+    def _layout(self, state: _GroupState, word: str, number: int) -> bool:
         flow = state.flow
         match word:
             case "par" | "\n" | "\r" | "sect" | "page":
@@ -248,7 +247,7 @@ class _Document:
                 return False
         return True
 
-    def _encoding(self, state: _State, word: str, number: int) -> None:
+    def _encoding(self, state: _GroupState, word: str, number: int) -> None:
         match word:
             case "fonttbl":
                 state.place = word
@@ -282,7 +281,7 @@ class _Document:
         else:
             state.flow.runs.append((replace(state.look, font=font), text))
 
-    def _end_paragraph(self, state: _State) -> None:
+    def _end_paragraph(self, state: _GroupState) -> None:
         flow, self._skipped = state.flow, 0
         fonts = [look.font for look, text in flow.runs if look.font and text.strip()]
         text = "".join(look.show(text, self._warnings) for look, text in flow.runs)
@@ -294,11 +293,11 @@ class _Document:
         flow.rows = []
         flow.blocks.append(Block(text, state.level, is_code=bool(fonts) and all(map(is_typewriter, fonts))))
 
-    def _finish(self, state: _State) -> list[Block]:
+    def _finish(self, state: _GroupState) -> list[Block]:
         self._end_paragraph(replace(state, in_table=False))
         return state.flow.blocks
 
-    def _close(self, inner: _State) -> None:
+    def _close(self, inner: _GroupState) -> None:
         outer, self._skipped = self._states[-1], 0
         if inner.flow is outer.flow:
             return

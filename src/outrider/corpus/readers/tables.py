@@ -1,13 +1,25 @@
-"""A table's cells into rows of text, each value under its own column."""
+"""CSV files, and any format's tables as rows of text, with each value under its own column."""
 
+import csv
+import io
+import re
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
-from outrider.corpus.questions.fields import QUESTION_FIELDS, name_columns, plain_name
-from outrider.corpus.readers.content import TEST_QUESTIONS, Block
-from outrider.corpus.readers.headings import LABEL
+from outrider.corpus.questions.columns import QUESTION_FIELDS, name_columns, plain_name
+from outrider.corpus.readers.content import (
+    MAX_TEXT_CHARACTERS,
+    TEST_QUESTIONS,
+    Block,
+    Content,
+    UnreadableError,
+    decode,
+)
+from outrider.corpus.readers.paragraphs import LABEL
 
 CONTINUED = 0
 """The `down` of a cell that is part of the one above it, where a format lists those too."""
@@ -17,11 +29,31 @@ _LONGEST_REPEATED = 100
 _LONGEST_COLUMN_NAME = 100
 _LONGEST_HEADER = 1200
 
+_SEPARATORS = "\t;,|"
+"""A comma comes late, since it is also a decimal mark."""
+_SAMPLE_ROWS = 200
+
 
 class Cell(NamedTuple):
     text: str
     across: int = 1
     down: int = 1
+
+
+def read_csv(data: bytes) -> Content:
+    """Read CSV or TSV, with whichever separator the spreadsheet's language uses."""
+    text = decode(data)
+    csv.field_size_limit(MAX_TEXT_CHARACTERS)
+    if named := re.match(r'"?sep=(.)"?\r?\n', text):
+        separator, text = named[1], text[named.end() :]
+    else:
+        separator = max(_SEPARATORS, key=lambda separator: _fit(text, separator))
+    rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    cells = [list(map(Cell, row)) for row in rows]
+    if cells and cells[-1] and "\n" in cells[-1][-1].text and text.count('"') % 2:
+        raise UnreadableError(f"a quotation mark in row {len(cells)} is never closed: close or remove it")
+    warnings: set[str] = set()
+    return Content(sheet_blocks(cells, warnings), "", tuple(warnings))
 
 
 def sheet_blocks(rows: Sequence[Sequence[Cell]], warnings: set[str]) -> list[Block]:
@@ -49,16 +81,16 @@ def table_blocks(rows: Sequence[Sequence[Cell]], has_header: bool = False) -> li
     grid = _grid(rows)
     header = range(1) if has_header else _header(grid, rows)
     names = zip(*grid[header.start : header.stop], strict=False)
-    columns = join_cells([" ".join(dict.fromkeys(filter(None, name))) for name in names])[:_LONGEST_HEADER]
+    columns = _join_cells([" ".join(dict.fromkeys(filter(None, name))) for name in names])[:_LONGEST_HEADER]
     blocks = []
     for at, cells in enumerate(grid):
-        text = join_cells(cells, keeps_places=bool(header) and at >= header.start)
+        text = _join_cells(cells, keeps_places=bool(header) and at >= header.start)
         is_row = "|" in text
         blocks.append(Block(text, columns=columns * (at >= header.stop) if is_row else None))
     return blocks
 
 
-def join_cells(cells: list[str], keeps_places: bool = False) -> str:
+def _join_cells(cells: list[str], keeps_places: bool = False) -> str:
     """Write a table's row. One that only lays out a clause and its number, or a page, reads as prose.
 
     Under a header, a short value keeps its column even if it stands alone.
@@ -128,3 +160,9 @@ def _header(grid: list[list[str]], rows: Sequence[Sequence[Cell]]) -> range:
     if at is None or max(map(len, grid[at])) > _LONGEST_COLUMN_NAME or LABEL.fullmatch(grid[at][0]):
         return range(0)
     return range(at, at + 1 + any(cell.across > 1 for cell in rows[at][1:]))
+
+
+def _fit(text: str, separator: str) -> int:
+    """Count the rows that have the most usual number of columns."""
+    rows = csv.reader(io.StringIO(text[:200_000], newline=""), delimiter=separator)
+    return max(Counter(len(row) for row in islice(rows, _SAMPLE_ROWS) if len(row) > 1).values(), default=0)

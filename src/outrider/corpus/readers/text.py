@@ -1,10 +1,12 @@
-"""Plain text. Its headings and clauses are found later, as in every other format."""
+"""Plain text, and JSON Lines in the BEIR layout. Headings and clauses are found later, as in every format."""
 
 import re
 
-from outrider.corpus.readers.code import plain_blocks
-from outrider.corpus.readers.content import Content
-from outrider.corpus.readers.decoding import decode
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
+
+from outrider.core.errors import explain
+from outrider.corpus.readers.content import Block, Content, UnreadableError, decode
+from outrider.corpus.readers.paragraphs import plain_blocks
 
 _TITLE_WITHIN = 1000
 _TITLE_LINE = re.compile(r"[^\W\d_][^\d.:;]{3,99}")
@@ -21,3 +23,25 @@ def guess_title(text: str) -> str:
     titles = [line for line in lines if _TITLE_LINE.fullmatch(line) and line[0].isupper()]
     # Capitals mark the title among a cover page's other lines.
     return next((line for line in titles if line.isupper()), titles[0] if titles else "")
+
+
+class JsonDocument(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
+
+    id: str = Field(validation_alias=AliasChoices("_id", "id"), min_length=1)
+    title: str | None = None
+    text: str
+
+    def content(self) -> Content:
+        heading = [Block(self.title, heading_level=1)] if self.title else []
+        return Content([*heading, *plain_blocks(self.text)], self.title or "")
+
+
+def read_row(line: bytes) -> JsonDocument | None:
+    """Return None for a blank line."""
+    text = decode(line).strip()
+    try:
+        return JsonDocument.model_validate_json(text) if text else None
+    except ValidationError as error:
+        # The parser sees one line, so its line number would contradict the row's.
+        raise UnreadableError(explain(error).replace("line 1 column", "column")) from None

@@ -13,12 +13,11 @@ from openpyxl.cell.text import InlineFont
 from openpyxl.utils import range_boundaries
 from openpyxl.utils.escape import unescape
 
-from outrider.corpus.readers.archive import Archive
-from outrider.corpus.readers.cell_values import shown_value
 from outrider.corpus.readers.content import COMMENTS, EMBEDDED, HIDDEN_TEXT, Block, Content, with_margins
 from outrider.corpus.readers.drawings import text_blocks
-from outrider.corpus.readers.markup import attribute
+from outrider.corpus.readers.markup import Archive, attribute
 from outrider.corpus.readers.notation import Look
+from outrider.corpus.readers.number_formats import shown_value
 from outrider.corpus.readers.tables import Cell, sheet_blocks
 
 UNCOMPUTED = "some formulas have no saved value, and read as empty: open it in Excel and save it"

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from outrider import OutriderError
-from outrider.corpus.evidence import fold
 from outrider.corpus.questions import Question, read_rows
-from outrider.corpus.questions.fields import ANSWER_FIELDS, name_columns
+from outrider.corpus.questions.columns import ANSWER_FIELDS, name_columns
+from outrider.corpus.questions.evidence import fold
 from outrider.corpus.questions.rows import cell_text, cell_texts
 
 

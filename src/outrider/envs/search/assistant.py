@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
-from outrider.corpus.identity import bare_title
-from outrider.corpus.names import Naming
-from outrider.corpus.pipeline import Pipeline, Reply, Result, Search
-from outrider.corpus.sentences import sentence_spans
+from outrider.corpus.answering.identity import bare_title
+from outrider.corpus.answering.names import Naming
+from outrider.corpus.answering.pipeline import Pipeline, Prediction, RankedPassage, Ranking
+from outrider.corpus.language import sentence_spans
 from outrider.corpus.store import Record
 from outrider.envs.search.results import NO_HITS, Trail, missing_name, show_line, show_passage
 
@@ -31,9 +31,9 @@ class Assistant:
     ) -> None:
         self._pipeline, self._trail, self._snippet_chars = pipeline, trail, snippet_chars
         self._scope, self._hidden = scope, hidden
-        self.asked: Search = pipeline.search(question, scope, hidden)
-        self.reply: Reply = pipeline.decide(self.asked, pipeline.rules)
-        self.hits: dict[str, Result] = {}
+        self.asked: Ranking = pipeline.search(question, scope, hidden)
+        self.reply: Prediction = pipeline.decide(self.asked, pipeline.rules)
+        self.hits: dict[str, RankedPassage] = {}
         self.lines: dict[str, str] = {}
         self.leads: dict[Record, str] = {}
         """The documents that the hits call by name."""
@@ -53,7 +53,7 @@ class Assistant:
                 "\n".join(show_passage(each.passage, each.record.name) for each in best.values()) or NO_HITS
             )
         terms = set(self._pipeline.index.terms(self.asked.naming.query))
-        named: dict[str, Result] = {}
+        named: dict[str, RankedPassage] = {}
         for each in filter(_is_named_entry, self.asked.results):
             if terms.issuperset(self._pipeline.index.terms(title := bare_title(each.candidate.record))):
                 named.setdefault(title, each)
@@ -84,7 +84,7 @@ class Assistant:
         count = 1 if results and results[0].candidate.record.is_entry else _OPENING_HITS
         return self._show(results[:count])
 
-    def _about(self, record: Record, name: str) -> list[Result]:
+    def _about(self, record: Record, name: str) -> list[RankedPassage]:
         """Rank a document's passages. For a short one that was shown, rank those linked to it."""
         question = self.asked.naming.query
         seen = [hit.candidate for hit in self.hits.values() if hit.candidate.record == record]
@@ -99,11 +99,11 @@ class Assistant:
             ),
         )
 
-    def _unseen(self, naming: Naming, within: str | None, keywords: bool = True) -> list[Result]:
+    def _unseen(self, naming: Naming, within: str | None, keywords: bool = True) -> list[RankedPassage]:
         pool = self._pipeline.gather(naming, within, self._hidden, keywords).without(self.hits)
         return list(self._pipeline.rank(naming, pool).results)
 
-    def _show(self, results: Sequence[Result]) -> str:
+    def _show(self, results: Sequence[RankedPassage]) -> str:
         pipeline = self._pipeline
         results = [each for each in results if each.candidate.is_named or each.fit > _IRRELEVANT]
         forms = [pipeline.form(self.asked, each, pipeline.rules) for each in results]
@@ -120,7 +120,7 @@ class Assistant:
         self._trail.shown.update(each.id for each in results)
         return "\n".join(lines) or NO_HITS
 
-    def _describe(self, result: Result, proposal: str) -> str:
+    def _describe(self, result: RankedPassage, proposal: str) -> str:
         record, text = result.candidate.record, result.candidate.passage.text
         title, snippet = _unmarked(bare_title(record)), _unmarked(self._snippet(result))
         is_known = title in snippet or result.candidate.is_confined
@@ -139,7 +139,7 @@ class Assistant:
             + (f" => {proposal}" if proposal else "")
         )
 
-    def _snippet(self, result: Result) -> str:
+    def _snippet(self, result: RankedPassage) -> str:
         """Show the proposal in its sentence. A short document's first words say what it is about."""
         text, room = result.candidate.passage.text, self._snippet_chars
         title = result.candidate.record.document().title
@@ -167,7 +167,7 @@ def _unmarked(text: str) -> str:
     return text.replace("=>", "→").replace("See:", "See")
 
 
-def _is_named_entry(result: Result) -> bool:
+def _is_named_entry(result: RankedPassage) -> bool:
     return result.candidate.is_named and result.candidate.record.is_entry
 
 

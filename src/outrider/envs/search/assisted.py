@@ -7,7 +7,7 @@ from pathlib import Path
 from random import Random
 
 from outrider import Grammar, OutriderError, Script, Task, Tool
-from outrider.corpus.pipeline import PIPELINE, Pipeline
+from outrider.corpus.answering.pipeline import PIPELINE, Pipeline
 from outrider.corpus.questions import Question
 from outrider.envs.search.ablations import blank
 from outrider.envs.search.answers import ABSTENTION

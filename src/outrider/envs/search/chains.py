@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from outrider.corpus import Document, Index
-from outrider.corpus.evidence import EvidenceLocator, fold
 from outrider.corpus.questions import Question
+from outrider.corpus.questions.evidence import EvidenceLocator, fold
 from outrider.envs.search.results import document_of
 from outrider.envs.search.rivals import trimmed
 from outrider.envs.search.wording import as_query, name_phrases

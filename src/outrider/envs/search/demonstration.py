@@ -9,9 +9,9 @@ from functools import cache, cached_property, partial, reduce
 
 from outrider import Script, ToolCall
 from outrider.corpus import Index
-from outrider.corpus.evidence import Evidence, EvidenceLocator
-from outrider.corpus.names import Names
+from outrider.corpus.answering.names import Names
 from outrider.corpus.questions import Question
+from outrider.corpus.questions.evidence import Evidence, EvidenceLocator
 from outrider.envs.search.answers import ABSTENTION, write_answer
 from outrider.envs.search.chains import Hop, hops_of, shows
 from outrider.envs.search.grading import copy_answer

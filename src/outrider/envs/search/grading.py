@@ -3,17 +3,10 @@
 import re
 from collections.abc import Hashable
 
-from outrider.corpus.evidence import fold
+from outrider.corpus.language import LETTER
 from outrider.corpus.questions import Question
-from outrider.corpus.questions.values import (
-    FINDERS,
-    Amount,
-    Mention,
-    find_amounts,
-    parse_yes_no,
-    without,
-)
-from outrider.corpus.unspaced import LETTER
+from outrider.corpus.questions.evidence import fold
+from outrider.corpus.values import FINDERS, Amount, Mention, find_amounts, parse_yes_no, without
 from outrider.envs.search.restating import restates
 from outrider.envs.search.verdicts import verdict_of
 from outrider.envs.search.words import NEGATION, plain_words, root, spelled, telling_words

@@ -12,8 +12,8 @@ from pydantic import Field, FiniteFloat
 
 from outrider import Environment, Episode, Judge, OutriderError, Reward, Script, Task, Tool, tool
 from outrider.corpus import Hit, Index, Passage, UnknownIdError, build_index
-from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import Question, write_splits
+from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.envs.search.answers import ANSWER_PREFIX, parse_answer
 from outrider.envs.search.cheats import known_cheats
 from outrider.envs.search.demonstration import Demonstrator

@@ -7,7 +7,6 @@ from typing import Any
 
 from outrider import OutriderError, Task
 from outrider.corpus import Document, Index
-from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import (
     SPLITS,
     Question,
@@ -17,6 +16,7 @@ from outrider.corpus.questions import (
     read_splits,
     split_by_document,
 )
+from outrider.corpus.questions.evidence import EvidenceLocator
 
 logger = logging.getLogger(__name__)
 

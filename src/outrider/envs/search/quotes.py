@@ -5,8 +5,8 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from outrider.corpus import Document, Index
-from outrider.corpus.evidence import Evidence, fold
-from outrider.corpus.unspaced import gap_between
+from outrider.corpus.language import gap_between
+from outrider.corpus.questions.evidence import Evidence, fold
 
 LONGEST_QUOTE = 2000
 SHORTEST_REPEATED_QUOTE = 30

@@ -2,9 +2,9 @@
 
 import re
 
+from outrider.corpus.language import LETTER
 from outrider.corpus.questions import Question
 from outrider.corpus.questions.rows import INSTRUCTION
-from outrider.corpus.unspaced import LETTER
 from outrider.envs.search.verdicts import split_verdict
 from outrider.envs.search.words import MAY, MUST, NOT, in_order, plain_words, spelled, telling_words
 

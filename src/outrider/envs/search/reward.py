@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from outrider import Episode, Reward
-from outrider.corpus.evidence import Evidence
 from outrider.corpus.questions import Question
+from outrider.corpus.questions.evidence import Evidence
 from outrider.envs.search.answers import ParsedAnswer, parse_answer
 from outrider.envs.search.grading import is_right
 from outrider.envs.search.results import Trail, document_of

@@ -6,9 +6,9 @@ Labels only choose among things that have been shown. It types no name and no an
 from collections.abc import Iterator, Sequence
 
 from outrider import Script, ToolCall
-from outrider.corpus.evidence import Evidence
-from outrider.corpus.identity import bare_title
+from outrider.corpus.answering.identity import bare_title
 from outrider.corpus.questions import Question
+from outrider.corpus.questions.evidence import Evidence
 from outrider.envs.search.answers import ABSTENTION, write_answer
 from outrider.envs.search.assistant import Assistant
 from outrider.envs.search.grading import copy_answer

@@ -4,7 +4,7 @@ import re
 
 from outrider.corpus.questions.abstention import abstains
 from outrider.corpus.questions.rows import ASKS_WHETHER
-from outrider.corpus.questions.values import parse_yes_no
+from outrider.corpus.values import parse_yes_no
 from outrider.envs.search.words import MAY, MUST, NOT, telling_words
 
 _SUBJECT = r"(?:it|they|he|she|we|you|there|that)"

@@ -3,8 +3,8 @@
 import re
 import unicodedata
 
-from outrider.corpus.evidence import fold
-from outrider.corpus.questions.values import FINDERS
+from outrider.corpus.questions.evidence import fold
+from outrider.corpus.values import FINDERS
 
 NOT = "¬"
 NEGATION = r"(?:\b(?:not|no|never|cannot|neither|nor|none|nobody|nothing)\b|n't\b)"

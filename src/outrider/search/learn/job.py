@@ -14,9 +14,9 @@ from outrider.core.errors import OutriderError
 from outrider.core.options import resolve_options
 from outrider.core.progress import Progress, no_progress
 from outrider.corpus import Index, IndexReport, build_index, check_sources
-from outrider.corpus.layout import INDEX_FORMAT, Manifest
+from outrider.corpus.indexing.sources import list_files
 from outrider.corpus.questions import SPLITS, Question, read_splits, write_splits
-from outrider.corpus.sources import list_files
+from outrider.corpus.store import INDEX_FORMAT, IndexManifest
 from outrider.envs.search import Search
 from outrider.inference.endpoint import Endpoint
 from outrider.rollouts.identity import identify, inherited_options, required_tasks
@@ -189,7 +189,7 @@ def _question_files(questions: str | Path | None) -> list[Path]:
 def _index(path: Path, run: Path, has_result: bool, build: Callable[..., IndexReport]) -> Path:
     """Bring the run's index up to date. Until the run has a result, a mistaken path may be replaced."""
     index, is_other = run / INDEX, False
-    if INDEX_FORMAT.holds(index) and Manifest.read(index).edition:
+    if INDEX_FORMAT.holds(index) and IndexManifest.read(index).edition:
         with Index(index) as corpus:
             names = {PurePosixPath(document.path).name for document in corpus.documents()}
         is_other = names.isdisjoint(PurePosixPath(file.path).name for file in list_files([path]))
@@ -240,7 +240,7 @@ def _forget_generated(generated: Path, index: Path, writer: Endpoint | None) -> 
     record = FOLDER.read(generated)
     if writer is None and record.get("model") is None:
         shutil.rmtree(generated)
-    elif writer and record.get("index") != Manifest.read(index).fingerprint:
+    elif writer and record.get("index") != IndexManifest.read(index).fingerprint:
         for split in SPLITS:
             (generated / f"{split}.jsonl").unlink(missing_ok=True)
 

@@ -12,7 +12,7 @@ from outrider.core.errors import OutriderError
 from outrider.core.progress import Progress
 from outrider.core.task import Task
 from outrider.corpus import Index
-from outrider.corpus.pipeline import Pipeline
+from outrider.corpus.answering.pipeline import Pipeline
 from outrider.corpus.questions import read_splits
 from outrider.evaluation.compare import Comparison, pair
 from outrider.evaluation.evaluate import (

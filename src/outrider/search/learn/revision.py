@@ -15,8 +15,8 @@ from typing import Any
 from outrider.core.digest import derive_seed
 from outrider.core.errors import OutriderError
 from outrider.corpus import Index
-from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import SPLITS, Question, read_splits
+from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.runs.store import RUN, check_same_run
 from outrider.search.learn.material import Material, Splits, choose_material
 from outrider.search.learn.presets import LEARN_DEFAULTS

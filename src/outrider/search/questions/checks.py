@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 
 from outrider.corpus import Document, Index
-from outrider.corpus.evidence import fold
 from outrider.corpus.questions import Question
+from outrider.corpus.questions.evidence import fold
 from outrider.envs.search.results import document_of
 from outrider.envs.search.wording import without_names
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from outrider.corpus.questions.values import find_amounts, find_dates, find_durations
+from outrider.corpus.values import find_amounts, find_dates, find_durations
 from outrider.search.questions.reading import SMALL_WORDS, Lexicon, Point, Text, excerpt, heading_of
 from outrider.search.questions.subjects import OPENING_CHARS
 

@@ -9,7 +9,6 @@ from pydantic import BaseModel
 from outrider.core.errors import OutriderError
 from outrider.core.progress import Progress, no_progress
 from outrider.corpus import Document, Index
-from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import (
     SUFFIXES,
     Question,
@@ -18,6 +17,7 @@ from outrider.corpus.questions import (
     read_rows,
     write_rows,
 )
+from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.envs.search.grading import copy_answer
 from outrider.envs.search.results import document_of
 from outrider.envs.search.wording import naming_query, sought_words, without_names

@@ -9,8 +9,8 @@ from outrider.core.digest import derive_seed
 from outrider.core.errors import OutriderError
 from outrider.core.progress import Progress
 from outrider.corpus import Document, Index
-from outrider.corpus.evidence import EvidenceLocator, fold
 from outrider.corpus.questions import Question
+from outrider.corpus.questions.evidence import EvidenceLocator, fold
 from outrider.corpus.questions.rows import parse_row
 from outrider.envs.search.grading import copy_answer
 from outrider.envs.search.results import document_of

@@ -11,8 +11,8 @@ from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
 from outrider.core.progress import Progress, no_progress
 from outrider.corpus import Document, Index
-from outrider.corpus.evidence import EvidenceLocator
 from outrider.corpus.questions import SPLITS, Question, split_by_document, write_splits
+from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.inference.endpoint import Endpoint
 from outrider.search.questions.checks import label_of
 from outrider.search.questions.duplicates import duplicate_groups

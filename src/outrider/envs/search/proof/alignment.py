@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from outrider import Judge
-from outrider.corpus.evidence import Evidence, fold
 from outrider.corpus.questions import Question
+from outrider.corpus.questions.evidence import Evidence, fold
 from outrider.envs.search.answers import ParsedAnswer
 from outrider.envs.search.proof.protocol import Step
 

@@ -10,7 +10,7 @@ from typing import Annotated
 from pydantic import Field
 
 from outrider import Environment, Episode, OutriderError, Reward, Script
-from outrider.corpus.evidence import Evidence, EvidenceLocator
+from outrider.corpus.questions.evidence import Evidence, EvidenceLocator
 from outrider.envs.search.answers import parse_answer
 from outrider.envs.search.proof import protocol
 from outrider.envs.search.proof.alignment import align_by_judge, align_by_rule, vouched_for

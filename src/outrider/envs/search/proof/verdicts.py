@@ -5,7 +5,7 @@ from itertools import count
 from typing import cast
 
 from outrider import Message, Script, ToolCall
-from outrider.corpus.evidence import Evidence
+from outrider.corpus.questions.evidence import Evidence
 from outrider.envs.search.answers import parse_answer
 from outrider.envs.search.proof.protocol import NO, write_verdict
 from outrider.envs.search.results import is_under, parse_lines

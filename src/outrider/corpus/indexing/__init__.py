@@ -1,0 +1,1 @@
+"""Building an index and keeping it up to date: files in, passages out. `build` is the place to start."""

@@ -1,0 +1,1 @@
+"""Searching an index by keywords and vectors. `index` is the place to start."""
