@@ -9,22 +9,29 @@ from outrider.core.settings import Settings
 
 
 class Limits(Settings):
-    """`max_turns` and `max_reply_tokens` default to the environment's own.
-
-    When the context is nearly full, `context` stops, drops old results, or has the policy write a summary.
-    With `candidates` above 1, that many replies are sampled at each state, and an oracle picks among them.
-    """
+    """The limits on one episode."""
 
     max_turns: int | None = Field(default=None, ge=1)
+    """The replies that the agent gets. By default it is the environment's own, which is usually 20."""
     max_reply_tokens: int | None = Field(default=None, ge=1)
+    """The length of one reply. By default it is the environment's own, usually 512, plus 32 for a template
+    with tool calling and 1,024 for one that reasons. A chat endpoint keeps its own default."""
     max_context_tokens: int = Field(default=8192, ge=2)
+    """The length of the whole context, or the model's window if that is smaller."""
     context: Literal["stop", "drop", "summary"] = "stop"
+    """At a full context: end the episode, drop old tool results, or have the model write a summary."""
     max_calls_per_turn: int = Field(default=16, ge=1)
+    """Tool calls in one reply. The model is told if it makes more."""
     max_result_chars: int = Field(default=100_000, ge=1)
+    """The length of one tool result. A longer one is cut, and says so."""
     tool_timeout: float = Field(default=120.0, gt=0)
+    """Seconds for each tool call, set-up or score."""
     episode_timeout: float = Field(default=3600.0, gt=0)
+    """Seconds for the whole episode."""
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """Strings at which a reply ends."""
     candidates: int = Field(default=1, ge=1, le=256)
+    """The replies that are sampled at each state for `rl.process_rewards`, which makes the default 4."""
 
     @field_validator("stop", mode="before")
     @classmethod

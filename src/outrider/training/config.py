@@ -31,62 +31,105 @@ def _split_commas(value: Any) -> Any:
 
 
 class Lora(Settings):
+    """The LoRA adapter, which is put on every linear layer."""
+
     rank: int = Field(default=16, ge=1)
+    """The rank of the adapter's matrices."""
     alpha: float = Field(default=32, gt=0)
+    """The adapter's output is scaled by `alpha / rank`."""
 
 
 class LongContext(Settings):
-    """YaRN. The window becomes `factor` times `original_window`, which by default is the model's own."""
+    """YaRN, which stretches the model's context window."""
 
     factor: float = Field(default=1.0, ge=1, le=1024)
+    """The window becomes this many times `original_window`."""
     original_window: int | None = Field(default=None, ge=2, le=1 << 24)
+    """The length that the model was pretrained on. By default it is the model's own window."""
 
 
 class WarmStart(Settings):
-    """Imitation of the environment's demonstrations. `demonstrations = 0` skips it."""
+    """Supervised fine-tuning (SFT) on demonstrations, which comes before RL."""
 
     demonstrations: int = Field(default=160, ge=0)
+    """How many episodes to imitate, with at most one for each task. 0 skips SFT."""
     epochs: int = Field(default=1, ge=1)
+    """Passes over the demonstrations."""
     batch_size: int = Field(default=2, ge=1)
+    """Demonstrations in one update."""
     learning_rate: float = Field(default=1e-3, gt=0)
+    """The peak rate. It rises over the first twentieth of SFT, and falls over the second half."""
     budget_share: float = Field(default=0.6, gt=0, le=1)
+    """The largest share of a budget in tokens or minutes that SFT may use."""
     episodes: Path | None = None
+    """An evaluation on the train split, whose successes replace the environment's demonstrations."""
     probe_tasks: int = Field(default=0, ge=0)
+    """Play a group on this many tasks first, to see whether the model needs SFT at all."""
     probe_share: float = Field(default=0.25, gt=0, le=1)
+    """SFT is skipped if the model solves this share of the probed tasks at least once."""
 
 
 class Rl(Settings):
+    """Reinforcement learning with GRPO."""
+
     tasks_per_step: int = Field(default=16, ge=1)
+    """The tasks that one step samples. Each gives one group."""
     group_size: int = Field(default=4, ge=1)
+    """The rollouts of one task, whose rewards are compared with each other."""
     guided: bool | None = None
+    """Also train on the demonstration of a task whose group never succeeds. By default this is on if SFT
+    imitated the environment's demonstrations and `process_rewards` is off."""
     process_rewards: bool = False
+    """Train each reply on the score that the environment's `score_move` gives it."""
     task_sampler: Literal["uniform", "leeps"] = "uniform"
+    """`leeps` prefers tasks whose groups are likely to have unequal rewards."""
     rest: int = Field(default=2, ge=0)
+    """With `leeps`, the steps for which a task sits out after a group with unequal rewards."""
     refill: int = Field(default=0, ge=0)
+    """The most extra rounds of sampling that a step takes to replace groups with equal rewards."""
     min_spread: float = Field(default=0.0, ge=0)
+    """Rewards in a group that span no more than this count as equal."""
     learning_rate: float = Field(default=3e-4, gt=0)
+    """The peak learning rate."""
     schedule: Literal["constant", "linear"] = "linear"
+    """`linear` rises over three updates, and falls to zero at the end of the budget."""
     temperature: float = Field(default=1.0, gt=0)
+    """The temperature at which rollouts are sampled."""
     scale_advantages: bool = False
+    """Divide each advantage by the standard deviation of its group's rewards."""
     clip_low: float = Field(default=0.2, gt=0, le=1)
+    """How far below 1 a token's probability ratio is clipped. It acts from the second of `epochs`."""
     clip_high: float = Field(default=0.28, gt=0)
+    """How far above 1 a token's probability ratio is clipped. It acts from the second of `epochs`."""
     importance_cap: float = Field(default=2.0, ge=1)
+    """The largest importance weight, which corrects for the sampler's differing from the trainer."""
     max_lag: int = Field(default=0, ge=0, le=64)
+    """The steps that sampling may run ahead of training. Above 0, training is asynchronous."""
     kl: float = Field(default=0.0, ge=0)
+    """The weight of a KL penalty towards the model as it was before RL. It costs a forward pass."""
     drop_equal_groups: bool = True
+    """Leave out groups with equal rewards. If false, they count in the mean and carry the KL penalty."""
     epochs: int = Field(default=1, ge=1)
+    """Updates on each step's rollouts."""
     patience: int = Field(default=20, ge=1)
+    """Stop after this many steps in a row with nothing to learn from."""
 
 
 class SamplerConfig(Settings):
-    """What samples the episodes. Servers read each version from `folder`, by default in the run."""
+    """What samples the model's replies during training."""
 
     kind: Literal["embedded", "vllm", "sglang"] = "embedded"
+    """`embedded` is outrider's own engine. `vllm` with no `urls` starts vLLM on the trainer's GPU."""
     urls: Annotated[tuple[Annotated[str, Field(max_length=2048)], ...], BeforeValidator(_split_commas)] = ()
+    """The addresses of running servers."""
     model: str | None = Field(default=None, min_length=1, max_length=1024)
+    """The servers' name for the model. By default it is the base model's name."""
     folder: Path | None = None
+    """Where servers read each new version of the weights, at the same path. By default `RUN/sampler`."""
     key_env: str | None = None
+    """The environment variable that holds the servers' key. If none is named, no key is sent."""
     tolerance: float = Field(default=0.15, gt=0)
+    """Training stops if a server's log-probabilities are further than this from the trainer's."""
 
     @field_serializer("urls", when_used="json")
     def _without_credentials(self, urls: tuple[str, ...]) -> list[str]:
@@ -97,8 +140,11 @@ class Budget(Settings):
     """Training ends at whichever comes first. With none set, it takes 60 RL steps."""
 
     steps: int | None = Field(default=None, ge=0)
+    """RL steps."""
     tokens: int | None = Field(default=None, ge=1)
+    """Tokens that go through the training pass, in SFT and RL. Shared tokens count once."""
     minutes: float | None = Field(default=None, gt=0)
+    """Minutes of training. They are checked between steps, and a last check on dev follows."""
 
     @property
     def step_limit(self) -> int | None:
@@ -106,27 +152,41 @@ class Budget(Settings):
 
 
 class Dev(Settings):
-    """Greedy checks on the dev split. `tasks = 0` turns them off, and the last checkpoint is kept."""
+    """Greedy evaluations on the dev split, which choose the best checkpoint."""
 
     every: int = Field(default=20, ge=1)
+    """RL steps between checks. There is also one before RL and one at the end."""
     tasks: int = Field(default=128, ge=0)
+    """The most dev tasks to play. 0 turns the checks off, and the last checkpoint is then the result."""
 
 
 class TrainConfig(Settings):
     model: str | None = Field(default=None, min_length=1)
+    """The model to train, if no `--model` is given."""
     seed: int = Field(default=0, ge=0, lt=2**63)
+    """The seed of every random choice."""
     device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?)$")
+    """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes `OUTRIDER_DEVICE`, or else CUDA, or else the CPU."""
     parallel: Literal["ddp", "fsdp"] | None = None
+    """How the processes that `torchrun` starts share the training."""
     precision: Literal["auto", "fp32", "bf16", "4bit"] = "auto"
+    """The number format of the model. `auto` is bf16 where the hardware has it, and otherwise fp32."""
     concurrency: int = Field(default=64, ge=1)
+    """Episodes in flight. On a GPU the default is 256."""
     pass_tokens: int = Field(default=2048, ge=1)
+    """Tokens in one training pass, by default 32,768 on a GPU. Fewer give the same gradient."""
     memory_gib: float | None = Field(default=None, gt=0, le=1e6)
+    """The most memory for one pass's activations. A larger pass is split, with the same gradient."""
     checkpoint_every: int = Field(default=1, ge=1)
+    """RL steps between checkpoints. SFT takes eight times as many batches between them."""
     max_grad_norm: float = Field(default=1.0, gt=0)
+    """The gradient is clipped to this norm."""
     full: bool = False
+    """Train every weight, with no LoRA adapter."""
     lora: Lora = Lora()
     yarn: LongContext = LongContext()
     template: TemplateOptions = Field(default={})
+    """Options of the chat template, such as `enable_thinking`. `--template` also sets them."""
     warm_start: WarmStart = WarmStart()
     rl: Rl = Rl()
     budget: Budget = Budget()
@@ -134,7 +194,9 @@ class TrainConfig(Settings):
     limits: Limits = Limits()
     sampler: SamplerConfig = SamplerConfig()
     ray: Cluster | None = None
+    """Play episodes on Ray: `"local"`, `"HOST:PORT"`, or a table of `address`, `workers` and `slots`."""
     trackers: Annotated[tuple[TrackerName, ...], BeforeValidator(_split_commas)] = ()
+    """Where else to send the metrics."""
 
     @field_validator("ray", mode="before")
     @classmethod
