@@ -7,25 +7,19 @@ import os
 import re
 import subprocess
 import sys
-from collections import Counter
-from collections import defaultdict
-from collections.abc import Callable
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import combinations
 from math import log2
 from pathlib import Path
-from statistics import mean
-from statistics import median
-from statistics import quantiles
-from statistics import stdev
+from statistics import mean, median, quantiles, stdev
 from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
-from outrider.corpus import Hit
-from outrider.corpus import Index
-from outrider.corpus import build_index
+
+from outrider.corpus import Hit, Index, build_index
 from outrider.corpus.retrieval.index import VECTOR_SHARE
 
 DATA = Path(os.environ.get("OUTRIDER_DATA", "../shared/data"))
