@@ -3,13 +3,13 @@
 import json
 
 import pytest
+from support.given_answers import evaluate_answers
 
 from outrider import OutriderError
 from outrider.corpus import build_index
 from outrider.corpus.questions import read_questions, read_wordings, write_rows
 from outrider.envs.search.answer_file import read_answers
 from outrider.rollouts.loading import OpenEnvironment
-from outrider.search.baselines import evaluate_answers
 from outrider.search.questions import locate_evidence
 
 LAW = "Ohio law governs."

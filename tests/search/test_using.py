@@ -67,7 +67,7 @@ def run(tiny, tmp_path_factory):
 
 def scripted(agent, script):
     """A tiny random model can't search, so a script takes its seat."""
-    agent._player = replace(agent._player, policy=ScriptedPolicy(script))
+    agent._runner = replace(agent._runner, policy=ScriptedPolicy(script))
     return agent
 
 

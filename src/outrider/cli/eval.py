@@ -3,7 +3,7 @@
 import logging
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,12 +11,12 @@ from outrider.cli import arguments
 from outrider.cli.console import JsonFlag, print_json, working
 from outrider.cli.eval_figures import print_study, print_summary
 from outrider.cli.failures import REPLAYED, reporting, reporting_summary
-from outrider.core.errors import OutriderError
+from outrider.core.errors import OutriderError, suggest
 from outrider.models import DEFAULT_MODEL
 
 if TYPE_CHECKING:
     from outrider.inference.endpoint import Endpoint
-    from outrider.rollouts.loading import EnvironmentSource
+    from outrider.rollouts.application import Baseline
 
 logger = logging.getLogger(__name__)
 
@@ -60,16 +60,16 @@ def command(
     judge_url: arguments.JudgeUrl = None,
     judge_key_env: arguments.JudgeKeyEnv = None,
     token_budget: arguments.TokenBudget = None,
-    baseline: Annotated[
-        Literal["pipeline", "rag", "prompted"] | None,
+    baseline_name: Annotated[
+        str | None,
         typer.Option(
             "--as",
-            help="For search: the pipeline alone, or the model as plain RAG or a prompted agent.",
+            metavar="NAME",
+            help="One of the environment's baselines, such as pipeline, rag or prompted.",
         ),
     ] = None,
     answers: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="For search: grade another system's answers and quotes."),
+        Path | None, typer.Option(metavar="FILE", help="Grade another system's answers and quotes.")
     ] = None,
     blank_evidence: Annotated[
         bool, typer.Option("--blank-evidence", help="Blank what is retrieved, to see if the agent needs it.")
@@ -80,36 +80,29 @@ def command(
     turns = _turn_limits(max_turns)
     is_study = len(turns) > 1
     limits = arguments.limits(command_line.params | {"max_turns": turns[0] if len(turns) == 1 else None})
-    if is_study and (answers or baseline in ("rag", "pipeline")):
-        raise OutriderError(
-            f"{'--answers' if answers else f'--as {baseline}'} takes no turns: give --max-turns no list"
-        )
+    baseline = _baseline(environment, baseline_name, answers)
+    flag = "--answers" if answers else f"--as {baseline_name}"
+    if baseline and is_study and not baseline.has_turns:
+        raise OutriderError(f"{flag} takes no turns: give --max-turns no list")
+    if baseline and baseline.policy and (model or base_url or samples != 1):
+        raise OutriderError(f"{flag} runs no language model: leave out --model, --base-url and --samples")
     cluster = arguments.cluster(ray, ray_workers, ray_slots)
-    if (answers or baseline) and environment != "search":
-        raise OutriderError(
-            f"{'--answers' if answers else '--as'} is for the search environment: leave it out"
-        )
-    if answers and (model or base_url or baseline or samples != 1):
-        raise OutriderError("--answers runs no model: leave out --model, --base-url, --as and --samples")
-    if baseline == "pipeline" and (model or base_url or samples != 1):
-        raise OutriderError(
-            "--as pipeline runs no language model: leave out --model, --base-url and --samples"
-        )
     grader = arguments.endpoint("judge", judge, judge_url, judge_key_env, token_budget)
     policy = (
         (model or DEFAULT_MODEL)
         if base_url is None
         else arguments.model_endpoint(model, base_url, api_key_env, token_budget)
     )
-    alone = {"no_agent": "true"} if baseline == "pipeline" else {}
     with working() as progress:
         if base_url is None and api_key_env != arguments.KEY_VARIABLE:
             logger.warning("--api-key-env has no effect without --base-url.")
         if token_budget is not None and not (base_url or grader):
             logger.warning("--token-budget has no effect without --base-url or --judge.")
-        result = _evaluator(environment, policy, baseline, answers, turns if is_study else None)(
+        result = _evaluator(environment, policy, baseline, turns if is_study else None)(
             out,
-            options=arguments.pairs(options) | (_blanking(environment) if blank_evidence else {}) | alone,
+            options=arguments.pairs(options)
+            | (_blanking(environment) if blank_evidence else {})
+            | dict(baseline.options if baseline else {}),
             split=split,
             limit=limit,
             samples=samples,
@@ -158,28 +151,33 @@ def _blanking(environment: str) -> dict[str, str]:
     return {"blank_evidence": "true"}
 
 
-def _evaluator(
-    environment: str,
-    policy: "str | Endpoint",
-    baseline: str | None,
-    answers: Path | None,
-    turns: list[int] | None,
-) -> "partial[Any]":
-    from outrider.evaluation.evaluate import NoModel, evaluate
+def _baseline(environment: str, name: str | None, answers: Path | None) -> "Baseline | None":
+    from outrider.rollouts.application import find_application
 
+    if answers and name:
+        raise OutriderError("--answers runs no model: leave out --as")
     if answers:
-        from outrider.search.baselines import evaluate_answers
+        if (given := find_application(environment).given_answers(answers)) is None:
+            raise OutriderError(f"{environment} can't grade a file of answers: leave out --answers")
+        return given
+    if name is None:
+        return None
+    if name not in (baselines := find_application(environment).baselines):
+        mend = suggest(name, baselines) if baselines else "leave out --as"
+        raise OutriderError(f"{environment} has no baseline {name!r}: {mend}")
+    return baselines[name]
 
-        return partial(evaluate_answers, answers)
-    if baseline == "pipeline":
-        return partial(evaluate, environment, NoModel())
-    source: EnvironmentSource = environment
-    if baseline:
-        from outrider.search.baselines import BASELINES
 
-        source = BASELINES[baseline][1]
+def _evaluator(
+    environment: str, policy: "str | Endpoint", baseline: "Baseline | None", turns: list[int] | None
+) -> "partial[Any]":
+    from outrider.evaluation.evaluate import evaluate
+    from outrider.evaluation.turn_study import study_turns
+
     if turns:
-        from outrider.evaluation.turn_study import study_turns
-
-        return partial(study_turns, source, policy, turns=turns)
-    return partial(evaluate, source, policy)
+        return partial(
+            study_turns, environment, policy, turns=turns, agent=baseline.environment if baseline else None
+        )
+    if baseline:
+        return partial(evaluate, baseline.environment, baseline.policy or policy)
+    return partial(evaluate, environment, policy)

@@ -16,9 +16,9 @@ from outrider.evaluation.intervals import Interval, difference_interval
 from outrider.evaluation.summary import cluster_key
 from outrider.evaluation.support import SupportMetrics, collect, measure_support
 from outrider.final_answer import marked_answer
+from outrider.rollouts.application import application_of
 from outrider.runs.migrations import with_later_settings
 from outrider.runs.store import Run, differences
-from outrider.search.learn.report import REPORT, read_report
 
 
 class Comparison(BaseModel):
@@ -134,8 +134,8 @@ def _evaluation(folder: Path) -> Run:
     run = Run(folder)
     if run.manifest["kind"] == "eval":
         return run
-    if (folder / REPORT).is_file():
-        return Run(folder / read_report(folder).kept_evaluation)
+    if evaluation := application_of(run).evaluation_of(run):
+        return Run(evaluation)
     raise OutriderError(
         f"{folder} holds no evaluation: run `outrider eval ENV --model {folder}` and compare that"
     )

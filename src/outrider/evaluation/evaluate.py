@@ -18,6 +18,7 @@ from outrider.evaluation.summary import Summary, describe_errors, summarise
 from outrider.inference.endpoint import Endpoint
 from outrider.inference.policy import Policy
 from outrider.inference.scripted import Demonstrator
+from outrider.rollouts.application import NoModel, find_application
 from outrider.rollouts.cluster import Cluster, Workers, open_workers
 from outrider.rollouts.identity import identify, inherited_options, locate, required_tasks
 from outrider.rollouts.limits import Limits
@@ -26,15 +27,12 @@ from outrider.rollouts.loop import model_failed
 from outrider.rollouts.runner import Runner, plan_rollouts
 from outrider.runs.spending import charging, open_judge
 from outrider.runs.store import RUN, Run, committing, task_digest
-from outrider.search.rungs import pipeline_options
 
 if TYPE_CHECKING:
     import torch
 
 logger = logging.getLogger(__name__)
 CONCURRENCY = 32
-PIPELINE_CONCURRENCY = 8
-"""One answer keeps every core busy. More would only wait, while their time limits ran."""
 MAX_FAILURES_IN_A_ROW = 64
 EVAL_DEFAULTS = {"limits": Limits().identity()}
 
@@ -61,30 +59,23 @@ class EvalSettings(Settings):
             raise OutriderError(explain(error)) from None
 
     def sized_for(self, model: str | Path | Policy) -> Self:
-        """Let the device of a model that is to be loaded choose the concurrency, unless the user has."""
+        """Let the policy, or the device of a model yet to be loaded, choose the concurrency by default."""
         if "concurrency" in self.model_fields_set:
             return self
         if isinstance(model, Policy):
-            return self.model_copy(
-                update={"concurrency": PIPELINE_CONCURRENCY} if isinstance(model, NoModel) else {}
-            )
+            return self.model_copy(update={"concurrency": episodes_at_once(model)})
         from outrider.precision import named_device
 
         return self.model_copy(update={"concurrency": episodes_at_once(named_device())})
 
 
-class NoModel(Demonstrator):
-    """Plays `search` where the pipeline answers by itself."""
-
-    @property
-    def name(self) -> str:
-        return "the pipeline"
-
-
-def episodes_at_once(device: "torch.device") -> int:
+def episodes_at_once(player: "Policy | torch.device") -> int:
+    """Return the default concurrency of a policy, or of a model on a device."""
+    if isinstance(player, Policy):
+        return (isinstance(player, NoModel) and player.concurrency) or CONCURRENCY
     from outrider.models.devices import sizes
 
-    return sizes(device).replies if device.type == "cuda" else CONCURRENCY
+    return sizes(player).replies if player.type == "cuda" else CONCURRENCY
 
 
 def evaluate(
@@ -129,13 +120,15 @@ def evaluate(
     with ExitStack() as stack:
         folder = Path(out if out is not None else stack.enter_context(TemporaryDirectory()))
         RUN.check_writable(folder)
-        kept = None if isinstance(model, Policy) or environment != "search" else pipeline_options(Path(model))
-        options = inherited_options(environment, {**(kept or {}), **(options or {})}, folder, model)
+        kept = None if isinstance(model, Policy) else find_application(environment).in_place_of(Path(model))
+        if kept:
+            environment, options = kept.environment, {**kept.options, **(options or {})}
+        options = inherited_options(environment, options, folder, model)
         opened = stack.enter_context(OpenEnvironment(environment, options, open_judge(judge, folder)))
         tasks = required_tasks(opened, split, limit)
-        if kept:
+        if kept and kept.policy:
             _warn_of_trained_tasks(Path(str(model)), tasks)
-            model = NoModel()
+            model = kept.policy
         settings = settings.sized_for(model)
         workers = stack.enter_context(open_workers(cluster, [opened], settings.limits, settings.concurrency))
         policy = load_policy(model, settings, tasks)

@@ -18,6 +18,7 @@ from outrider.evaluation.summary import Summary
 from outrider.inference.budget import TokenBudget
 from outrider.inference.endpoint import Endpoint
 from outrider.inference.policy import Policy
+from outrider.rollouts.application import Baseline, find_application
 from outrider.rollouts.cluster import Cluster, open_workers
 from outrider.rollouts.cluster.joining import joined
 from outrider.rollouts.identity import inherited_options, required_tasks
@@ -48,21 +49,30 @@ def study_turns(
     out: str | Path,
     *,
     turns: Sequence[int],
+    agent: EnvironmentSource | None = None,
     options: Mapping[str, Any] | None = None,
     judge: Endpoint | None = None,
     ray: str | Cluster | None = None,
     progress: Progress = no_progress,
     **settings: Any,
 ) -> TurnStudy:
-    """Evaluate into `out/turns-N` for each limit. 0 is naive RAG. `settings` are those of `evaluate`.
+    """Evaluate into `out/turns-N` for each limit. `settings` are those of `evaluate`.
 
+    0 is the application's `zero_turns`, such as naive RAG. `agent` is a baseline's class for the rest.
     The same call again plays only what is missing, and may add limits. All share one token budget.
     """
     if not 0 < len(turns := sorted(set(turns))) <= MAX_POINTS or turns[0] < 0:
         raise OutriderError(f"a study takes 1 to {MAX_POINTS} turn limits, each 0 or more")
     folder, base, cluster = Path(out), EvalSettings.read(**settings), Cluster.read(ray)
+    zero = find_application(environment).zero_turns if turns[0] == 0 else None
+    if turns[0] == 0 and zero is None:
+        raise OutriderError(
+            "0 turns stands for a baseline with no tools, such as naive RAG, which "
+            f"{find_environment(environment).__name__} has not: start --max-turns at 1"
+        )
+    environment = agent or environment
     options = inherited_options(environment, options, _run(folder, turns[-1]), model)
-    sources = _sources(environment, options, has_zero=turns[0] == 0)
+    sources = _sources(environment, options, zero)
     STUDY.check_writable(folder)
     points: list[Point] = []
     with ExitStack() as stack:
@@ -78,7 +88,7 @@ def study_turns(
         for is_agent, limits in groupby(turns, bool):
             with open_workers(cluster, [opened[is_agent]], base.limits, base.concurrency) as workers:
                 for limit in limits:
-                    logger.info("Evaluating with %s.", f"a turn limit of {limit}" if limit else "naive RAG")
+                    logger.info("Evaluating with a turn limit of %d.", limit)
                     own = base.model_copy(
                         update={"limits": base.limits.model_copy(update={"max_turns": limit or None})}
                     )
@@ -96,23 +106,14 @@ def _run(folder: Path, limit: int) -> Path:
 
 
 def _sources(
-    environment: EnvironmentSource, options: Mapping[str, Any], has_zero: bool
+    environment: EnvironmentSource, options: Mapping[str, Any], zero: Baseline | None
 ) -> dict[bool, tuple[EnvironmentSource, Mapping[str, Any]]]:
-    """Return the environment and its options, by whether it is the agent's or naive RAG's."""
-    if not has_zero:
+    """Return the environment and its options, by whether they are for the agent or for 0 turns."""
+    if zero is None:
         return {True: (environment, options)}
-    from outrider.envs.search import Search
-    from outrider.envs.search.baselines import PlainRag, PromptedSearch
-
-    cls = find_environment(environment)
-    if cls not in (Search, PromptedSearch):
-        raise OutriderError(
-            f"0 turns stands for naive RAG, one search and one answer, which `search` has and {cls.__name__} "
-            "has not: start --max-turns at 1"
-        )
-    only_rags = option_types(PlainRag).keys() - option_types(cls).keys()
-    agents = {name: value for name, value in options.items() if name not in only_rags}
-    return {True: (environment, agents), False: (PlainRag, {**options, "assist": False})}
+    of_agent, of_zero = (option_types(find_environment(each)) for each in (environment, zero.environment))
+    own = {name: value for name, value in options.items() if name in of_agent or name not in of_zero}
+    return {True: (environment, own), False: (zero.environment, {**options, **zero.options})}
 
 
 def _share_budget(stack: ExitStack, folder: Path, payees: Sequence[Endpoint]) -> None:

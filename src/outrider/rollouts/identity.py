@@ -1,7 +1,7 @@
 """What a run records of its environment, tasks and model, and opening the environment as a run had it."""
 
 import os.path
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from outrider.inference.judge import EndpointJudge
 from outrider.rollouts.loading import ENTRY_POINTS, EnvironmentSource, OpenEnvironment, find_environment
 from outrider.runs.store import RUN, Run, has_work, task_digest
 from outrider.storage import FolderFormat
+
+EXPORT = FolderFormat("export", 1)
 
 
 def required_tasks(environment: OpenEnvironment, split: str, limit: int | None = None) -> list[Task]:
@@ -49,50 +51,60 @@ def locate(paths: Mapping[str, str | Path], run: Path) -> dict[str, list[str]]:
     return places
 
 
-EXPORT = FolderFormat("export", 1)
+def migrated_options(source: EnvironmentSource, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Bring stored options up to date: each of `added_options` that they lack gets its old behaviour.
+
+    This is the one migration of options, for runs, exports and a service's state alike.
+    """
+    return {**find_environment(source).added_options, **stored}
+
+
+def run_options(run: Run, source: EnvironmentSource, names: Collection[str]) -> dict[str, Any]:
+    """Return some options as a run had them, with each path where it now is."""
+    stored, paths = (
+        migrated_options(source, run.manifest["identity"]["options"]),
+        run.manifest.get("paths", {}),
+    )
+    found = {name: _find(run, name, places) for name, places in paths.items() if name in names}
+    return {name: value for name, value in stored.items() if name in names} | found
 
 
 def reopen(
     run: Run, source: EnvironmentSource | None, options: Mapping[str, Any] | None, judge: EndpointJudge | None
 ) -> OpenEnvironment:
     """`source` and `options` replace the run's own. Options that the class no longer has are dropped."""
-    identity, given = run.manifest["identity"], dict(options or {})
-    own: str = identity["environment"]
+    own, given = run.manifest["identity"]["environment"], dict(options or {})
     if source is None and own not in entry_points(group=ENTRY_POINTS).names:
         raise OutriderError(f"{own} is not an installed environment: name it with --env FILE.py:{own}")
-    source = source or own
-    known = option_types(find_environment(source)).keys() - given.keys()
-    earlier = {**find_environment(source).added_options, **identity["options"]}
-    stored = {name: value for name, value in earlier.items() if name in known}
-    paths = run.manifest.get("paths", {})
-    found = {name: _find(run, name, places) for name, places in paths.items() if name in known}
-    return OpenEnvironment(source, stored | found | given, judge)
+    source = source or str(own)
+    wanted = option_types(find_environment(source)).keys() - given.keys()
+    return OpenEnvironment(source, run_options(run, source, wanted) | given, judge)
 
 
 def inherited_options(
     source: EnvironmentSource, options: Mapping[str, Any] | None, out: Path | None, model: object = None
 ) -> dict[str, Any]:
-    """Add the environment's `added_options`: as the `model` was trained, or as the run `out` had them."""
-    cls, inherited = find_environment(source), {}
-    if not cls.added_options:
-        return dict(options or {})
-    if isinstance(model, str | Path) and EXPORT.holds(Path(model)):
-        stored = {**cls.added_options, **EXPORT.read(Path(model)).get("options", {})}
-        # An option that was a path is a folder of its name.
-        inherited = {
-            name: path if (path := Path(model, name)).is_dir() else stored[name] for name in cls.added_options
-        }
-    elif isinstance(model, str | Path) and (run := _run_around(Path(model))):
-        identity, paths = run.manifest["identity"], run.manifest.get("paths", {})
-        if identity["environment"] == source:
-            for name, before in cls.added_options.items():
-                stored = identity["options"].get(name, before)
-                inherited[name] = _find(run, name, paths[name]) if name in paths else stored
-    if out and has_work(out):
+    """Fill in the environment's `added_options`: as the `model` was trained, or as the run `out` had them."""
+    added, inherited = find_environment(source).added_options, {}
+    if added and isinstance(model, str | Path):
+        inherited = _trained_with(Path(model), source, added)
+    if added and out and has_work(out):
+        # What the run recorded must be given again, as any other option must.
         manifest = RUN.read(out)
         recorded = {*manifest["identity"]["options"], *manifest.get("paths", ())}
-        inherited |= {name: before for name, before in cls.added_options.items() if name not in recorded}
+        inherited |= run_options(Run(out), source, added.keys() - recorded)
     return inherited | dict(options or {})
+
+
+def _trained_with(model: Path, source: EnvironmentSource, names: Collection[str]) -> dict[str, Any]:
+    if EXPORT.holds(model):
+        stored = migrated_options(source, EXPORT.read(model).get("options", {}))
+        # An option that was a path is a folder of its name.
+        return {name: model / name if (model / name).is_dir() else stored[name] for name in names}
+    run = _run_around(model)
+    return (
+        run_options(run, source, names) if run and run.manifest["identity"]["environment"] == source else {}
+    )
 
 
 def _run_around(model: Path) -> Run | None:

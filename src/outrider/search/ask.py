@@ -12,7 +12,6 @@ from outrider.core.messages import Message
 from outrider.corpus.store import INDEX_FORMAT
 from outrider.envs.search import parse_answer
 from outrider.envs.search.serving import ServedSearch
-from outrider.evaluation.evaluate import NoModel
 from outrider.inference.endpoint import Endpoint
 from outrider.inference.policy import Policy
 from outrider.rollouts.event_loop import run_to_end
@@ -20,6 +19,7 @@ from outrider.rollouts.limits import Limits
 from outrider.rollouts.runner import Runner, plan_rollouts
 from outrider.runs.store import Run
 from outrider.search.asking import NO_ANSWER, Answer, follow_search, follow_trained_search, trained_limits
+from outrider.search.rungs import PIPELINE_POLICY
 
 
 class _WatchedSearch(ServedSearch):
@@ -45,7 +45,7 @@ class Agent:
         writer: Endpoint | None = None,
     ) -> None:
         self._writer = writer
-        policy: Policy = NoModel()
+        policy: Policy = PIPELINE_POLICY
         stored = None if INDEX_FORMAT.holds(Path(run)) else Run(run)
         if stored and options:
             raise OutriderError("a run answers as it was trained: options are for a bare index")

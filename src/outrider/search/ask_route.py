@@ -15,12 +15,12 @@ from outrider.core.errors import OutriderError, explain
 from outrider.core.messages import Message
 from outrider.core.task import Task
 from outrider.corpus.retrieval.following import Following
-from outrider.evaluation.evaluate import NoModel
-from outrider.inference.pool.pool import Pool
+from outrider.inference.policy import PolicySource
 from outrider.rollouts.clock import EpisodeClock
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loop import run_episode
 from outrider.search.asking import Asking
+from outrider.search.rungs import PIPELINE_POLICY
 from outrider.service.routes import JSON_LINES
 from outrider.service.schema import RequestError, Storable, json_line
 
@@ -42,13 +42,15 @@ class _Watched(EpisodeClock):
             self.events.put_nowait({"event": "call", "name": call.name, "arguments": call.arguments})
 
 
-def ask_router(following: Following[Asking], pool: Pool, limits: Limits) -> APIRouter:
+def ask_router(following: Following[Asking], pool: PolicySource, limits: Limits) -> APIRouter:
     router = APIRouter(tags=["ask"])
     playing: set[asyncio.Task[None]] = set()
 
     async def play(asking: Asking, task: Task, clock: _Watched) -> None:
         try:
-            with nullcontext(NoModel()) if asking.search.options["no_agent"] else pool.lease() as policy:
+            with (
+                nullcontext(PIPELINE_POLICY) if asking.search.options["no_agent"] else pool.lease() as policy
+            ):
                 environment = asking.search.instance(task, RolloutId())
                 episode = await run_episode(environment, policy, limits, 0.0, scored=False, clock=clock)
             answer = await asyncio.to_thread(asking.answer, task, episode)

@@ -116,13 +116,6 @@ class Asking:
         return Citation(id=id, document=name, section=passage.section, page=passage.page, quote=passage.text)
 
 
-def open_trained_search(
-    run: Run, index: str | Path | None = None, environment: type[ServedSearch] = ServedSearch
-) -> OpenEnvironment:
-    """Open `search` for the rung that a run keeps, with the options and tools that it was trained with."""
-    return _open(environment, _trained_options(run, index))
-
-
 def follow_trained_search(
     run: Run, index: str | Path | None = None, environment: type[ServedSearch] = ServedSearch
 ) -> Following[Asking]:

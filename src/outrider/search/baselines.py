@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 from outrider.core.progress import Progress, no_progress
 from outrider.envs.search import Search
 from outrider.envs.search.baselines import PlainRag, PromptedSearch
-from outrider.envs.search.given_answers import GivenAnswers
-from outrider.evaluation.evaluate import EvalSettings, evaluate, evaluate_into
+from outrider.evaluation.evaluate import EvalSettings, evaluate_into
 from outrider.evaluation.summary import Summary
 from outrider.inference.endpoint import Endpoint
 from outrider.inference.judge import EndpointJudge
-from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.identity import required_tasks
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
@@ -54,22 +52,3 @@ def evaluate_baselines(
             summary = evaluate_into(run, environment, endpoint, name, tasks, settings, progress)
         baselines.append(Baseline(name, run, summary))
     return baselines
-
-
-class _AnswerFile(Demonstrator):
-    @property
-    def name(self) -> str:
-        return "a file of answers"
-
-
-def evaluate_answers(
-    answers: str | Path,
-    out: str | Path | None = None,
-    *,
-    options: Mapping[str, Any] | None = None,
-    **settings: Any,
-) -> Summary:
-    """Grade answers and quotes. `options` are those of `search`, and `settings` those of `evaluate`."""
-    return evaluate(
-        GivenAnswers, _AnswerFile(), out, options={**(options or {}), "answers": answers}, **settings
-    )

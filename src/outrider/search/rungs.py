@@ -6,10 +6,13 @@ from typing import Any, Literal
 from pydantic import Field
 
 from outrider.core.settings import Settings
+from outrider.rollouts.application import NoModel
 from outrider.runs.store import RUN
 
 Rung = Literal["stock", "tuned", "agent"]
 PIPELINE_FOLDER = "pipeline"
+PIPELINE_POLICY = NoModel("the pipeline", concurrency=8)
+"""One answer keeps every core busy. More would only wait, while their time limits ran."""
 ALONE: dict[str, Any] = {"no_agent": True, "proof_of_use": False, "without_tool": None}
 """The options of `search` under which the pipeline answers by itself."""
 

@@ -1,4 +1,4 @@
-"""Serving environments, or a trained search agent, until a signal stops it."""
+"""Serving environments, or a trained agent, until a signal stops it."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -12,8 +12,10 @@ from outrider.inference.endpoint import Endpoint
 from outrider.inference.judge import EndpointJudge
 from outrider.models import DEFAULT_MODEL
 from outrider.process import collect_garbage_less_often
+from outrider.rollouts.application import application_of
 from outrider.rollouts.cluster import open_workers
 from outrider.rollouts.event_loop import run_to_end
+from outrider.rollouts.identity import migrated_options
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment, find_environment
 from outrider.runs.store import RUN, Run, has_work
 from outrider.service.app import Service
@@ -35,7 +37,7 @@ def serve(
     token_budget: int = DEFAULT_TOKEN_BUDGET,
     stop: StopRequests | None = None,
 ) -> None:
-    """One of the sources may be a trained run, which is then the model and answers `/v1/ask`."""
+    """One of the sources may be a trained run, which is then the model and adds its application's routes."""
     runs = [source for source in sources if isinstance(source, str) and RUN.holds(Path(source))]
     if len(runs) > 1:
         raise OutriderError("a service has one model: give one run")
@@ -44,7 +46,7 @@ def serve(
     if settings.ray and len(runs) == len(sources):
         raise OutriderError("--ray plays the jobs of environments: name one, or leave it out")
     SERVICE.check_writable(state)
-    # State from before an environment's `added_options` goes on as it did without them.
+    # A service stores no options, only whether it began before there were any `added_options`.
     is_older = SERVICE.holds(state) and not SERVICE.read(state).get("has_added_options")
     budget, stop = TokenBudget(token_budget), stop or StopRequests()
     if judge:
@@ -57,17 +59,11 @@ def serve(
         environments: dict[str, OpenEnvironment] = {}
         for source, own in _share_options([each for each in sources if each not in runs], options or {}):
             grader = EndpointJudge(judge) if judge else None
-            own = {**find_environment(source).added_options, **own} if is_older else own
+            own = migrated_options(source, own) if is_older else own
             opened = resources.enter_context(OpenEnvironment(source, own, grader))
             if environments.setdefault(opened.name, opened) is not opened:
                 raise OutriderError(f"two environments are named {opened.name}: rename or leave out one")
-        if runs:
-            # These load the index's libraries, which other services need not pay for.
-            from outrider.search.ask_route import ask_router
-            from outrider.search.asking import follow_trained_search, trained_limits
-
-            run = Run(runs[0])
-            search = resources.enter_context(closing(follow_trained_search(run, index)))
+        routes = [resources.enter_context(application_of(run).routes(run, index)) for run in map(Run, runs)]
         resources.enter_context(SERVICE.lock(state))
         SERVICE.write(state, {"has_added_options": not is_older})
         served = [*environments.values()]
@@ -76,7 +72,7 @@ def serve(
         )
         model = model or (runs[0] if runs and has_work(Path(runs[0])) else DEFAULT_MODEL)
         service = Service(environments, model, state, settings, budget, api_key, workers)
-        extra = [ask_router(search, service.pool, trained_limits(run))] if runs else []
+        extra = [make_router(service.pool) for make_router in routes]
         resources.enter_context(stop.from_signals())
         if judge:
             resources.callback(lambda: run_to_end(judge.disconnect()))

@@ -13,14 +13,12 @@ from peft import PeftModel
 from pydantic import BaseModel
 
 from outrider.core.errors import OutriderError
-from outrider.corpus.answering.pipeline import PIPELINE
 from outrider.models.chat.export import export_template
 from outrider.models.model import LanguageModel
 from outrider.models.origin import Origin
-from outrider.rollouts.identity import EXPORT, inherited_options
+from outrider.rollouts.application import ExportExtras, application_of
+from outrider.rollouts.identity import EXPORT
 from outrider.runs.store import Run, has_work
-from outrider.search.asking import open_trained_search
-from outrider.search.rungs import PIPELINE_FOLDER
 from outrider.storage import write_atomically
 from outrider.training.model_card import model_card
 
@@ -37,7 +35,7 @@ class Export(BaseModel):
 def export(run: str | Path, out: str | Path, *, merged: bool = False) -> Export:
     """Write the kept adapter, or a model with it merged in, with its tokenizer, tools and model card.
 
-    A run of `learn` adds its tuned pipeline.
+    The environment's application may add to it, as a run of `learn` adds its tuned pipeline.
     """
     stored, folder = Run(run), Path(out)
     if stored.manifest["kind"] == "eval":
@@ -45,8 +43,9 @@ def export(run: str | Path, out: str | Path, *, merged: bool = False) -> Export:
             f"{run} is an evaluation, with no model: for its episodes, give FILE.jsonl as --out"
         )
     EXPORT.check_writable(folder)
-    if (stored.folder / PIPELINE_FOLDER).is_dir() and not has_work(stored.folder):
-        with _claimed(stored, folder, {"model": None, "merged": False}):
+    extras = application_of(stored).export_extras(stored)
+    if extras.folders and not has_work(stored.folder):
+        with _claimed(folder, extras, {"model": None, "merged": False}):
             return Export(folder=folder, merged=False, base_model="", files=_files(folder))
     precision = stored.manifest["config"]["precision"]
     # An adapter that was trained over 4 bits is merged into the whole weights.
@@ -54,8 +53,10 @@ def export(run: str | Path, out: str | Path, *, merged: bool = False) -> Export:
     tokenizer, base, end_ids = model.format.tokenizer, model.base, sorted(model.format.end_ids)
     if stored.manifest["config"].get("full"):
         merged, base = True, stored.manifest["model"]
-    template, agent = export_template(model.format), _interface(stored) | {"end_token_ids": end_ids}
-    with _claimed(stored, folder, {"model": model.fingerprint(), "merged": merged}):
+    template, agent = export_template(model.format), stored.manifest["interface"] | {"end_token_ids": end_ids}
+    if agent["tools"] is None:
+        logger.warning("The run does not record one list of tools, so agent.json has none.")
+    with _claimed(folder, extras, {"model": model.fingerprint(), "merged": merged}):
         if merged:
             del model  # Two copies of the weights may not fit.
             _save_merged(Origin(stored.folder), end_ids, folder)
@@ -64,39 +65,25 @@ def export(run: str | Path, out: str | Path, *, merged: bool = False) -> Export:
         tokenizer.chat_template = template
         tokenizer.save_pretrained(folder)
         write_atomically(folder / "agent.json", json.dumps(agent, indent=2) + "\n")
-        write_atomically(folder / "README.md", model_card(stored, base, merged))
+        write_atomically(folder / "README.md", model_card(stored, base, merged, extras))
     return Export(folder=folder, merged=merged, base_model=base, files=_files(folder))
 
 
 @contextmanager
-def _claimed(run: Run, folder: Path, contents: dict[str, Any]) -> Iterator[None]:
-    """Begin an export, or the same one again, with the run's pipeline if it has one."""
-    options = inherited_options("search", None, None, run.folder)
-    pipeline = options.pop("pipeline", None) or run.folder / PIPELINE_FOLDER
-    if PIPELINE.holds(pipeline):
-        contents["pipeline"] = PIPELINE.read(pipeline).get("fingerprint")
+def _claimed(folder: Path, extras: ExportExtras, model: dict[str, Any]) -> Iterator[None]:
+    """Begin an export, or the same one again, with the application's folders."""
+    contents = {**model, **extras.fingerprints}
     with EXPORT.lock(folder):
         if EXPORT.holds(folder) and not contents.items() <= EXPORT.read(folder).items():
             raise OutriderError(f"{folder} holds another export: choose a new or empty folder")
-        EXPORT.write(folder, contents | {"options": options})
-        if PIPELINE.holds(pipeline):
-            shutil.copytree(pipeline, folder / PIPELINE_FOLDER, dirs_exist_ok=True)
+        EXPORT.write(folder, contents | {"options": dict(extras.options)})
+        for name, source in extras.folders.items():
+            shutil.copytree(source, folder / name, dirs_exist_ok=True)
         yield
 
 
 def _files(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.iterdir() if path.suffix != ".lock")
-
-
-def _interface(run: Run) -> dict[str, Any]:
-    interface: dict[str, Any] | None = run.manifest.get("interface")
-    if interface is None and run.manifest["identity"]["environment"] == "search":
-        with open_trained_search(run) as search:
-            interface = search.interface()
-    interface = interface or {"instructions": "", "tools": None}
-    if interface["tools"] is None:
-        logger.warning("The run does not record one list of tools, so agent.json has none.")
-    return interface
 
 
 def _save_merged(origin: Origin, end_ids: list[int], folder: Path) -> None:

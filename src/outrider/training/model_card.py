@@ -1,10 +1,11 @@
 """An exported model's README: what it is, how it did on held-out tasks, and how to prompt it."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
+from outrider.rollouts.application import ExportExtras
 from outrider.runs.store import Run
-from outrider.search.learn.report import REPORT, read_report
 
 _CARD = """---
 library_name: {library}
@@ -41,21 +42,11 @@ print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :]))
 Run each call that the model writes, add its result as a `tool` message, and generate again until a reply
 has no call. The chat template gives the prompts that the model was trained on. Unlike outrider, Transformers
 lets a control token's spelling in a tool's result become that token, so remove those from untrusted text.
-{tools}"""
-_SEARCH_TOOLS = """
-`outrider mcp INDEX` serves the tools. A final answer looks like `Answer: New York [d12:9:2]`, where the id
-names the cited passage, or is `I don't know`.
-"""
-_ASSISTED = """
-The agent expects the question to be followed by the results of the tuned pipeline in `pipeline/`, and its
-tools to be ranked by it. That folder has the ranker and the reader as Transformers models, and the thresholds
-in `pipeline.json`. `outrider ask INDEX QUESTION -o pipeline=pipeline` answers with it alone.
-"""
+{usage}"""
 
 
-def model_card(run: Run, base: str, merged: bool) -> str:
+def model_card(run: Run, base: str, merged: bool, extras: ExportExtras) -> str:
     environment, is_local = run.manifest["identity"]["environment"], Path(base).is_absolute()
-    is_assisted = run.manifest["identity"]["options"].get("assist")
     what = "A LoRA adapter merged in fp32 into" if merged else "A LoRA adapter for"
     return _CARD.format(
         library="transformers" if merged else "peft",
@@ -63,20 +54,9 @@ def model_card(run: Run, base: str, merged: bool) -> str:
         environment=environment,
         what="A full fine-tune of" if run.manifest["config"].get("full") else what,
         base=Path(base).name if is_local else base,
-        result=_report(run) if (run.folder / REPORT).is_file() else _dev_check(run),
-        tools=_ASSISTED if is_assisted else _SEARCH_TOOLS if environment == "search" else "",
+        result=extras.result or _dev_check(run),
+        usage=extras.usage,
     )
-
-
-def _report(run: Run) -> str:
-    report = read_report(run.folder).model_dump()
-    kept = next((row for row in report["rows"] if row["evaluation"] == report["kept_evaluation"]), None)
-    lines = [f"| System | Success on `{report['split']}` | Questions | Errors |", "| --- | --- | --- | --- |"]
-    for row in report["rows"]:
-        name = row["name"] + (" (kept)" if row is kept else "")
-        rate = _rate(row["success_rate"], row["interval"])
-        lines.append(f"| {name} | {rate} | {row['questions']} | {row['errors']} |")
-    return "\n\n".join(["\n".join(lines), *(report["ladder"] or [report["verdict"]]), *report["notes"]])
 
 
 def _dev_check(run: Run) -> str:
@@ -84,13 +64,14 @@ def _dev_check(run: Run) -> str:
     if not checks:
         return "None was measured. `outrider eval` measures one."
     kept = checks[-1]
+    rate = describe_rate(kept["success_rate"], kept["interval"])
     return (
-        f"Success on {kept['tasks']} dev tasks was {_rate(kept['success_rate'], kept['interval'])}. "
+        f"Success on {kept['tasks']} dev tasks was {rate}. "
         "They also chose the checkpoint, so the result may flatter it. `outrider eval` measures it on test."
     )
 
 
-def _rate(rate: float | None, interval: list[float] | None) -> str:
+def describe_rate(rate: float | None, interval: Sequence[float] | None) -> str:
     if rate is None or interval is None:
         return "-"
     return f"{rate:.1%} (95% interval {100 * interval[0]:.1f} to {100 * interval[1]:.1f})"

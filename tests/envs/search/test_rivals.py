@@ -5,6 +5,7 @@ import re
 
 import pytest
 from support.chat_server import chat_server, completion
+from support.given_answers import evaluate_answers
 from support.in_process import invoke
 
 from outrider import Endpoint, OutriderError, ScriptedPolicy, compare, evaluate, read_episodes
@@ -13,7 +14,7 @@ from outrider.envs.search.baselines import PlainRag
 from outrider.evaluation.evaluate import EvalSettings
 from outrider.runs.spending import charging
 from outrider.runs.store import Run
-from outrider.search.baselines import evaluate_answers, evaluate_baselines
+from outrider.search.baselines import evaluate_baselines
 
 LAW = "The law of Ohio governs it."
 

@@ -16,11 +16,8 @@ from outrider.corpus.answering.pipeline import Pipeline
 from outrider.corpus.questions import read_splits
 from outrider.evaluation.compare import Comparison, pair
 from outrider.evaluation.evaluate import (
-    CONCURRENCY,
     EVAL_DEFAULTS,
-    PIPELINE_CONCURRENCY,
     EvalSettings,
-    NoModel,
     episodes_at_once,
     evaluate_into,
     evaluation_identity,
@@ -39,7 +36,7 @@ from outrider.search.gaps import find_gaps
 from outrider.search.learn.presets import LearnConfig
 from outrider.search.learn.report import REPORT, LearnReport, ReportRow, cost, finding, report_row, verdict
 from outrider.search.learn.revision import earlier_results
-from outrider.search.rungs import ALONE, PIPELINE_FOLDER, Rung
+from outrider.search.rungs import ALONE, PIPELINE_FOLDER, PIPELINE_POLICY, Rung
 from outrider.search.tuning import tune_pipeline
 from outrider.storage import write_atomically
 from outrider.training import checkpoint
@@ -152,8 +149,8 @@ class Ladder:
         return checked.success_rate
 
     def _add_pipeline(self, name: str, stage: str, search: OpenEnvironment, **spent: float) -> None:
-        dev_rate = self._check(name, stage, search, NoModel())
-        self._add(self._measure(name, stage, search, NoModel()), dev_rate, **spent)
+        dev_rate = self._check(name, stage, search, PIPELINE_POLICY)
+        self._add(self._measure(name, stage, search, PIPELINE_POLICY), dev_rate, **spent)
         # An earlier call may have climbed higher.
         if not (self.run.folder / checkpoint.BEST).exists():
             self._keep()
@@ -220,10 +217,9 @@ class Ladder:
         why = "no dev questions of yours show that another is better" if kept.dev_rate is None else why
         yield f"The run keeps the {kept.name[0].lower()}{kept.name[1:]}: {why}."
 
-    def _settings(self, split: str, policy: Policy | None = None) -> EvalSettings:
+    def _settings(self, split: str, policy: Policy) -> EvalSettings:
         shared = {name: getattr(self.config, name) for name in ("seed", "limits", "precision")}
-        at_once = episodes_at_once(policy.model.device) if isinstance(policy, Engine) else CONCURRENCY
-        at_once = PIPELINE_CONCURRENCY if isinstance(policy, NoModel) else at_once
+        at_once = episodes_at_once(policy.model.device if isinstance(policy, Engine) else policy)
         return EvalSettings(split=split, concurrency=min(self.config.concurrency, at_once), **shared)
 
     def _measure(self, name: str, stage: str, search: OpenEnvironment, policy: Policy) -> ReportRow:
@@ -244,7 +240,7 @@ class Ladder:
     ) -> Summary:
         folder = self.run.folder / evaluation
         settings = self._settings(split, policy)
-        if isinstance(policy, NoModel) and RUN.holds(folder):
+        if policy is PIPELINE_POLICY and RUN.holds(folder):
             # Until an agent has trained, the run's settings may change.
             now = evaluation_identity(search, policy, tasks, settings)
             if changes_since(folder, now, EVAL_DEFAULTS):
@@ -252,7 +248,7 @@ class Ladder:
         return evaluate_into(folder, search, policy, name, tasks, settings, self.progress)
 
     def _baselines(self, endpoint: Endpoint) -> list[ReportRow]:
-        folder, settings = self.run.folder / EVALUATIONS, self._settings(self.split)
+        folder, settings = self.run.folder / EVALUATIONS, self._settings(self.split, endpoint)
         with self.open_search(assist=False) as search:
             found = evaluate_baselines(folder, endpoint, search.given, settings, search.judge, self.progress)
         return [report_row(each.name, each.summary, f"{EVALUATIONS}/{each.run.name}") for each in found]
