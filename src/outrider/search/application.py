@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
-from outrider.corpus.pipeline import PIPELINE
+from outrider.corpus.answering.pipeline import PIPELINE
 from outrider.envs.search.baselines import PlainRag, PromptedSearch
 from outrider.envs.search.given_answers import GivenAnswers
 from outrider.rollouts.application import Application, Baseline, ExportExtras, NoModel, Routes
