@@ -13,8 +13,8 @@ from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError
 from outrider.core.task import Task
 from outrider.corpus import Index, UnknownIdError
-from outrider.corpus.following import Following
-from outrider.corpus.names import Naming
+from outrider.corpus.answering.names import Naming
+from outrider.corpus.retrieval.following import Following
 from outrider.envs.search import parse_answer
 from outrider.envs.search.results import is_under, missing_name
 from outrider.envs.search.serving import ServedSearch
@@ -114,13 +114,6 @@ class Asking:
             return None
         name = self._index.shown_name(id)
         return Citation(id=id, document=name, section=passage.section, page=passage.page, quote=passage.text)
-
-
-def open_trained_search(
-    run: Run, index: str | Path | None = None, environment: type[ServedSearch] = ServedSearch
-) -> OpenEnvironment:
-    """Open `search` for the rung that a run keeps, with the options and tools that it was trained with."""
-    return _open(environment, _trained_options(run, index))
 
 
 def follow_trained_search(
