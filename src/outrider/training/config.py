@@ -4,22 +4,13 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
-from typing import Annotated
-from typing import Any
-from typing import Literal
-from typing import Self
-from pydantic import BeforeValidator
-from pydantic import Field
-from pydantic import ValidationError
-from pydantic import field_serializer
-from pydantic import field_validator
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, ValidationError, field_serializer, field_validator
+
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
-from outrider.core.settings import Settings
-from outrider.core.settings import TemplateOptions
-from outrider.core.settings import explain_setting
-from outrider.core.settings import merge
+from outrider.core.settings import Settings, TemplateOptions, explain_setting, merge
 from outrider.inference.kinds import SamplerKind
 from outrider.rollouts.cluster import Cluster
 from outrider.rollouts.limits import Limits
@@ -28,6 +19,7 @@ from outrider.training.trackers import TrackerName
 
 if TYPE_CHECKING:
     import torch
+
     from outrider.models.origin import Yarn
 
 DEFAULT_STEPS = 60
