@@ -75,10 +75,11 @@ def connect_to_ray(cluster: Cluster) -> Iterator[Any]:
 
 
 def _start_privately(ray: Any, undo: ExitStack, **settings: Any) -> None:
-    """Ray has no setting for either of these, and without them it would reach beyond this machine."""
+    """Keep Ray to this machine. `ray.init` has no argument for that, so two names change for a while."""
     from unittest.mock import patch
 
     # Despite its name, this is the switch that keeps each of Ray's servers on loopback, on any system.
+    # Ray read it on import, so this process needs the constant too.
     undo.enter_context(patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
     undo.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
     # Even with the dashboard and the statistics off, that process would ask clouds' metadata addresses.

@@ -26,6 +26,7 @@ from outrider.core.errors import OutriderError, explain, raised_at
 from outrider.core.messages import Message
 from outrider.core.task import Task
 from outrider.inference.policy import Completion, Policy, Prompt, Reply, Sampling, TokenPolicy
+from outrider.process import set_library_defaults
 from outrider.rollouts.clock import EpisodeClock, Stage
 from outrider.rollouts.cluster.channel import Channel, Packet
 from outrider.rollouts.event_loop import run_to_end
@@ -64,6 +65,8 @@ class WorkerActor:
     """What Ray calls. It is no async actor, so that its threads are free to see a tool block the loop."""
 
     def __init__(self) -> None:
+        # A node's processes do not inherit the driver's environment variables.
+        set_library_defaults()
         self._player, self._opened = _Player(), ExitStack()
 
     def host(self) -> str:
