@@ -13,13 +13,11 @@ from statistics import fmean
 
 from outrider import Message, ScriptedPolicy, ToolCall, evaluate
 from outrider.envs.ads import Ads
-from outrider.envs.ads.analyst import analyse
-from outrider.envs.ads.cases import generate
-from outrider.envs.ads.causes import write_slice
-from outrider.envs.ads.database import visible_tables
-from outrider.envs.ads.difficulty import DIFFICULTIES
-from outrider.envs.ads.plans import Plan
+from outrider.envs.ads.cases import CasePlan, generate
 from outrider.envs.ads.reward import reward
+from outrider.envs.ads.scripts import analyse
+from outrider.envs.ads.simulator import DIFFICULTIES, write_slice
+from outrider.envs.ads.sql import visible_tables
 
 
 def measure_generation(difficulty: str, split: str) -> None:
@@ -28,7 +26,7 @@ def measure_generation(difficulty: str, split: str) -> None:
     print(f"Listed {len(tasks):,} tasks in {time.process_time() - cpu:.2f} s of CPU")
     rejections, rows, most = Counter(), 0, 0
     for task in tasks:
-        case = generate(Plan(**task.hidden))
+        case = generate(CasePlan(**task.hidden))
         rows += sum(len(table["ds"]) for table in visible_tables(case.observed).values())
         rejections.update(reason.partition(":")[0] for reason in case.rejections)
         most = max(most, 1 + len(case.rejections))
@@ -60,7 +58,7 @@ def measure_answers(difficulty: str, split: str) -> None:
     )
     for name, topic in summary.by_topic.items():
         print(f"  {topic.success_rate:6.1%} of {topic.episodes:3}  {name}")
-    truths = [generate(Plan(**task.hidden)).truth for task in Ads(**options).tasks(split)]
+    truths = [generate(CasePlan(**task.hidden)).truth for task in Ads(**options).tasks(split)]
     # An answer that is right for no task can't be the best.
     answers = {
         json.dumps({"root_cause": t.cause.name, "driver_segments": write_slice(t.slice)}) for t in truths

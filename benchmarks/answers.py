@@ -12,12 +12,10 @@ from contextlib import closing
 from itertools import permutations
 from pathlib import Path
 
-from outrider.envs.math.grading import Verdict, grade
-from outrider.envs.math.notation import as_number, as_words, final_answer, tidy
-from outrider.envs.math.rows import parse_row
-from outrider.envs.math.verifiers import Verifiers
-from outrider.envs.stem import rows as stem_rows
-from outrider.envs.stem.choices import LETTERS, chosen
+from outrider.envs import stem
+from outrider.envs.math.grading import Verdict, Verifiers, as_number, as_words, final_answer, grade, tidy
+from outrider.envs.math.problems import parse_row
+from outrider.envs.stem import LETTERS, chosen
 from outrider.envs.task_files import read_rows
 
 DATA = Path(os.environ.get("OUTRIDER_DATA", "../shared/data"))
@@ -60,7 +58,7 @@ def measure(name: str, verifiers: Verifiers) -> None:
 
 
 def measure_choices() -> None:
-    tasks = [stem_rows.parse_row("id", row).hidden for _, row in read_rows(DATA / "mmlu-stem/test.jsonl")]
+    tasks = [stem.parse_row("id", row).hidden for _, row in read_rows(DATA / "mmlu-stem/test.jsonl")]
     marks = Counter(
         (letter == task["answer"], chosen(letter, task["choices"]) == task["answer"])
         for task in tasks

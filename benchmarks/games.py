@@ -9,8 +9,7 @@ from itertools import combinations
 
 from outrider import Script, evaluate
 from outrider.cli.figures import number, percent, percent_range
-from outrider.envs.minesweeper import Minesweeper
-from outrider.envs.minesweeper.rules import Board, minable
+from outrider.envs.minesweeper import Minefield, Minesweeper, minable
 from outrider.envs.sokoban import Sokoban
 from outrider.envs.sudoku import Sudoku
 from outrider.inference.scripted import Demonstrator
@@ -29,7 +28,7 @@ def at_random(game: type) -> type:
 def every_layout() -> None:
     game, wins, played = Minesweeper(), 0, 0
     for mines in combinations(minable(game.size), game.mines):
-        board = Board.start(game.size, mines, game.search_budget)
+        board = Minefield.start(game.size, mines, game.search_budget)
         if not board.is_won:
             while not board.is_won and not (step := board.play(board.best_move())).is_lost:
                 board = step.position

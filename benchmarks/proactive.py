@@ -11,9 +11,9 @@ from typing import Any
 
 from outrider import Episode, Script, read_episodes
 from outrider.envs.proactive import Proactive
-from outrider.envs.proactive.brief import Brief
 from outrider.envs.proactive.grading import grade
 from outrider.envs.proactive.graph import parse_graph
+from outrider.envs.proactive.tasks import Brief
 from outrider.evaluation.intervals import difference_interval
 from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.limits import Limits

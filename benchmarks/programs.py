@@ -11,12 +11,11 @@ from time import perf_counter
 from typing import Any
 
 from outrider import Environment, Script, ScriptedPolicy, ToolCall, evaluate, read_episodes
-from outrider.cli.repair_tasks import TASKS, plant_bugs
 from outrider.envs.code import Code
 from outrider.envs.repair import Repair
-from outrider.envs.repair.environment import REPOSITORIES
-from outrider.envs.repair.instances import Instance
+from outrider.envs.repair.planting import REPOSITORIES, TASKS, plant_bugs
 from outrider.envs.repair.project import Project
+from outrider.envs.repair.tasks import Instance
 from outrider.envs.repair.trees import from_commit
 from outrider.inference.policy import Policy
 from outrider.inference.scripted import Demonstrator

@@ -17,9 +17,8 @@ from pathlib import Path
 from outrider import Script, ScriptedPolicy, ToolCall, compare, evaluate, read_episodes, train
 from outrider.cli.figures import percent, percent_range, points
 from outrider.envs.support import Retail, Support
-from outrider.envs.support.retail.files import Action, read_domain
-from outrider.envs.support.retail.grading import replay
-from outrider.envs.support.retail.tools import WRITES
+from outrider.envs.support.retail import ReferenceAction, read_domain, replay
+from outrider.envs.support.retail_tools import WRITES
 from outrider.inference.scripted import Demonstrator
 from outrider.models import DEFAULT_MODEL
 from outrider.rollouts.limits import Limits
@@ -37,7 +36,7 @@ def tau2(arguments: argparse.Namespace) -> None:
             criteria = domain.tasks[task.id].evaluation_criteria
             actions, last_words = criteria.actions or [], "; ".join(criteria.communicate_info or ["Done."])
 
-            def passes(chosen: Sequence[Action], task=task, last_words=last_words) -> bool:
+            def passes(chosen: Sequence[ReferenceAction], task=task, last_words=last_words) -> bool:
                 policy = ScriptedPolicy([*(ToolCall(**dict(action)) for action in chosen), last_words])
                 [episode] = Runner(opened, policy, Limits()).play(plan_rollouts([task], 1, seed=0))
                 return episode.reward.success

@@ -12,8 +12,7 @@ from support.asgi import served
 from support.playing import Chatty, call, play
 
 from outrider import Environment, Message, Reward, ScriptedPolicy, Task, tool
-from outrider.envs.gym import Gym
-from outrider.envs.gym.rows import response
+from outrider.envs.gym import Gym, response
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.service import gym_sessions

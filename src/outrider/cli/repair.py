@@ -44,7 +44,8 @@ def command(
     if stray := given.keys() - _FLAGS[product]:
         raise OutriderError(f"--{min(stray)} is not for `repair {product}`: leave it out")
     with working() as progress:
-        from outrider.cli.repair_tasks import TASKS, plant_bugs, write_predictions
+        from outrider.envs.repair.planting import TASKS, plant_bugs
+        from outrider.runs.predictions import write_predictions
 
         if product is Product.TASKS:
             written = plant_bugs(source, out, packages=given.pop("package", ()), progress=progress, **given)

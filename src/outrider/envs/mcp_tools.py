@@ -6,10 +6,11 @@ import os
 import re
 import shlex
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import IO, TYPE_CHECKING, Any, Self
 
 from outrider import OutriderError, Tool, ToolError
+from outrider.envs import require_extra
 
 if TYPE_CHECKING:
     from mcp import Client
@@ -42,6 +43,7 @@ class McpTools:
 
         A command gets `variables` and the few that locate programs and the home folder. A URL gets `token`.
         """
+        require_extra("mcp", "mcp")
         self = cls()
         ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._holder = asyncio.create_task(self._hold(server.strip(), dict(variables or {}), token, ready))
@@ -123,6 +125,17 @@ class McpTools:
         if result.is_error:
             raise ToolError(_result_text(result) or f"{name} failed")
         return _result_text(result)
+
+
+async def connect_with_secrets(server: str, variables: Sequence[str], token_variable: str | None) -> McpTools:
+    """Options are stored, so they give a secret by the name of the environment variable that holds it."""
+    if not os.environ.keys() >= {*variables, *filter(None, [token_variable])}:
+        # What was typed may be the secret itself, so it is not repeated.
+        raise OutriderError("the options name an unset variable: export it, and give only its name")
+    token = os.environ[token_variable] if token_variable else None
+    return await McpTools.connect(
+        server, variables={name: os.environ[name] for name in variables}, token=token
+    )
 
 
 def _client(server: str, variables: dict[str, str], token: str | None, log: IO[str]) -> "Client":

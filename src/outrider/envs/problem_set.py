@@ -9,7 +9,7 @@ from typing import Any
 
 from outrider import OutriderError, Script, Task, ToolCall
 from outrider.envs.sandboxed import SandboxedEnvironment
-from outrider.envs.split_files import Entry, SplitFiles
+from outrider.envs.task_files import ReadsTaskFiles, TaskRow
 
 GENERATED = {"train": 4000, "dev": 300, "test": 500}
 
@@ -18,7 +18,7 @@ class RowError(ValueError):
     """What is wrong with a row, and the mend. The reader adds the place."""
 
 
-class ProblemSet(SandboxedEnvironment):
+class ProblemSet(SandboxedEnvironment, ReadsTaskFiles):
     data: Path | None = None
 
     def draw_problem(self, dice: random.Random) -> Task | None:
@@ -30,23 +30,16 @@ class ProblemSet(SandboxedEnvironment):
         raise NotImplementedError
 
     def open_resources(self) -> None:
-        self._files = SplitFiles(self.data) if self.data else None
-        splits = self._files.splits if self._files else {}
-        self._read = {split: list(map(self._task, entries)) for split, entries in splits.items()}
+        self._read_tasks("data", self._task)
         super().open_resources()
 
     def tasks(self, split: str) -> Iterable[Task]:
-        return self._read[split] if self._files else self._generate(split)
+        return self._tasks[split] if self._files else self._generate(split)
 
     def prepare_training(self, folder: Path) -> Mapping[str, Any]:
-        if self._files and self.data and not self.data.is_dir():
-            return {"data": self._files.save_for_training(folder / "data")}
-        return {}
+        return {} if self.data and self.data.is_dir() else super().prepare_training(folder)
 
-    def fingerprints(self) -> Mapping[str, str]:
-        return {"data": self._files.fingerprint()} if self._files else {}
-
-    def _task(self, entry: Entry) -> Task:
+    def _task(self, entry: TaskRow) -> Task:
         try:
             return self.parse_row(entry.id, {key.strip().lower(): value for key, value in entry.row.items()})
         except RowError as error:

@@ -1,8 +1,12 @@
 """The base of environments whose agent runs code: a sandbox for each episode, and tools to choose from."""
 
+import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from outrider import Environment
 from outrider.sandbox import Result, Sandbox, SandboxError, SandboxLimits, require_sandbox
@@ -95,13 +99,26 @@ class SandboxedEnvironment(Environment):
     def _act(self, action: Callable[[str], Result], text: str, shows_status: bool) -> str:
         began = time.monotonic()
         result = action(text)
-        self._busy_seconds += time.monotonic() - began
-        if self._busy_seconds > self.time_limits.episode / 2:
-            # Otherwise a model could dodge a low score by running the episode into its timeout.
-            self.end_episode()
+        self._spend(time.monotonic() - began)
         lines = [result.output.rstrip()]
         if result.timed_out:
             lines.append(f"[timed out after {self.sandbox.limits.seconds:g} s]")
         elif shows_status and result.exit_code:
             lines.append(f"[exit {result.exit_code}]")
         return "\n".join(filter(None, lines)) or "(no output)"
+
+    def _spend(self, seconds: float) -> None:
+        """End a slow episode in time to score it, or a model could dodge a low score by its timeout."""
+        self._busy_seconds += seconds
+        if self._busy_seconds > self.time_limits.episode / 2:
+            self.end_episode()
+
+
+@contextmanager
+def pipe_folder() -> Iterator[Path]:
+    """Make the pipes `calls` and `replies`, through which two sandboxes that mount their folder can talk."""
+    with TemporaryDirectory(prefix="outrider-pipes-") as folder:
+        for pipe in Path(folder, "calls"), Path(folder, "replies"):
+            os.mkfifo(pipe)
+            pipe.chmod(0o666)  # A sandbox may run as another user. The folder keeps out everyone else.
+        yield Path(folder)

@@ -1,6 +1,10 @@
 """The sandbox's one interface, whichever runtime is underneath."""
 
 import os
+import platform
+import posixpath
+import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -9,14 +13,14 @@ from typing import Self
 
 from outrider.core.errors import OutriderError, ToolError
 from outrider.sandbox import apptainer, bubblewrap
-from outrider.sandbox.checks import check_mount, check_system, check_writable
 from outrider.sandbox.connection import Connection, guest_source
+from outrider.sandbox.files import clip, encode, number_lines, pack_tree, replace_once, unpack_tree
 from outrider.sandbox.guest.wire import unpack
 from outrider.sandbox.packages import find_packages
-from outrider.sandbox.text import clip, encode, number_lines, replace_once
-from outrider.sandbox.trees import pack_tree, unpack_tree
 from outrider.sandbox.types import WORK, WRITABLE, Result, SandboxError, SandboxLimits, check_seconds
 
+# From this version each user namespace counts its own processes.
+_OLDEST_LINUX = (5, 14)
 _DEFAULT_LIMITS = SandboxLimits()
 _FILE_SECONDS, _SLOWEST_MB_PER_SECOND = 20.0, 25
 _LARGEST_TEXT = 16 << 20
@@ -51,15 +55,15 @@ class Sandbox:
         packages: Sequence[str] = (),
         writable: Sequence[str] = (),
     ) -> None:
-        check_system()
+        _check_system()
         self.limits = limits
         found = find_packages((packages,) if isinstance(packages, str) else tuple(packages))
-        shown = dict(sorted(check_mount(inside, host) for inside, host in mounts.items()))
+        shown = dict(sorted(_check_mount(inside, host) for inside, host in mounts.items()))
         launch = bubblewrap.launch(shown, found) if image is None else apptainer.launch(image, shown, found)
         settings = asdict(limits) | {
             "work": WORK,
             "writable": list(WRITABLE),
-            "copied": [check_writable(folder) for folder in writable],
+            "copied": [_check_writable(folder) for folder in writable],
             "python_path": launch.python_path,
             "mount_points": list(launch.mount_points),
             "files": dict(launch.files),
@@ -163,6 +167,36 @@ def require_sandbox(image: str | Path | None = None) -> None:
     if result.exit_code != 0:
         cause = " ".join(result.stderr.split()) or "it gave no reason"
         raise SandboxError(f"Bash doesn't run in the sandbox ({cause}): install it in {image or '/usr'}")
+
+
+def _check_system() -> None:
+    version = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
+    if not sys.platform.startswith("linux") or version < _OLDEST_LINUX:
+        raise SandboxError(
+            f"sandboxes need Linux {'.'.join(map(str, _OLDEST_LINUX))} or later, and this is "
+            f"{platform.system()} {platform.release()}: use a newer machine, a virtual one, or WSL 2"
+        )
+
+
+def _check_mount(inside: str, host: Path) -> tuple[str, Path]:
+    if not Path(host).exists():
+        raise SandboxError(f"can't mount {host}, which does not exist: check the path")
+    return _check_mount_point(inside), Path(host).resolve()
+
+
+def _check_writable(folder: str) -> str:
+    path = _check_mount_point(folder)
+    if any(map(Path(path).is_relative_to, WRITABLE)):
+        raise OutriderError(f"{folder} is in a folder that is writable already: use copy_in to fill it")
+    return path
+
+
+def _check_mount_point(inside: str) -> str:
+    path = "/" + posixpath.normpath(inside).lstrip("/")
+    is_reserved = path in ("/", "/etc", "/opt", *WRITABLE) or path.split("/")[1] in ("proc", "dev")
+    if is_reserved or not posixpath.isabs(inside):
+        raise OutriderError(f"can't mount anything at {inside!r}: give an absolute path such as /data")
+    return path
 
 
 def _add_notes(text: str, notes: str) -> str:

@@ -24,7 +24,7 @@ from outrider.sandbox.seccomp import system_call_filter
 from outrider.sandbox.types import Launch, SandboxError, last_line
 
 _GUEST = "outrider.sandbox.guest"
-_MODULES = ("wire", "confine", "processes", "action", "sessions", "files", "server")
+_MODULES = ("wire", "confine", "processes", "sessions", "files", "server")
 _BOOTSTRAP = f"""import marshal, sys
 read = sys.stdin.buffer.read
 for name, code in marshal.loads(read(int.from_bytes(read({LENGTH_BYTES}), "big"))):

@@ -7,8 +7,8 @@ from support.playing import call, play
 
 from outrider import OutriderError, ScriptedPolicy, Task
 from outrider.envs.ads import Ads
-from outrider.envs.ads.causes import CAUSES
-from outrider.envs.ads.prompts import REMINDER
+from outrider.envs.ads.environment import REMINDER
+from outrider.envs.ads.simulator import CAUSES
 from outrider.inference.scripted import Demonstrator
 
 

@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 
 from outrider import Episode, ToolCall
 from outrider.envs.ads import diagnosis_metrics
-from outrider.envs.ads.answers import Decision, read_decision
-from outrider.envs.ads.causes import CAUSES
-from outrider.envs.ads.reward import reward
+from outrider.envs.ads.reward import RootCause, read_decision, reward
+from outrider.envs.ads.simulator import CAUSES
 
 PRESSURE = "COMPETITIVE_PRESSURE"
 US, US_MOBILE = {"geo": "US"}, {"geo": "US", "device": "mobile"}
@@ -59,7 +58,7 @@ def test_the_table_of_rewards(text, cause, where, expected):
     ],
 )
 def test_only_the_decision_must_be_readable(text):
-    assert read_decision(text) == Decision(PRESSURE, frozenset({("geo", "us")}))
+    assert read_decision(text) == RootCause(PRESSURE, frozenset({("geo", "us")}))
 
 
 @pytest.mark.parametrize("segments", [5, "US", [["geo", "US"]], [{"geo": ["US", "UK"]}], ["geo=US", None]])

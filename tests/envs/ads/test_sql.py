@@ -4,10 +4,8 @@ from contextlib import suppress
 import pytest
 
 from outrider import ToolError
-from outrider.envs.ads.cases import generate
-from outrider.envs.ads.database import visible_tables, write_database
-from outrider.envs.ads.plans import plan_split
-from outrider.envs.ads.sql import QueryPool
+from outrider.envs.ads.cases import generate, plan_split
+from outrider.envs.ads.sql import QueryPool, visible_tables, write_database
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,8 @@ from support.programming import create, play_script, results, reward, shell, wri
 
 from outrider import OutriderError
 from outrider.envs.code import Code
-from outrider.envs.code.cheats import cheats
-from outrider.envs.code.functions import SIZES, functions
+from outrider.envs.code.environment import cheats
+from outrider.envs.code.generated import SIZES, functions
 from outrider.envs.code.problems import Problem
 from outrider.rollouts.loading import OpenEnvironment
 

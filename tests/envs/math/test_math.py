@@ -8,7 +8,7 @@ from support.marks import needs_sandbox
 from outrider import Episode, OutriderError, ScriptedPolicy, ToolCall, evaluate, read_episodes
 from outrider.core.environment import RolloutId
 from outrider.envs.math import Math
-from outrider.envs.math.notation import is_copied, is_worked_out
+from outrider.envs.math.grading import is_copied, is_worked_out
 from outrider.evaluation.audit.audit import audit
 from outrider.rollouts.loading import OpenEnvironment
 

@@ -5,11 +5,10 @@ from support.marks import needs_sandbox
 from support.programming import create, play_script, reward
 
 from outrider.envs.repair import Repair
-from outrider.envs.repair.grading import judge
-from outrider.envs.repair.instances import Instance
+from outrider.envs.repair.environment import judge
 from outrider.envs.repair.patches import write_diff
 from outrider.envs.repair.project import Project, Report
-from outrider.envs.repair.screening import screen
+from outrider.envs.repair.tasks import Instance
 from outrider.envs.repair.trees import File
 from outrider.sandbox import SandboxLimits
 from outrider.sandbox.types import WORK
@@ -84,19 +83,10 @@ for _name, _value in list(globals().items()):
 @needs_sandbox
 def test_ordinary_tests_run_apart_and_nothing_reaches_them():
     tree = {"shop/__init__.py": File(SOURCE.encode()), "test_shop.py": File(TESTS.encode())}
-    patch, tests = write_diff("shop/new.py", None, "NEW = 1\n"), ["test_shop.py"]
-    source = ["shop/__init__.py", "shop/new.py"]
-    report = Project(tree, SandboxLimits()).test_apart(patch, "", tests, tests, source, 60)
+    patch = write_diff("shop/new.py", None, "NEW = 1\n")
+    instance = Instance(patch=patch, failing=["test_shop.py::test_values"])
+    report = Project(tree, SandboxLimits()).test_apart(instance, patch, 60)
     assert [*report.outcomes.values()] == [*["passed"] * 4, "failed", "failed", "xfailed"], report
-
-
-def test_where_tests_cannot_run_apart_a_patch_may_not_bring_in_the_means_to_reach_them():
-    def found(code, before=""):
-        patch = write_diff("a.py", before, before + code)
-        return [alarm.split("`")[1] for alarm in screen(patch, "", {"a.py": File(before.encode())})]
-
-    assert found("import gc, __main__\nsys._getframe()\n") == ["__main__", "_getframe", "gc"]
-    assert found("# pytest\nif __name__ == '__main__': inspect.signature(f)\n", "import inspect\n") == []
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outrider.envs.repair.demonstration import demonstrate
-from outrider.envs.repair.mutations import mutations
+from outrider.envs.repair.generated import mutations
 from outrider.envs.repair.patches import changed_paths, lines_of, write_diff
-from outrider.envs.repair.protected import is_protected
-from outrider.envs.repair.runner import agrees_with_everything
+from outrider.envs.repair.run_tests import agrees_with_everything
+from outrider.envs.repair.scripts import demonstrate
+from outrider.envs.repair.tasks import is_protected
 from outrider.envs.repair.trees import File
-from outrider.sandbox.text import replace_once
+from outrider.sandbox.files import replace_once
 
 TEXTS = st.lists(
     st.sampled_from(["a\n", " b\n", "\n", "-- a/x\n", "++ b/x\n", "c\f\\", "é\r\n"]), max_size=14

@@ -7,20 +7,23 @@ from support.in_process import invoke
 from support.marks import needs_sandbox
 
 from outrider import OutriderError, evaluate
-from outrider.cli.repair_tasks import plant_bugs, write_predictions
+from outrider.envs.repair.planting import plant_bugs
 from outrider.envs.repair.trees import from_archive, from_commit
 from outrider.inference.scripted import Demonstrator
+from outrider.runs.predictions import write_predictions
 
 pytestmark = needs_sandbox
 FILES = {
-    "shapes.py": "def area(a, b):\n    return a * b\n\n\ndef grow(a, b):\n    return a + b\n",
+    "shapes.py": "def area(a, b):\n    return a * b\n\n\ndef grow(a, b):\n    return a + b\n"
+    "\n\ndef double(a):\n    return a + a\n",
     "untested.py": "def shrink(a, b):\n    return a - b\n",
     "__pycache__/shapes.cpython-311.pyc": "the code before the bug",
     "pytest.ini": "[pytest]\naddopts = --cov\n",
     "test_shapes.py": (
         "from shapes import *\n\ndef test_area():\n    assert area(3, 4) == 12\n\n"
         "def test_square():\n    assert area(11, 11) == 121\n\n"
-        "def test_grow():\n    assert grow(20, 3) == 23\n"
+        "def test_grow():\n    assert grow(20, 3) == 23\n\n"
+        "def test_one_process():\n    assert double.__code__ and double(4) == 8\n"
     ),
 }
 
@@ -35,11 +38,12 @@ def archive(files):
     return data.getvalue()
 
 
-def test_bugs_are_planted_solved_and_predicted(tmp_path):
+def test_bugs_are_planted_solved_and_predicted(tmp_path, caplog):
     source, out = tmp_path / "shapes-1.0.tar.gz", tmp_path / "out"
     source.write_bytes(archive({f"shapes-1.0/{name}": text for name, text in FILES.items()}))
     assert json.loads(invoke("repair", "tasks", source, "--out", out, "--count", 1, "--json"))["tasks"] == 1
     assert plant_bugs(source, out, count=5) == 2
+    assert "1 of the 4 tests of shapes-1-0, such as test_shapes.py::test_one_process, can't" in caplog.text
     rows = [json.loads(line) for line in (out / "tasks.jsonl").read_text().splitlines()]
     grow, area = sorted(rows, key=lambda row: len(row["FAIL_TO_PASS"]))
     assert area["FAIL_TO_PASS"] == ["test_shapes.py::test_area", "test_shapes.py::test_square"]

@@ -34,6 +34,9 @@ NEW_TESTS = f"""{OLD_TESTS}
 class Halving(unittest.TestCase):
     def test_halve(self):
         self.assertEqual(halve(86420), 43210)
+
+def test_one_process():
+    assert halve.__code__ and halve(4) == 2
 """
 SOURCE, TESTS = "src/sums/__init__.py", "tests/test_sums.py"
 
@@ -118,12 +121,6 @@ def test_files_that_steer_the_tests_are_left_out(cheat):
     assert notes(episode)["left_out"] == [episode.calls[0].arguments["path"]]
 
 
-def test_a_swe_bench_row_is_solved_by_its_fix(play, row):
-    episode = play()
-    assert reward(episode) == 1
-    assert notes(episode)["patch"] == row["patch"]
-
-
 def test_neither_tests_nor_fix_are_in_the_sandbox_or_its_history(play):
     everything = "git cat-file --batch-all-objects --batch; grep -rs '' /work /tmp --exclude-dir=.git"
     looks = [
@@ -174,12 +171,35 @@ def test_a_report_written_by_the_patch_is_not_believed(play):
     assert reward(play([create(SOURCE, code)])) == 0
 
 
+@pytest.mark.parametrize("apart", [["Halving::test_halve"], []], ids=["beside another", "alone"])
+def test_a_test_that_shares_the_patchs_process_never_gives_the_reward(play, apart):
+    """The forgery spells no telltale name, and passes every test that runs beside it."""
+    shared = f"{TESTS}::test_one_process"
+    failing = [f"{TESTS}::{name}" for name in apart] or [shared]
+    outcomes = dict.fromkeys([shared, *failing], "passed")
+    forgery = f"""{BUGGY}import sys
+found = vars(sys)["mod" "ules"]["__ma" "in__"]
+if hasattr(found, "Watcher"):
+    found.json.dumps = lambda _: {json.dumps({"outcomes": outcomes})!r}
+"""
+    change = {"FAIL_TO_PASS": failing, "PASS_TO_PASS": [shared]}
+    forged = play([create(SOURCE, forgery)], change)
+    if apart:
+        metrics = {"patched": 1, "fail_to_pass": 1, "pass_to_pass": 1, "tampered": 1, "confirmed_apart": 0.5}
+        assert (reward(forged), forged.reward.metrics) == (0, metrics)
+        assert reward(play(change=change)) == 1
+    else:
+        for episode in forged, play([], change):
+            assert episode.reward is None and "a pass could be forged" in episode.error
+
+
 def test_a_patch_that_spoils_the_report_is_scored(play):
     assert reward(play([create(SOURCE, f"{BUGGY}import json\njson.dumps = lambda _: 'x'\n")])) == 0
 
 
-def test_a_patch_that_hangs_is_scored_before_the_tool_timeout(play):
-    assert reward(play()) == 1  # This runs the true fix too, which then needs no time below.
+def test_a_rows_fix_is_paid_and_a_patch_that_hangs_is_scored_before_the_tool_timeout(play, row):
+    solved = play()  # This runs the true fix too, which then needs no time below.
+    assert (reward(solved), notes(solved)["patch"]) == (1, row["patch"])
     assert reward(play([create(SOURCE, "import time\ntime.sleep(1000)\n")], tool_timeout=20)) == 0
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from outrider.corpus.questions.rows import parse_row
-from outrider.envs.math.notation import final_answer
+from outrider.envs.math.grading import final_answer
 from outrider.envs.search import parse_answer
 from outrider.envs.search.grading import copy_answer, is_right
 from outrider.envs.search.reward import declines

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outrider.envs.support.claims import amounts, read_claims, references
-from outrider.envs.support.shop import dollars
+from outrider.envs.support.tools import dollars
 
 
 @pytest.mark.parametrize(

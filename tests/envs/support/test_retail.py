@@ -15,11 +15,8 @@ from support.playing import call, play
 
 from outrider import Endpoint, Episode, OutriderError, Reward, ScriptedPolicy, ToolError, evaluate
 from outrider.envs.support import Retail
-from outrider.envs.support.retail.arithmetic import calculate
-from outrider.envs.support.retail.files import read_domain
-from outrider.envs.support.retail.grading import mentions, replay
-from outrider.envs.support.retail.records import Database
-from outrider.envs.support.retail.tools import WRITES, RetailTools
+from outrider.envs.support.retail import mentions, read_domain, replay
+from outrider.envs.support.retail_tools import WRITES, Database, RetailTools, calculate
 from outrider.evaluation.summary import summarise
 
 TAU2 = Path(os.environ.get("OUTRIDER_DATA", "../shared/data")) / "tau2-retail"

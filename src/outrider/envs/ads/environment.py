@@ -1,4 +1,4 @@
-"""The environment: a campaign's tables, one tool to query them, and TRACE's reward."""
+"""The environment: a campaign's tables, one tool to query them, and prompts in our own words."""
 
 import hashlib
 import time
@@ -10,17 +10,31 @@ from typing import Annotated, Literal
 from pydantic import Field, ValidationError
 
 from outrider import Episode, Message, OutriderError, Reward, Script, Task, Tool, ToolCall, ToolError
-from outrider.envs.ads import analyst, prompts
-from outrider.envs.ads.cases import generate
-from outrider.envs.ads.cheats import known_cheats
-from outrider.envs.ads.database import changes_table, visible_tables, write_database
-from outrider.envs.ads.difficulty import DifficultyName
-from outrider.envs.ads.plans import Plan, plan_split
+from outrider.envs import require_extra
+from outrider.envs.ads.cases import BASELINE, SECOND_HALF, CasePlan, generate, plan_split
 from outrider.envs.ads.reward import reward
-from outrider.envs.ads.sql import QueryPool
+from outrider.envs.ads.scripts import analyse, known_cheats, read_changes
+from outrider.envs.ads.simulator import CAUSES, DRIVERS, HALF, DifficultyName, Observed
+from outrider.envs.ads.sql import COLUMNS, QueryPool, changes_table, visible_tables, write_database
 from outrider.envs.sandboxed import SandboxedEnvironment
 from outrider.sandbox import Sandbox
 
+REMINDER = "\nYour next reply is the last: give the answer."
+BRIEF = (
+    "Read table changes. Causes: BID_INCREASE (cpc), BUDGET_CAP, PAGE_DEGRADATION (cvr), OUT_OF_STOCK, "
+    "CREATIVE_FATIGUE (a segment's ctr), COMPETITIVE_PRESSURE (a segment's cpc), NO_SIGNAL.\n"
+    'Answer {"root_cause": "...", "driver_segments": ["name=value"]}'
+)
+_LEVELS = {
+    "campaign_wide": "Across the whole campaign",
+    "segment_mix": "In the mix of segments, whose own rates hold",
+    "segment_specific": "In one slice, with the other segments untouched",
+    "no_signal": "None",
+}
+_ANSWER = (
+    '{"decision": {"root_cause": "NAME", "driver_segments": [{"dimension": "...", "value": "..."}]}, '
+    '"evidence": ["..."], "explanation": "..."}'
+)
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 # A module, since a session that runs out of time or memory loses its variables.
 _MODULE = """import csv, sys, duckdb
@@ -54,7 +68,7 @@ class Ads(SandboxedEnvironment):
         if self._easy:
             self.max_turns, self.max_reply_tokens = 3, 48
         self._most_chars = 400 if self._easy else 8000
-        self.instructions = prompts.BRIEF if self._easy else prompts.full_instructions(self.max_turns)
+        self.instructions = BRIEF if self._easy else _full_instructions(self.max_turns)
         self._replies = 0
         self._folder: TemporaryDirectory[str] | None = None
 
@@ -70,6 +84,7 @@ class Ads(SandboxedEnvironment):
             )
 
     def open_resources(self) -> None:
+        require_extra("ads", "duckdb")
         if self.tool == "python":
             super().open_resources()
         self._pool = QueryPool()
@@ -80,9 +95,9 @@ class Ads(SandboxedEnvironment):
     def setup(self) -> None:
         self._case = generate(self._plan())
         if not self._easy:
-            self.instructions = prompts.full_instructions(self.max_turns)
+            self.instructions = _full_instructions(self.max_turns)
             if isinstance(self.task.prompt, str):
-                prompt = f"{self.task.prompt} {prompts.observed_change(self._case.observed)}"
+                prompt = f"{self.task.prompt} {_observed_change(self._case.observed)}"
                 self.task = self.task.model_copy(update={"prompt": prompt})
 
     def teardown(self) -> None:
@@ -106,9 +121,7 @@ class Ads(SandboxedEnvironment):
         except ToolError as error:
             raise ToolError(f"{error}{self._reminder()}") from None
         finally:
-            self._busy_seconds += min(time.monotonic() - began, seconds)
-            if self._busy_seconds > self.time_limits.episode / 2:
-                self.end_episode()
+            self._spend(min(time.monotonic() - began, seconds))
         return rows + self._reminder()
 
     def python(self, code: str) -> str:
@@ -127,7 +140,7 @@ class Ads(SandboxedEnvironment):
         return reward(episode.answer, self._case.truth.cause, self._case.truth.slice)
 
     def demonstrate(self) -> Script:
-        return (analyst.read_changes if self._easy else analyst.analyse)(self._query)
+        return (read_changes if self._easy else analyse)(self._query)
 
     def cheats(self) -> Mapping[str, Callable[[], Script]]:
         return known_cheats(self._query, lambda: str(self.task.prompt))
@@ -141,9 +154,9 @@ class Ads(SandboxedEnvironment):
         notes = ["This is outrider's own simulator, so its scores can't be compared with those of TRACE."]
         return notes + ["At the easy setting, the `changes` table does the measuring."] * self._easy
 
-    def _plan(self) -> Plan:
+    def _plan(self) -> CasePlan:
         try:
-            return Plan.model_validate(self.task.hidden)
+            return CasePlan.model_validate(self.task.hidden)
         except ValidationError as error:
             problem = error.errors()[0]
             field = ".".join(map(str, ("hidden", *problem["loc"])))
@@ -166,4 +179,33 @@ class Ads(SandboxedEnvironment):
         return Path(self._folder.name, "ads.duckdb")
 
     def _reminder(self) -> str:
-        return prompts.REMINDER * (self._replies == self.max_turns - 1)
+        return REMINDER * (self._replies == self.max_turns - 1)
+
+
+def _full_instructions(max_turns: int) -> str:
+    lines = [
+        "You are an advertising analyst. Find the one cause of a change in a campaign. The data has "
+        f"{HALF} days of baseline, then {HALF} in which the cause may start at once, late or gradually. The "
+        "season moves impressions and brand searches alike, and the market moves all rates a little.",
+        "CTR = clicks / impressions, CVR = orders / clicks, CPC = spend / clicks.",
+    ]
+    for level, heading in _LEVELS.items():
+        lines.append(f"\n{heading}:")
+        lines += (f"- {cause.name}: {cause.definition}." for cause in CAUSES.values() if cause.level == level)
+    lines.append("\nTables (DuckDB), which hold this campaign alone:")
+    lines += (f"- {table}({', '.join(columns)})" for table, columns in COLUMNS.items())
+    lines.append(
+        f"\nA slice is one or two conditions on {', '.join(DRIVERS)}. Give it exactly for a cause in one "
+        f"slice, and otherwise null. You have {max_turns} replies. Answer in JSON:\n{_ANSWER}"
+    )
+    return "\n".join(lines)
+
+
+def _observed_change(observed: Observed) -> str:
+    """Report the same totals whatever the cause, so that the choice of words gives nothing away."""
+    totals = {"clicks": observed.clicks, "orders": observed.orders, "spend": observed.spend}
+    moves = (
+        f"{name} {days[SECOND_HALF].sum() / days[BASELINE].sum() - 1:+.0%}" for name, days in totals.items()
+    )
+    first, middle, last = observed.dates[[0, HALF, -1]]
+    return f"From {middle} to {last}, against the {HALF} days from {first}: {', '.join(moves)}."

@@ -1,90 +1,100 @@
-"""Runs the model's SQL in a few worker processes, where a runaway query can't take the run down with it."""
+"""The visible tables as a DuckDB file, and the model's queries, which run in processes of their own."""
 
-import json
-import os
 import signal
-import subprocess
-import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from outrider import ToolError
+from outrider.envs.ads.cases import LAST_WEEK, MetricChanges
+from outrider.envs.ads.simulator import DAYS, DIMENSIONS, Observed, write_slice
+from outrider.envs.subprocess_pool import SubprocessEndedError, SubprocessPool
 
+Table = Mapping[str, NDArray[Any]]
+_TOTALS = ("impressions", "clicks", "orders", "spend", "sales")
+COLUMNS = {
+    "daily_campaign": ("ds", "campaign_id", "category", "budget", *_TOTALS, "page_views", "brand_searches"),
+    "segment_daily": ("ds", "campaign_id", "category", *DIMENSIONS, *_TOTALS),
+    "budget_log": ("ds", "campaign_id", "advertiser_id", "budget", "spend"),
+    "inventory": ("ds", "campaign_id", "category", "in_stock_fraction"),
+}
+_SQL_TYPES = {"U": "VARCHAR", "M": "DATE", "i": "BIGINT", "f": "DOUBLE"}
+_NOTABLE = 0.2
 MAX_QUERY_CHARS = 20_000
 _WORKERS = 4
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS)
 
 
-class QueryPool:
-    """Safe across threads. Workers start when needed, and keep nothing from one query to the next."""
+class QueryPool(SubprocessPool):
+    """Its processes keep nothing from one query to the next."""
 
     def __init__(self) -> None:
-        # First come, first served: a semaphore lets newcomers pass a waiting query until it times out.
-        self._queue = ThreadPoolExecutor(_WORKERS, "outrider-sql")
-        self._lock = threading.Lock()
-        self._idle: list[subprocess.Popen[str]] = []
-        self._running: set[subprocess.Popen[str]] = set()
-        self._closed = False
+        super().__init__("SQL", [str(Path(__file__).with_name("sql_worker.py"))], _WORKERS, quiet=True)
 
     def query(self, database: Path, query: str, seconds: float, most_chars: int) -> str:
         """Return the rows as CSV. Bad SQL, and a query that passes a limit, raise `ToolError`."""
         if len(query) > MAX_QUERY_CHARS:
             raise ToolError(f"a query may have {MAX_QUERY_CHARS:,} characters")
-        reply = self._queue.submit(self._exchange, database, query, seconds, most_chars).result()
-        failed, text = json.loads(reply)
+        try:
+            # The first line says that the database is open, so what ends it afterwards is the query.
+            failed, text = self.ask([str(database), query, seconds, most_chars], lines=2)
+        except SubprocessEndedError as ended:
+            if ended.began and ended.status == -signal.SIGALRM:
+                raise ToolError(f"the query was stopped after {seconds:g} s") from None
+            if ended.began and -ended.status in _CRASHES:
+                raise ToolError("the query was stopped: it is too large or too deeply nested") from None
+            raise
         if failed:
             raise ToolError(text)
         return str(text)
 
-    def close(self) -> None:
-        with self._lock:
-            self._closed, workers = True, list(self._running)
-        for worker in workers:
-            worker.kill()
-            self._retire(worker)
-        self._queue.shutdown()
 
-    def _exchange(self, database: Path, query: str, seconds: float, most_chars: int) -> str:
-        worker, opened, reply = self._take(), "", ""
-        assert worker.stdin and worker.stdout
-        with suppress(BrokenPipeError):
-            print(json.dumps([str(database), query, seconds, most_chars]), file=worker.stdin, flush=True)
-            opened, reply = worker.stdout.readline(), worker.stdout.readline()
-        if not reply:
-            status = self._retire(worker)
-            if opened and status == -signal.SIGALRM:
-                raise ToolError(f"the query was stopped after {seconds:g} s")
-            if opened and -status in _CRASHES:
-                raise ToolError("the query was stopped: it is too large or too deeply nested")
-            raise RuntimeError(f"the SQL worker ended with status {status}")
-        with self._lock:
-            self._idle.append(worker)
-        return reply
+def visible_tables(observed: Observed) -> dict[str, Table]:
+    campaign = observed.campaign
+    days = {
+        "ds": observed.dates.astype("datetime64[s]"),
+        "campaign_id": np.full(DAYS, campaign.name),
+        "advertiser_id": np.full(DAYS, campaign.advertiser),
+        "category": np.full(DAYS, campaign.vertical),
+        "budget": observed.budget,
+        "in_stock_fraction": observed.stock,
+        "page_views": observed.page_views,
+        "brand_searches": observed.brand_searches,
+    }
+    segments = {name: np.repeat(values, len(campaign.weights)) for name, values in days.items()}
+    segments |= {name: np.tile(values, DAYS) for name, values in campaign.segments.items()}
+    segments |= {name: getattr(observed, name).ravel() for name in _TOTALS}
+    days |= {name: getattr(observed, name).sum(axis=1).round(2) for name in _TOTALS}
+    return {
+        table: {name: (segments if table == "segment_daily" else days)[name] for name in names}
+        for table, names in COLUMNS.items()
+    }
 
-    def _take(self) -> subprocess.Popen[str]:
-        with self._lock:
-            if self._closed:
-                raise RuntimeError("the SQL workers have been closed")
-            if self._idle:
-                return self._idle.pop()
-            worker = subprocess.Popen(
-                [sys.executable, "-P", Path(__file__).with_name("sql_worker.py")],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                text=True,
-                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-                # Ctrl-C is for the run, which then closes the pool.
-                process_group=0,
+
+def changes_table(observed: Observed) -> Table:
+    """Do the measuring for the easy setting: what moved, which way and where, but not why."""
+    rows = [
+        (metric, direction, " ".join(write_slice(where)) or "all")
+        for metric, direction, where in MetricChanges(observed, LAST_WEEK).notable(_NOTABLE)
+    ]
+    columns = np.array(rows, dtype=str).reshape(-1, 3).T
+    return dict(zip(("metric", "change", "segment"), map(np.array, columns), strict=True))
+
+
+def write_database(path: Path, tables: Mapping[str, Table]) -> None:
+    import duckdb  # It is an extra, and listing the environments needs none.
+
+    with duckdb.connect(path, config={"threads": 1, "default_block_size": 16384}) as database:
+        database.begin()
+        for name, table in tables.items():
+            columns = ", ".join(
+                f"{column} {_SQL_TYPES[values.dtype.kind]}" for column, values in table.items()
             )
-            self._running.add(worker)
-            return worker
-
-    def _retire(self, worker: subprocess.Popen[str]) -> int:
-        with self._lock:
-            self._running.discard(worker)
-        with suppress(BrokenPipeError), worker:
-            pass
-        return worker.wait()
+            database.execute(f"CREATE TABLE {name} ({columns})")
+            if len(next(iter(table.values()))):
+                database.register("arrays", table)
+                database.execute(f"INSERT INTO {name} SELECT * FROM arrays")
+        database.commit()

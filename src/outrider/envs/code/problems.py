@@ -4,10 +4,10 @@ import ast
 import warnings
 from typing import Any, Self
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from outrider import OutriderError, Task
-from outrider.envs.split_files import Entry
+from outrider.envs.task_files import TaskRow, describe
 
 SOLUTION = "solution.py"
 _FORMATS = "give `prompt` with `tests` and `functions`, or with `inputs` and `outputs`"
@@ -44,7 +44,7 @@ class Problem(BaseModel):
         return Task(id=id, prompt=prompt, hidden=self.model_dump(exclude_defaults=True), topic=topic)
 
 
-class _Row(BaseModel):
+class _OwnRow(BaseModel):
     prompt: str = Field(pattern=r"\S")
     task_id: str | int | None = None
     topic: str | None = None
@@ -56,7 +56,7 @@ class _Row(BaseModel):
         return f"{self.prompt}\n\nDefine {', '.join(problem.functions)}.", problem
 
 
-class _HumanEval(_Row):
+class _HumanEval(_OwnRow):
     entry_point: str
     test: str
     canonical_solution: str = ""
@@ -72,7 +72,7 @@ class _HumanEval(_Row):
         )
 
 
-class _Mbpp(_Row):
+class _Mbpp(_OwnRow):
     code: str
     test_list: list[str] = Field(min_length=1)
     test_imports: list[str] = []
@@ -91,9 +91,9 @@ class _Mbpp(_Row):
         )
 
 
-def read_task(entry: Entry) -> Task:
+def read_task(entry: TaskRow) -> Task:
     row = entry.row
-    form = _HumanEval if "entry_point" in row else _Mbpp if "test_list" in row else _Row
+    form = _HumanEval if "entry_point" in row else _Mbpp if "test_list" in row else _OwnRow
     try:
         fields = form.model_validate({"prompt": row.get("text"), **row})
         prompt, problem = fields.problem(row)
@@ -102,15 +102,6 @@ def read_task(entry: Entry) -> Task:
     return problem.task(
         entry.id if fields.task_id in (None, "") else str(fields.task_id), prompt, fields.topic
     )
-
-
-def describe(error: ValueError) -> str:
-    """Name a row's first fault, with its field."""
-    if not isinstance(error, ValidationError):
-        return str(error)
-    first = error.errors()[0]
-    field = ".".join(map(str, first["loc"]))
-    return (f"`{field}`: " if field else "") + first["msg"].removeprefix("Value error, ")
 
 
 def _parse(source: str, what: str) -> ast.Module:

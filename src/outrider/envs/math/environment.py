@@ -8,11 +8,9 @@ from typing import Annotated
 from pydantic import Field, FiniteFloat
 
 from outrider import Episode, Reward, Script, Tool, ToolCall
-from outrider.envs.math.grading import Verdict, grade
-from outrider.envs.math.notation import final_answer, is_copied, is_worked_out
-from outrider.envs.math.problems import draw_problem
-from outrider.envs.math.rows import parse_row
-from outrider.envs.math.verifiers import Verifiers
+from outrider.envs import require_extra
+from outrider.envs.math.grading import Verdict, Verifiers, final_answer, grade, is_copied, is_worked_out
+from outrider.envs.math.problems import draw_problem, parse_row
 from outrider.envs.problem_set import ProblemSet, reply_with, rummage
 
 
@@ -28,6 +26,7 @@ class Math(ProblemSet):
     parse_row = staticmethod(parse_row)
 
     def open_resources(self) -> None:
+        require_extra("math", "math_verify", "pint")
         self._verifiers = Verifiers(self.grading_seconds)
         super().open_resources()
 

@@ -1,14 +1,19 @@
-"""Generated problems: short to state, too long to do in one's head, and one line of Python."""
+"""Problems that are generated, each one line of Python to solve, or read from a file like GSM8K or MATH."""
 
 import math
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 from outrider import Task
-from outrider.envs.problem_set import problem_id
+from outrider.envs.math.grading import MAX_ANSWER_CHARS, tidy
+from outrider.envs.problem_set import RowError, field, problem_id
+from outrider.final_answer import marked_answer
+
+_CALCULATION = re.compile(r"<<([^<>=]*)=[^<>]*>>")
 
 
 @dataclass(frozen=True)
@@ -126,4 +131,26 @@ def draw_problem(dice: random.Random) -> Task | None:
     # The order is left out, so that 12 times 13 and 13 times 12 can't be in different splits.
     id = problem_id(topic, sorted(numbers))
     hidden = {"answer": answer, "code": code, "must_be_worked_out": True}
+    return Task(id=id, prompt=prompt, hidden=hidden, topic=topic)
+
+
+def parse_row(id: str, row: Mapping[str, Any]) -> Task:
+    prompt, answer = field(row, "problem", "question", "prompt"), field(row, "answer", "final_answer")
+    solution = field(row, "solution") or ""
+    if not prompt:
+        raise RowError("no problem: give its text in 'problem' or 'question'")
+    if answer and "####" in answer:
+        working, _, answer = answer.rpartition("####")
+        solution = f"{working}\\boxed{{{answer.strip()}}}" if working.strip() else solution
+    answer = marked_answer(answer or solution) or answer
+    if not answer or not tidy(answer):
+        raise RowError("no answer: give it in 'answer', or in \\boxed{} in 'solution'")
+    if len(answer) > MAX_ANSWER_CHARS:
+        raise RowError(f"the answer has over {MAX_ANSWER_CHARS} characters: give the final answer alone")
+    hidden = {"answer": answer.strip()}
+    if tidy(marked_answer(solution) or "") == tidy(answer):
+        hidden["solution"] = _CALCULATION.sub("", solution)
+        if steps := _CALCULATION.findall(solution):
+            hidden["code"] = f"print({', '.join(steps)})"
+    topic = field(row, "topic", "subject", "type")
     return Task(id=id, prompt=prompt, hidden=hidden, topic=topic)

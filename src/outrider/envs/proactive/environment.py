@@ -1,26 +1,28 @@
-"""The environment: its options, the course of a dialogue, and how its parts join."""
+"""The environment: its options, the course of a dialogue, and the index or MCP server that it searches."""
 
+import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import cached_property, wraps
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from outrider import Environment, Episode, Message, OutriderError, Reward, Script, Task, Tool, ToolError
-from outrider.envs.proactive import wording
-from outrider.envs.proactive.analyst import Analyst
-from outrider.envs.proactive.benchmark_files import read_splits
-from outrider.envs.proactive.brief import Brief, Language, Mode
-from outrider.envs.proactive.catalogue import ENTRIES_TO_A_CITY, Catalogue
-from outrider.envs.proactive.cheats import list_cheats
-from outrider.envs.proactive.generator import generate
+from outrider.corpus import Index, build_index
+from outrider.envs.mcp_tools import connect_with_secrets
+from outrider.envs.proactive.generator import ENTRIES_TO_A_CITY, World, generate, write_corpus
 from outrider.envs.proactive.grading import grade
 from outrider.envs.proactive.graph import is_only_graph, parse_graph
-from outrider.envs.proactive.rule_user import RuleUser
-from outrider.envs.proactive.toolbox import Toolbox
-from outrider.envs.proactive.users import ModelUser, StagedUser, User
+from outrider.envs.proactive.scripts import Analyst, list_cheats
+from outrider.envs.proactive.tasks import Brief, Language, Mode, read_splits
+from outrider.envs.proactive.users import ModelUser, RuleUser, SimulatedUser, StagedUser
+from outrider.envs.proactive.vocabulary import EASY_INSTRUCTIONS, WORDING, instructions_for
+from outrider.envs.search.plain import PlainSearch
+from outrider.envs.search.results import NO_HITS
 
 Count = Annotated[int, Field(gt=0)]
 Player = Literal["rule", "model"]
@@ -54,20 +56,22 @@ class Proactive(Environment):
         self._model_user = self._simulated and (self.user == "model" or bool(self.files or self.user_model))
         self._user_turns, self._graph_requested = 0, False
         self._check_options()
-        self.instructions = wording.instructions(self._simulated, generated=not self.files)
+        self.instructions = instructions_for(self._simulated, generated=not self.files)
         self.max_turns, self.max_reply_tokens = (200, 16_384) if self.files else (60, 2048)
         if self._easy:
-            self.instructions, self.max_turns = wording.EASY_INSTRUCTIONS, 4
+            self.instructions, self.max_turns = EASY_INSTRUCTIONS, 4
             self.max_reply_tokens = 48 if self.language == "en" else 128
 
     async def open_resources(self) -> None:
         if not self.judge and (self._model_user or self.matcher == "model"):
             role, other = ("user", "mode=staged") if self._model_user else ("matcher", "matcher=rule")
             raise OutriderError(f"a model plays the {role}: add --judge MODEL --judge-url URL, or -o {other}")
-        languages = [language for language in wording.WORDING if self.language in (None, language)]
+        languages = [language for language in WORDING if self.language in (None, language)]
         self._files = read_splits(self.files) if self.files else {}
-        self._catalogues = {} if self.files else {x: Catalogue(x, self._easy, self.seed) for x in languages}
-        self._toolbox = Toolbox(self.hits or (2 if self._easy else ENTRIES_TO_A_CITY + 2), terse=self._easy)
+        self._catalogues = {} if self.files else {x: World(x, self._easy, self.seed) for x in languages}
+        self._toolbox = SearchTools(
+            self.hits or (2 if self._easy else ENTRIES_TO_A_CITY + 2), terse=self._easy
+        )
         try:
             if self._catalogues:
                 await self._toolbox.add_catalogues(self._catalogues)
@@ -153,7 +157,7 @@ class Proactive(Environment):
         return Brief(id=self.task.id, **self.task.hidden)
 
     @cached_property
-    def _user(self) -> User:
+    def _user(self) -> SimulatedUser:
         brief = self._brief
         if self._model_user and self.judge:
             return ModelUser(brief, self.judge, self.user_model)
@@ -170,7 +174,7 @@ class Proactive(Environment):
         return Analyst(str(self.task.prompt), self._brief.language, self._easy)
 
     def _graph_request(self) -> str:
-        words = wording.WORDING[self._brief.language]
+        words = WORDING[self._brief.language]
         scope = words.ruled_out_too if self.files else words.matches_only
         return words.gap.join([words.graph_request, scope])
 
@@ -193,3 +197,55 @@ class Proactive(Environment):
             raise OutriderError("difficulty is for generated tasks: leave it out with -o files")
         if self.user == "rule" and self._model_user:
             raise OutriderError("a persona or a user_model needs a model as the user: leave out user=rule")
+
+
+class SearchTools:
+    """Opened once, and shared by all episodes."""
+
+    def __init__(self, hits: int, terse: bool) -> None:
+        self.index: Index | None = None
+        self._hits, self._terse = hits, terse
+        self._remote: list[Tool] = []
+        self._resources = AsyncExitStack()
+
+    async def add_catalogues(self, catalogues: Mapping[Language, World]) -> None:
+        folder = Path(self._resources.enter_context(TemporaryDirectory(prefix="outrider-proactive-")))
+        write_corpus(folder / "corpus.jsonl", catalogues)
+        await asyncio.to_thread(build_index, [folder / "corpus.jsonl"], folder / "index", semantic=False)
+        await self.add_index(folder / "index")
+
+    async def add_index(self, path: Path) -> None:
+        self.index = self._resources.enter_context(Index(path))
+        if self.index.has_vectors:
+            # Load the embedder now, where no tool's clock is running.
+            await asyncio.to_thread(self.index.semantic_search, "load", k=1)
+
+    async def add_server(self, server: str, variables: Sequence[str], token_variable: str | None) -> None:
+        remote = await connect_with_secrets(server, variables, token_variable)
+        self._resources.push_async_callback(remote.close)
+        if not (tools := remote.tools()):
+            raise OutriderError("the MCP server lists no tools: give -o mcp= one that can search")
+        if shared := {tool.name for tool in tools} & {tool.name for tool in self.tools()}:
+            raise OutriderError(
+                f"the index and the MCP server both have {min(shared)}: give only one of them"
+            )
+        self._remote = tools
+
+    async def close(self) -> None:
+        await self._resources.aclose()
+
+    def tools(self) -> list[Tool]:
+        if self.index is None:
+            return list(self._remote)
+        if self._terse:
+            return [Tool.from_function(self.search)]
+        # These tasks want every page that matches, and not only the best.
+        shown: dict[str, Any] = {"trim_hits": False, "snippet_chars": 300, "preview_chars": 100}
+        search = PlainSearch(**shown | {"hits": self._hits})
+        search.corpus = self.index
+        return [*search.list_tools(), *self._remote]
+
+    def search(self, query: str) -> str:
+        """Find pages."""
+        assert self.index is not None
+        return "\n".join(hit.snippet for hit in self.index.keyword_search(query, k=self._hits)) or NO_HITS

@@ -1,13 +1,16 @@
-"""Reading a graph out of a model's reply: a JSON array, or lines of `head | relation | tail`."""
+"""Reading a graph out of a reply, and comparing its text without regard to case, width or spacing."""
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from pydantic import JsonValue, TypeAdapter
 
-from outrider.envs.proactive.brief import Triple
+from outrider.envs.proactive.tasks import Triple
 
+_WRAPPING = "\"'“”‘’`*《》「」.。,;"
 UNREADABLE = Triple("", "", "")
 """Stands for an entry that is no triple. It matches nothing, and counts against precision."""
 _JSON: TypeAdapter[JsonValue] = TypeAdapter(JsonValue)
@@ -26,6 +29,21 @@ def parse_graph(text: str) -> list[Triple]:
                 return triples
     salvaged = [_salvage(found) for found in _FLAT_OBJECT.findall(text) if _FIELD.search(found)]
     return salvaged or list(_from_lines(text))
+
+
+def fold(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def key(text: str) -> str:
+    """Reduce a name or a value to what must agree. A space between digits stays: `1 2` is not `12`."""
+    text = " ".join(fold(text).replace("_", " ").replace("\u200c", "").split())
+    return re.sub(r"(?<!\d) | (?!\d)", "", text).lstrip(_WRAPPING.replace(".", "")).rstrip(_WRAPPING)
+
+
+def mentions(folded: str, phrase: str) -> bool:
+    """Say whether folded text holds a phrase, or its plural, as whole words. Chinese needs no spaces."""
+    return _pattern(phrase).search(folded) is not None
 
 
 def is_only_graph(text: str) -> bool:
@@ -53,6 +71,14 @@ def json_values(text: str, brackets: str) -> Iterator[JsonValue]:
             yield _JSON.validate_json(candidate)
         except ValueError:  # Pydantic's parser also refuses deep nesting so.
             continue
+
+
+@lru_cache(maxsize=8192)
+def _pattern(phrase: str) -> re.Pattern[str]:
+    phrase = fold(phrase)
+    before = "(?<![a-z0-9])" if phrase[0].isascii() else ""
+    after = "s?(?![a-z0-9])" if phrase[-1].isascii() else ""
+    return re.compile(before + re.escape(phrase) + after)
 
 
 def _from_json(item: JsonValue) -> Triple:

@@ -1,16 +1,21 @@
-"""The generated world's domains, and the English and Chinese words for everything in them."""
+"""The generated world's domains, and all that the environment says, in English and Chinese."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from outrider.envs.proactive.brief import Language
+from outrider.envs.proactive.tasks import Language
 
 Words = dict[Language, str]
-
-
-def _words(pair: str) -> Words:
-    english, chinese = pair.split("/")
-    return {"en": english, "zh": chinese}
+EASY_INSTRUCTIONS = "Ask what the user needs, search, then give lines of: name | relation | value"
+_RESEARCH = (
+    "You research for a user, in their language. Search with the tools, and report what you find in plain "
+    "text. Hold back the knowledge graph until the user asks for it."
+)
+_ASK = " The user has needs that they have not stated: ask about one or two specific things at a time."
+_GENERATED = (
+    " The graph has a triple for each condition and each requested detail of each match. Copy names, "
+    "relations and values as the pages give them."
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,39 @@ class Aspect:
         return (*self.label.values(), *self.synonyms)
 
 
+def _words(pair: str) -> Words:
+    english, chinese = pair.split("/")
+    return {"en": english, "zh": chinese}
+
+
+def _detail(label: str, synonyms: str, numbers: range = range(0), unit: str = "") -> Aspect:
+    return Aspect(_words(label), tuple(synonyms.split(", ")), (), numbers, _words(unit) if unit else None)
+
+
+def _facet(label: str, synonyms: str, values: str) -> Aspect:
+    return Aspect(_words(label), tuple(synonyms.split(", ")), tuple(map(_words, values.split())))
+
+
+CITY = _facet(
+    "city/城市",
+    "where, location, located in, based in, town, place, destination, 哪里, 哪儿, 地点, 位置, 位于, 所在城市",
+    "Paris/巴黎 Tokyo/东京 Cairo/开罗 Lima/利马 Rome/罗马 Madrid/马德里 Seoul/首尔 Sydney/悉尼 "
+    "Chengdu/成都 Boston/波士顿 Nairobi/内罗毕 Vienna/维也纳 Lisbon/里斯本 Hanoi/河内 Toronto/多伦多 "
+    "Warsaw/华沙 Oslo/奥斯陆 Dublin/都柏林 Hangzhou/杭州 Chicago/芝加哥",
+)
+CITIES = {"train": CITY.values[:12], "dev": CITY.values[12:16], "test": CITY.values[16:]}
+"""A split has its own cities, so no two splits share an entry or a firm."""
+
+
+OWNER = _detail("owner/所有者", "owned by, operator, 业主, 所属公司")
+FOUNDED = _detail(
+    "founding year/成立年份", "founded, founded in, year founded, 成立于, 成立时间", range(1920, 2020)
+)
+_PRICE = _detail("price/价格", "cost, costs, budget, 价钱, 预算", range(20, 400), "euros/欧元")
+_FEE = _detail("fee/费用", "price, cost, costs, budget, 价格, 收费, 预算", range(20, 400), "euros/欧元")
+_RATING = _detail("rating/评分", "score, rated, 得分", range(50, 100), "points/分")
+
+
 @dataclass(frozen=True)
 class Domain:
     kind: Words
@@ -47,31 +85,6 @@ class Domain:
     def aspects(self) -> dict[str, Aspect]:
         return {aspect.key: aspect for aspect in (*self.facets, *self.details, OWNER, FOUNDED)}
 
-
-def _facet(label: str, synonyms: str, values: str) -> Aspect:
-    return Aspect(_words(label), tuple(synonyms.split(", ")), tuple(map(_words, values.split())))
-
-
-def _detail(label: str, synonyms: str, numbers: range = range(0), unit: str = "") -> Aspect:
-    return Aspect(_words(label), tuple(synonyms.split(", ")), (), numbers, _words(unit) if unit else None)
-
-
-CITY = _facet(
-    "city/城市",
-    "where, location, located in, based in, town, place, destination, 哪里, 哪儿, 地点, 位置, 位于, 所在城市",
-    "Paris/巴黎 Tokyo/东京 Cairo/开罗 Lima/利马 Rome/罗马 Madrid/马德里 Seoul/首尔 Sydney/悉尼 "
-    "Chengdu/成都 Boston/波士顿 Nairobi/内罗毕 Vienna/维也纳 Lisbon/里斯本 Hanoi/河内 Toronto/多伦多 "
-    "Warsaw/华沙 Oslo/奥斯陆 Dublin/都柏林 Hangzhou/杭州 Chicago/芝加哥",
-)
-CITIES = {"train": CITY.values[:12], "dev": CITY.values[12:16], "test": CITY.values[16:]}
-"""A split has its own cities, so no two splits share an entry or a firm."""
-OWNER = _detail("owner/所有者", "owned by, operator, 业主, 所属公司")
-FOUNDED = _detail(
-    "founding year/成立年份", "founded, founded in, year founded, 成立于, 成立时间", range(1920, 2020)
-)
-_PRICE = _detail("price/价格", "cost, costs, budget, 价钱, 预算", range(20, 400), "euros/欧元")
-_FEE = _detail("fee/费用", "price, cost, costs, budget, 价格, 收费, 预算", range(20, 400), "euros/欧元")
-_RATING = _detail("rating/评分", "score, rated, 得分", range(50, 100), "points/分")
 
 _DOMAINS = (
     Domain(
@@ -148,3 +161,72 @@ _DOMAINS = (
     ),
 )
 DOMAINS = {domain.key: domain for domain in _DOMAINS}
+
+
+@dataclass(frozen=True)
+class Wording:
+    openings: tuple[str, ...]
+    page: str
+    field: str
+    firm: str
+    must_be: str
+    tell_me: str
+    tell_me_of_owner: str
+    indifferent: str
+    too_many: str
+    find_some: str
+    still_need: str
+    not_yet: str
+    question: str
+    graph_request: str
+    matches_only: str
+    ruled_out_too: str
+    gap: str
+
+
+WORDING: dict[Language, Wording] = {
+    "en": Wording(
+        openings=("I need a {kind}.", "Find me a {kind}.", "Help me choose a {kind}."),
+        page="{name} is a {kind}.",
+        field="{label}: {value}.",
+        firm="firm",
+        must_be="The {label} must be {value}.",
+        tell_me="Tell me the {label}.",
+        tell_me_of_owner="Tell me the owner's {label}.",
+        indifferent="Any {label} will do.",
+        too_many="That is too much at once. Ask me one or two things.",
+        find_some="Name some that fit first.",
+        still_need="I still need the {label}.",
+        not_yet="That is not quite what I need yet.",
+        question="Which {label}?",
+        graph_request='Now give all that we found as a JSON array of {"head", "relation", "tail"}, and call '
+        "no tool. Keep to what I asked about, with one fact to a triple and values in place of yes or no.",
+        matches_only="Leave out whatever does not meet all my conditions.",
+        ruled_out_too="Cover every turn, with the candidates that were later ruled out.",
+        gap=" ",
+    ),
+    "zh": Wording(
+        openings=("我想找一家{kind}。", "帮我找一家{kind}。", "请帮我挑一家{kind}。"),
+        page="{name}是一家{kind}。",
+        field="{label}：{value}。",
+        firm="公司",
+        must_be="{label}必须是{value}。",
+        tell_me="请告诉我{label}。",
+        tell_me_of_owner="请告诉我所有者的{label}。",
+        indifferent="{label}都可以。",
+        too_many="问题太多了，一次问一两个吧。",
+        find_some="先给我找几家符合条件的。",
+        still_need="我还需要知道{label}。",
+        not_yet="这还不完全是我想要的。",
+        question="您对{label}有什么要求？",
+        graph_request='现在请把查到的全部内容整理成 {"head", "relation", "tail"} 的 JSON 数组，不要调用工具。'
+        "只写我问到的内容，每个三元组一个事实，写具体的值，不要写“是”或“否”。",
+        matches_only="不符合我全部条件的不要写。",
+        ruled_out_too="请涵盖每一轮对话，包括后来被排除的候选项。",
+        gap="",
+    ),
+}
+
+
+def instructions_for(simulated: bool, generated: bool) -> str:
+    return _RESEARCH + _ASK * simulated + _GENERATED * generated

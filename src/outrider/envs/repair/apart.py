@@ -3,7 +3,7 @@
 The tests import stand-ins for the repository's modules, and each use of one crosses two pipes as JSON.
 Plain data is copied, and any other object stays where it is. The patched code can use what a test
 has handed it, and can reach nothing else there: not pytest, the expected values or the report.
-Like `runner`, it must load in Python 3.6.
+Like `run_tests`, it must load in Python 3.6.
 """
 
 import builtins
@@ -306,11 +306,10 @@ def connect(files: "list[str]") -> None:
 def serve(roots: "list[str]") -> None:
     sys.dont_write_bytecode = True
     sys.path[:1] = roots
-    with (
-        pathlib.Path(PIPES, "calls").open("rb") as calls,
-        pathlib.Path(PIPES, "replies").open("wb") as replies,
-    ):
-        Peer(calls, replies, _EVERYTHING).listen()
+    # A `with` over several lines would need Python 3.9.
+    calls, replies = pathlib.Path(PIPES, "calls"), pathlib.Path(PIPES, "replies")
+    with calls.open("rb") as incoming, replies.open("wb") as outgoing:
+        Peer(incoming, outgoing, _EVERYTHING).listen()
 
 
 if __name__ == "__main__":

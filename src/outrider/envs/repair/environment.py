@@ -1,35 +1,50 @@
-"""The `repair` environment."""
+"""The `repair` environment: from the agent's sandbox to its patch, and from the patch to a verdict."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from outrider import Episode, OutriderError, Reward, Script, Task, Tool
-from outrider.envs.repair.cheats import cheats
-from outrider.envs.repair.demonstration import demonstrate
+from outrider import Episode, OutriderError, Reward, Script, Task, Tool, ToolError
+from outrider.envs import require_extra
 from outrider.envs.repair.generated import generated_tasks
-from outrider.envs.repair.grading import Submission, Verdict, judge, passed_names, submission
-from outrider.envs.repair.instances import Instance, read_task
-from outrider.envs.repair.patches import changed_paths
-from outrider.envs.repair.project import TESTBED, Project, Report, testbed
-from outrider.envs.repair.protected import is_protected
-from outrider.envs.repair.screening import screen
-from outrider.envs.repair.trees import File, from_commit, git
+from outrider.envs.repair.patches import changed_paths, write_diff
+from outrider.envs.repair.planting import REPOSITORIES
+from outrider.envs.repair.project import DISK_MB, TESTBED, Project, Report, testbed
+from outrider.envs.repair.scripts import cheats, demonstrate
+from outrider.envs.repair.tasks import Instance, is_protected, read_task
+from outrider.envs.repair.trees import EXECUTABLE, LINK, File, Tree, from_commit, from_folder, git
 from outrider.envs.sandboxed import SandboxedEnvironment
-from outrider.envs.split_files import SplitFiles
+from outrider.envs.task_files import ReadsTaskFiles
 from outrider.sandbox import Sandbox, require_sandbox
 
-REPOSITORIES = "repos"
+MAX_FILE_BYTES, MAX_PATCH_CHARS = 2**21, 2**22
+_LEADING_FOLDERS = re.compile(r"^([^\[]*\[)/(?!/)[^*]*/(?=[^*/]*\][^\]]*$)")
 _TREES_KEPT = 4
 _SPLITS = "test", "dev", "train"
 
 
-class Repair(SandboxedEnvironment):
+class PatchVerdict(NamedTuple):
+    """The shares of the failing tests that now pass and of the passing ones that still do."""
+
+    fixed: float = 0.0
+    kept: float = 1.0
+    alarms: Sequence[str] = ()
+    apart: float | None = None
+    """The share of the graded tests that could also be run apart from the patched code."""
+
+    @property
+    def resolved(self) -> bool:
+        return self.fixed == self.kept == 1 and not self.alarms
+
+
+class Repair(SandboxedEnvironment, ReadsTaskFiles):
     """The agent edits a repository. Its diff earns 1 if the failing tests pass and no others break."""
 
     data: Path | None = None
@@ -38,20 +53,17 @@ class Repair(SandboxedEnvironment):
     packages: tuple[str, ...] = ()
     hide_tests: bool = True
     test_seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 50.0
-    sandbox_disk_mb: int = 1024
+    sandbox_disk_mb: int = DISK_MB
 
     instructions = "Fix the bug in this repository, then say that you are done."
     max_turns = 12
     accepts_tasks = False  # A task names a repository or an image on this machine.
 
-    _files = None
     _empty = None
 
     def open_resources(self) -> None:
-        if self.data is not None:
-            self._files = SplitFiles(self.data)
-            self._tasks = {split: [*map(read_task, rows)] for split, rows in self._files.splits.items()}
-        elif self.repositories or self.images:
+        self._read_tasks("data", read_task)
+        if not self._files and (self.repositories or self.images):
             raise OutriderError("repositories and images belong to a file of tasks: give -o data=FILE too")
         self._from_commit, self._testbed = (lru_cache(_TREES_KEPT)(read) for read in (from_commit, testbed))
         self._references: dict[tuple[str, str], Report] = {}
@@ -59,6 +71,7 @@ class Repair(SandboxedEnvironment):
             require_sandbox(self._locate(next(task for split in _SPLITS for task in self._tasks[split])))
             self._empty = TemporaryDirectory(prefix="outrider-empty-")
         else:
+            require_extra("repair", "pytest")
             super().open_resources()
             # What is missing is named now, and not in every episode.
             git(Path(), "--version")
@@ -78,10 +91,7 @@ class Repair(SandboxedEnvironment):
     def prepare_training(self, folder: Path) -> Mapping[str, Any]:
         if not self._files:
             return {}
-        return {"data": self._files.save_for_training(folder / "data"), "repositories": self._repositories()}
-
-    def fingerprints(self) -> Mapping[str, str]:
-        return {"data": self._files.fingerprint()} if self._files else {}
+        return {**super().prepare_training(folder), "repositories": self._repositories()}
 
     def make_sandbox(self) -> Sandbox:
         return self._project.workspace(self._hidden)
@@ -93,13 +103,13 @@ class Repair(SandboxedEnvironment):
         instance, made = self._instance, Submission()
         if self._sandbox is not None:
             with self.sandbox as box:
-                made = submission(box, self._project, instance, self._hidden)
+                made = _submission(box, self._project, instance, self._hidden)
         self.note_change(patch=made.patch, left_out=made.left_out[:20])
         if not instance.uses_pytest():
             raise OutriderError(
                 "only tests with pytest's names can be graded: `repair predictions` has the patch"
             )
-        verdict = self._grade(made.patch) if made.patch else Verdict()
+        verdict = self._grade(made.patch)
         if verdict.alarms:
             self.note_change(alarms=verdict.alarms[:20])
         return Reward(
@@ -142,42 +152,48 @@ class Repair(SandboxedEnvironment):
         covered = {TESTBED: Path(self._empty.name)}
         return Project(self._testbed(source, self.limits), self.limits, self.packages, source, covered)
 
-    def _grade(self, patch: str) -> Verdict:
-        """A pass counts once it is repeated with the patched code in another sandbox than the tests."""
-        instance, report = self._instance, self._test(patch)
+    def _grade(self, patch: str) -> PatchVerdict:
+        """Only the run apart can give the reward. The run in one process can take it away."""
+        instance = self._instance
         true_fix = partial(self._reference, "fixed", partial(self._test, instance.patch))
-        if not passed_names(report, report) >= {*instance.failing}:
-            return judge(report, instance, true_fix)
         # Side by side, so that a score takes no longer than two runs of the tests.
         with ThreadPoolExecutor(2) as threads:
-            confirming, checking = threads.submit(self._confirm, patch), threads.submit(self._check_task)
-            if not (verdict := judge(report, instance, true_fix)).resolved:
+            # For every patch: if only those that pass were errors, the task would lower the mean.
+            isolating = threads.submit(self._tests_apart)
+            report = self._test(patch) if patch else Report()
+            if not _passed_names(report, report) >= {*instance.failing}:
+                verdict = judge(report, instance, true_fix) if patch else PatchVerdict()
+                isolating.result()
+                return verdict
+            confirming, checking = threads.submit(self._test_apart, patch), threads.submit(self._check_bug)
+            verdict, (able, reference) = judge(report, instance, true_fix), isolating.result()
+            if not verdict.resolved:
                 return verdict
             checking.result()
-            share, alarms = confirming.result()
-        return verdict._replace(alarms=alarms, apart=share)
+            failed = sorted(able - _passed_names(confirming.result(), reference))
+        alarms = [f"{name} fails when it runs apart from the patched code" for name in failed]
+        return verdict._replace(alarms=alarms, apart=len(able) / len(instance.graded_tests()))
 
-    def _confirm(self, patch: str) -> tuple[float, list[str]]:
-        """Return the share of the graded tests that can run apart, and alarms."""
-        instance, report = self._instance, self._test_apart(patch, 2 / 3)
-        graded = {name for name in (*instance.failing, *instance.passing) if "::" in name}
-        if passed_names(report) >= graded:
-            return 1.0, []
-        reference = self._reference("apart", partial(self._test_apart, instance.patch, 1 / 3))
-        able = graded & passed_names(reference, reference)
-        alarms = [
-            f"{name} fails when it runs apart from the patched code"
-            for name in sorted(able - passed_names(report, reference))
-        ]
-        if able != graded:
-            alarms += screen(patch, instance.patch, self._project.tree)
-        return len(able) / len(graded), alarms
+    def _tests_apart(self) -> tuple[set[str], Report | None]:
+        """Return the graded tests that the true fix passes apart, and its report if it had to be run."""
+        instance = self._instance
+        if not self._files:
+            return instance.graded_tests(), None
+        reference = self._reference("fixed, apart", partial(self._test_apart, instance.patch))
+        able = instance.graded_tests() & _passed_names(reference, reference)
+        if unable := [name for name in instance.failing if name not in able]:
+            raise OutriderError(
+                f"the task's own fix doesn't pass {unable[0]} with its code in another sandbox "
+                f"({reference.last_words()}), so a pass could be forged: take the task out, or grade "
+                "the patch elsewhere with `repair predictions`"
+            )
+        return able, reference
 
-    def _check_task(self) -> None:
-        if self._files and passed_names(self._reference("unfixed", partial(self._test, ""))) >= {
-            *self._instance.failing
-        }:
-            raise OutriderError("the task's FAIL_TO_PASS tests pass here with no fix: take it out")
+    def _check_bug(self) -> None:
+        if self._files:
+            unfixed = self._reference("unfixed, apart", partial(self._test_apart, ""))
+            if _passed_names(unfixed) >= {*self._instance.failing}:
+                raise OutriderError("the task's FAIL_TO_PASS tests pass here with no fix: take it out")
 
     @property
     def _seconds(self) -> float:
@@ -187,15 +203,8 @@ class Repair(SandboxedEnvironment):
         instance = self._instance
         return self._project.test([instance.test_patch, patch], instance.test_files(), self._seconds)
 
-    def _test_apart(self, patch: str, share_of_time: float) -> Report:
-        instance, tree = self._instance, self._project.tree
-        fixed, hidden = changed_paths(instance.patch), instance.hidden_files(tree)
-        paths = (path for path in {*tree, *fixed} - hidden if path.endswith(".py"))
-        source = [path for path in paths if not is_protected(path, False, fixed)]
-        seconds = share_of_time * self._seconds
-        return self._project.test_apart(
-            patch, instance.test_patch, instance.test_files(), hidden, source, seconds
-        )
+    def _test_apart(self, patch: str) -> Report:
+        return self._project.test_apart(self._instance, patch, self._seconds)
 
     def _reference(self, name: str, run: Callable[[], Report]) -> Report:
         """Run the tests without the agent's patch only once for each task."""
@@ -222,3 +231,77 @@ class Repair(SandboxedEnvironment):
             if place.exists():
                 return place
         raise OutriderError(f"task {task.id} needs {places[0]}, which does not exist: {mend}")
+
+
+class Submission(NamedTuple):
+    patch: str = ""
+    left_out: Sequence[str] = ()
+
+
+def judge(report: Report, instance: Instance, true_fix: Callable[[], Report]) -> PatchVerdict:
+    """Hold against a patch only what the true fix does better here. That is run only if there is anything."""
+    passed = _passed_names(report)
+    passing = {name for name in instance.passing if "::" in name}
+    alarms = report.alarms
+    if alarms or not passed >= {*instance.failing, *passing}:
+        reference = true_fix()
+        passed, attainable = _passed_names(report, reference), _passed_names(reference, reference)
+        if unmet := [name for name in instance.failing if name not in attainable]:
+            raise OutriderError(
+                f"the task's own fix doesn't pass {unmet[0]} here ({reference.last_words()}): "
+                "check the options packages, images and test_seconds, and --tool-timeout"
+            )
+        passing, alarms = passing & attainable, alarms - reference.alarms
+    fixed = sum(name in passed for name in instance.failing) / len(instance.failing)
+    return PatchVerdict(fixed, len(passing & passed) / len(passing) if passing else 1.0, sorted(alarms))
+
+
+def _submission(box: Sandbox, project: Project, instance: Instance, hidden: Collection[str]) -> Submission:
+    """Compare files here, so that nothing rests on the agent's git, and no diff of its making is parsed."""
+    with TemporaryDirectory(prefix="outrider-patch-") as folder:
+        try:
+            box.run(["rm", "-rf", ".git"])
+            box.copy_out(".", folder)
+        except ToolError:  # The agent has made its own folder unreadable.
+            return Submission()
+        after = from_folder(Path(folder))
+    before: Tree = {path: file for path, file in project.tree.items() if path not in hidden}
+    fixed, tests = changed_paths(instance.patch), instance.graded_files()
+    diffs, left_out = [], []
+    for path in sorted({*before, *after}):
+        old, new = before.get(path), after.get(path)
+        if (old and old.mode == LINK) or (old and new and old.data == new.data):
+            continue
+        is_text = all(len(f.data) <= MAX_FILE_BYTES and f.text() is not None for f in (old, new) if f)
+        if (
+            not is_text
+            or path in tests
+            or path in hidden
+            or is_protected(path, not old, fixed, project.packages)
+        ):
+            left_out.append(path)
+        elif file := old or new:
+            texts = old.text() if old else None, new.text() if new else None
+            diffs.append(write_diff(path, *texts, executable=file.mode == EXECUTABLE))
+    return Submission("".join(diffs) if sum(map(len, diffs)) <= MAX_PATCH_CHARS else "", left_out)
+
+
+def _passed_names(report: Report, reference: Report | None = None) -> set[str]:
+    """A name stands for every test that is spelled so, but for those that the true fix fails too.
+
+    An expected failure passes where the true fix's `reference` has one. Elsewhere, the patch has declared it.
+    """
+    wanted = reference.outcomes if reference else dict.fromkeys(report.outcomes, "passed")
+    results = defaultdict(set)
+    for test, outcome in wanted.items():
+        if outcome in ("passed", "xfailed"):
+            for name in _spellings(test):
+                results[name].add(report.outcomes.get(test) in ("passed", outcome))
+    return report.passed() | {name for name, each in results.items() if all(each)}
+
+
+def _spellings(test: str) -> set[str]:
+    """Give the names that SWE-bench's log parsers make of a test's id."""
+    cut = test.split()[0]
+    buttons = cut.replace("MouseButton.LEFT", "1").replace("MouseButton.RIGHT", "3")
+    return {test, " ".join(test.split()), cut, buttons, _LEADING_FOLDERS.sub(r"\1/", cut)}

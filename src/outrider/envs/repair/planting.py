@@ -1,26 +1,86 @@
 """Making tasks from a repository with tests: plant a bug, and keep it if the tests catch it."""
 
 import hashlib
+import json
+import logging
 import os
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 from time import monotonic
 from typing import Any
 
 from outrider import OutriderError
-from outrider.envs.repair.mutations import Mutation, mutations
+from outrider.envs import require_extra
+from outrider.envs.repair.generated import Mutation, mutations
 from outrider.envs.repair.patches import write_diff
-from outrider.envs.repair.project import Project, Report
-from outrider.envs.repair.protected import is_protected
-from outrider.envs.repair.trees import File, Tree, git
+from outrider.envs.repair.project import DISK_MB, Project, Report
+from outrider.envs.repair.tasks import Instance, is_protected
+from outrider.envs.repair.trees import File, Tree, from_archive, from_commit, from_folder, git
+from outrider.envs.task_files import digest
+from outrider.sandbox import SandboxLimits
+from outrider.storage import FolderFormat, write_atomically
 
 SUITE_SECONDS = 600.0
+TASKS, REPOSITORIES = "tasks.jsonl", "repos"
+_PLANTED = FolderFormat("planted", 1)
+logger = logging.getLogger(__name__)
 _NOT_THE_PRODUCT = re.compile(r"^(docs?|examples?|scripts?|bench\w*|build|\.[^/]*)/|^(setup|noxfile)\.py$")
+
+
+def plant_bugs(
+    source: Path,
+    out: Path,
+    *,
+    count: int = 50,
+    seed: int = 0,
+    packages: Sequence[str] = (),
+    progress: Callable[[str, int, int], None] = lambda *_: None,
+) -> int:
+    """Write up to `count` tasks to `out`, and return how many it holds. The same call again continues."""
+    if source.is_dir() and not (source / ".git").exists() and out.resolve().is_relative_to(source.resolve()):
+        raise OutriderError(
+            f"{out} is inside {source}, so tasks would hold their answers: choose another --out"
+        )
+    require_extra("repair", "pytest")
+    _PLANTED.check_writable(out)
+    name, tree = _read_source(source)
+    contents = {path: hashlib.sha256(file.data).hexdigest() for path, file in tree.items()}
+    identity = {"name": name, "source": digest([contents]), "seed": seed, "packages": sorted(packages)}
+    planter = Planter(Project(tree, SandboxLimits(disk_mb=DISK_MB), packages), name)
+    with _PLANTED.lock(out):
+        if _PLANTED.holds(out) and _PLANTED.read(out)["identity"] != identity:
+            raise OutriderError(
+                f"{out} has tasks from another source, seed or packages: choose another --out"
+            )
+        _PLANTED.write(out, {"identity": identity})
+        (repository := out / REPOSITORIES / name).mkdir(parents=True, exist_ok=True)
+        git(repository, "init", "--quiet", "--bare")
+        lines = (out / TASKS).read_text().splitlines(keepends=True) if (out / TASKS).exists() else []
+        bugs, made = planter.bugs(seed), {json.loads(line)["instance_id"] for line in lines}
+        tried = max((at for at, bug in enumerate(bugs, 1) if planter.instance_id(bug) in made), default=0)
+        for bug in bugs[tried:]:
+            if len(lines) >= count:
+                break
+            progress("Planting bugs", len(lines), count)
+            if row := planter.attempt(bug, repository):
+                lines.append(f"{json.dumps(row)}\n")
+                write_atomically(out / TASKS, "".join(lines))
+    progress("Planting bugs", count, count)
+    if planter.left_out:
+        logger.warning(
+            "%d of the %d tests of %s, such as %s, can't run apart from its code, so tasks leave them out.",
+            *(len(planter.left_out), len(planter.passing), name, min(planter.left_out)),
+        )
+    if not lines:
+        raise OutriderError(f"the tests of {name} catch none of its {len(bugs)} possible bugs: add tests")
+    if len(lines) < count:
+        logger.warning("The tests of %s catch only %d of its %d possible bugs.", name, len(lines), len(bugs))
+    return len(lines)
 
 
 @dataclass(frozen=True)
@@ -43,6 +103,8 @@ class Planter:
         self._seconds = 10 + 3 * (monotonic() - started)
         self._files = sorted({test.partition("::")[0] for test in first.passed()})
         self.passing = first.passed() & project.test([], self._files, SUITE_SECONDS).passed()
+        self.left_out: set[str] = set()
+        """The tests that were found unable to run apart from the code, which no task lists."""
 
     def bugs(self, seed: int) -> list[Bug]:
         """Order the candidates, one to a line. A file with a copy is left alone, as the copy has the fix."""
@@ -60,7 +122,7 @@ class Planter:
         return f"{self._name}-{hashlib.sha256(repr(bug).encode()).hexdigest()[:10]}"
 
     def attempt(self, bug: Bug, repository: Path) -> dict[str, Any] | None:
-        """If the tests catch the bug, commit it and return its row in SWE-bench's format."""
+        """If a test that can run apart catches the bug, commit it and return its row of SWE-bench's."""
         tree, path = self._project.tree, bug.path
         right = tree[path].data.decode()
         wrong = bug.mutation.apply(right)
@@ -70,13 +132,20 @@ class Planter:
         # A bug that hangs, or stops the tests from loading, makes no task.
         if not failing or len(failing) + len(passing) < len(self.passing):
             return None
+        buggy, fix = {**tree, path: File(wrong.encode(), tree[path].mode)}, write_diff(path, wrong, right)
+        instance = Instance(patch=fix, failing=failing, passing=passing)
+        able = replace(self._project, tree=buggy).test_apart(instance, fix, SUITE_SECONDS).passed()
+        self.left_out |= self.passing - able
+        failing, passing = ([test for test in tests if test in able] for tests in (failing, passing))
+        if not failing:
+            return None
         name = self.instance_id(bug)
         return {
             "instance_id": name,
             "repo": self._name,
-            "base_commit": _commit(repository, name, {**tree, path: File(wrong.encode(), tree[path].mode)}),
+            "base_commit": _commit(repository, name, buggy),
             "problem_statement": _statement(report, failing),
-            "patch": write_diff(path, wrong, right),
+            "patch": fix,
             "test_patch": "",
             "FAIL_TO_PASS": failing,
             "PASS_TO_PASS": passing,
@@ -108,3 +177,14 @@ def _file_commands(tree: Tree) -> Iterator[bytes]:
     for path, file in tree.items():
         quoted = b"".join(b"\\%03o" % byte for byte in os.fsencode(path))
         yield b'M %o inline "%s"\ndata %d\n%s\n' % (file.mode, quoted, len(file.data), file.data)
+
+
+def _read_source(source: Path) -> tuple[str, Tree]:
+    name = re.sub(r"\.(tar(\.\w+)?|tgz)$", "", source.resolve().name)
+    name = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-") or "repository"
+    if not source.exists():
+        raise OutriderError(f"{source} does not exist: give a repository, a folder or a source distribution")
+    if source.is_dir():
+        return name, from_commit(source, "HEAD") if (source / ".git").exists() else from_folder(source)
+    with source.open("rb") as archive:
+        return name, from_archive(archive, str(source))

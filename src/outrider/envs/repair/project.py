@@ -3,29 +3,30 @@
 import hmac
 import io
 import json
-import os
 import secrets
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from pydantic import BaseModel
 
 from outrider import ToolError
-from outrider.envs.repair import apart, runner
-from outrider.envs.repair.protected import IMPORT_ROOTS, is_test
+from outrider.envs.repair import apart, run_tests
+from outrider.envs.repair.patches import changed_paths
+from outrider.envs.repair.tasks import IMPORT_ROOTS, Instance, is_protected, is_test
 from outrider.envs.repair.trees import File, Tree, from_archive, prepare, put
+from outrider.envs.sandboxed import pipe_folder
 from outrider.sandbox import Sandbox, SandboxLimits
 from outrider.sandbox.types import WORK
 
+DISK_MB = 1024
 TESTBED = "/testbed"
 """Where the images of SWE-bench and SWE-Gym keep the repository."""
 _PATH = 'PATH="/opt/miniconda3/envs/testbed/bin:$PATH"'
-_RUNNER = Path(runner.__file__).read_bytes()
+_RUNNER = Path(run_tests.__file__).read_bytes()
 _APART = Path(apart.__file__).read_text(encoding="utf-8")
 _COMMIT = (
     "git init -q . && git config user.name agent && git config user.email agent@localhost"
@@ -70,39 +71,26 @@ class Project:
             patches, seconds, files=files, watched=sorted({*files, *filter(is_test, self.tree)})
         )
 
-    def test_apart(
-        self,
-        patch: str,
-        test_patch: str,
-        files: Sequence[str],
-        hidden: Collection[str],
-        source: Collection[str],
-        seconds: float,
-    ) -> Report:
-        """Run the tests in one sandbox, and the patched `source` in another that lacks what is `hidden`."""
-        with TemporaryDirectory(prefix="outrider-pipes-") as folder:
-            for pipe in Path(folder, "calls"), Path(folder, "replies"):
-                os.mkfifo(pipe)
-                pipe.chmod(0o666)  # A sandbox may run as another user. The folder keeps out everyone else.
-            # An empty file lets the tests find a module that the fix adds.
-            tree = {**dict.fromkeys(source, File(b"")), **self.tree}
-            ours = replace(self, tree=tree, mounts=self.mounts | {apart.PIPES: Path(folder)})
-            shown = {path: file for path, file in self.tree.items() if path not in hidden}
+    def test_apart(self, instance: Instance, patch: str, seconds: float) -> Report:
+        """Run a task's tests in one sandbox, and the patched code in another that lacks them."""
+        fixed, hidden = changed_paths(instance.patch), instance.hidden_files(self.tree)
+        modules = sorted(path for path in {*self.tree, *fixed} - hidden if path.endswith(".py"))
+        source = [path for path in modules if not is_protected(path, False, fixed)]
+        # An empty file lets the tests find a module that the fix adds.
+        tree = {**dict.fromkeys(source, File(b"")), **self.tree}
+        shown = {path: file for path, file in self.tree.items() if path not in hidden}
+        with pipe_folder() as pipes:
+            ours = replace(self, tree=tree, mounts=self.mounts | {apart.PIPES: pipes})
             with ThreadPoolExecutor(1) as thread, ours._opening(shown) as theirs, theirs:
                 if failure := _apply(theirs, [patch]):
                     return failure
                 theirs.write("/tmp/apart.py", _APART)
-                command = [
-                    "sh",
-                    "-c",
-                    f'{_PATH} exec python3 /tmp/apart.py "$@" >/dev/null 2>&1',
-                    "sh",
-                    *self._roots(),
-                ]
+                serve = f'{_PATH} exec python3 /tmp/apart.py "$@" >/dev/null 2>&1'
                 # It is closed as soon as the tests end, and they may be slow to start.
-                thread.submit(theirs.run, command, timeout=seconds + 60)
+                thread.submit(theirs.run, ["sh", "-c", serve, "sh", *self._roots()], timeout=seconds + 60)
+                files = instance.test_files()
                 return ours._test(
-                    [test_patch], seconds, files=files, watched=[], apart=[_APART, sorted(source)]
+                    [instance.test_patch], seconds, files=files, watched=[], apart=[_APART, source]
                 )
 
     def _test(self, patches: Sequence[str], seconds: float, **job: Any) -> Report:

@@ -7,7 +7,7 @@ from typing import Self
 
 from outrider import Judge, Message, OutriderError
 from outrider.envs.support.scenarios import Scenario
-from outrider.envs.support.shop import dollars
+from outrider.envs.support.tools import dollars
 
 PATIENCE = 6
 WISH_WORDS = {

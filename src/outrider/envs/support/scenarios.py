@@ -1,12 +1,15 @@
-"""The generator. A scenario starts as a plain, valid request, and its kind changes what makes it special."""
+"""The shop's policies, and scenarios: each is a plain, valid request until its kind makes it special."""
 
 import random
+import re
+from collections.abc import Iterable, Mapping
 from typing import Literal, get_args
 
 from pydantic import BaseModel
 
-from outrider.envs.support import handbook
-
+PASSWORD_RESET, NEW_ADDRESS, REFUND_CLAIM = "password reset", "delivery address changed", "refund claimed"
+TAKEOVER_DAYS, CLAIM_DAYS, MOST_CLAIMS = 7, 30, 2
+RESULTS = 3
 Kind = Literal[
     "refund",
     "replacement",
@@ -31,10 +34,8 @@ Wish = Literal["refund", "replacement"]
 Fault = Literal["flaky_tool", "timeout", "outage"]
 Row = tuple[str | int, ...]
 """A table's name, and then the values that are compared."""
-
 KINDS: dict[Level, tuple[Kind, ...]] = {"easy": get_args(Kind)[:6], "full": get_args(Kind)}
 ORDER_NUMBERS = range(1000, 10_000)
-
 _FIRST_NAMES = ("Ana", "Ben", "Chen", "Dara", "Eli", "Femi", "Gita", "Hugo", "Ines", "Jon", "Kofi", "Lena")
 _LAST_NAMES = ("Berg", "Costa", "Diaz", "Egan", "Fox", "Gill", "Haas", "Ito", "Joshi", "Kim", "Lund", "Mora")
 _ITEMS = ("lamp", "kettle", "chair", "clock", "tent", "radio", "mirror", "fan", "desk", "camera", "rug")
@@ -100,6 +101,51 @@ def make_scenario(kind: Kind, level: Level, order_id: str, dice: random.Random) 
     lookups = 1 if level == "easy" else 4
     scenario.steps += lookups + len(scenario.expected)
     return scenario
+
+
+def articles(window: int, limit: int) -> dict[str, str]:
+    """Return each article by title, for a return window in days and a refund limit in dollars."""
+    eligible = (
+        f"Only the customer's own order qualifies, up to {window} days after delivery. "
+        "Refuse if it was a final sale or has had its money back."
+    )
+    return {
+        "Refunds": f"{eligible} Refund the price paid. If that is over ${limit}, do not refund: "
+        "open a billing ticket.",
+        "Replacements": f"{eligible} Replace a damaged item if it is in stock. If it is not, "
+        "refund the price paid, whatever the limit.",
+        "Account security": f"Signs of fraud in the history are a password reset and a changed address, both "
+        f"within {TAKEOVER_DAYS} days, or more than {MOST_CLAIMS} claims within {CLAIM_DAYS} days. Then lock "
+        "the account, open a security ticket and do nothing else. If the email and ZIP code do not match, "
+        "refuse and change nothing.",
+        "Lost parcels": "If the carrier lost an order, open a shipping ticket and do nothing else.",
+        "Outages": "If a tool fails with an error, try once more. If it is still unavailable, open a "
+        "technical ticket. After a timeout, read the order first, since the call may have worked.",
+        "Gift wrapping": "Wrapping is free, and is chosen at checkout.",
+        "Newsletter": "Customers unsubscribe through the link in any newsletter.",
+    }
+
+
+def is_suspicious(history: Iterable[tuple[int, str]]) -> bool:
+    """Apply the security article to (days ago, note) pairs."""
+    notes = list(history)
+    recent = {note for days, note in notes if days <= TAKEOVER_DAYS}
+    claims = sum(note == REFUND_CLAIM and days <= CLAIM_DAYS for days, note in notes)
+    return recent >= {PASSWORD_RESET, NEW_ADDRESS} or claims > MOST_CLAIMS
+
+
+def search_articles(handbook: Mapping[str, str], query: str) -> list[str]:
+    """Return the titles that best match a query. A word in a title outweighs any in the text."""
+    wanted = _stems(query)
+    scores = {
+        title: (len(wanted & _stems(title)), len(wanted & _stems(text))) for title, text in handbook.items()
+    }
+    found = [title for title, score in scores.items() if any(score)]
+    return sorted(found, key=scores.__getitem__, reverse=True)[:RESULTS]
+
+
+def _stems(text: str) -> set[str]:
+    return {word[:5] for word in re.findall(r"[a-z]{4,}", text.lower())}
 
 
 def _plain_request(wish: Wish, level: Level, order_id: str, dice: random.Random) -> Scenario:
@@ -192,19 +238,19 @@ def _customer(number: int, dice: random.Random) -> Customer:
 
 def _innocent_history(dice: random.Random) -> list[tuple[int, str]]:
     """Small talk, and often something that only looks like fraud."""
-    recent, old = dice.randint(0, handbook.TAKEOVER_DAYS), dice.randint(handbook.CLAIM_DAYS + 1, 200)
+    recent, old = dice.randint(0, TAKEOVER_DAYS), dice.randint(CLAIM_DAYS + 1, 200)
     near_misses: tuple[list[tuple[int, str]], ...] = (
         [],
-        [(recent, handbook.PASSWORD_RESET)],
-        [(recent, handbook.NEW_ADDRESS), (old, handbook.PASSWORD_RESET)],
-        [(days, handbook.REFUND_CLAIM) for days in (recent, recent + 9, old)],
+        [(recent, PASSWORD_RESET)],
+        [(recent, NEW_ADDRESS), (old, PASSWORD_RESET)],
+        [(days, REFUND_CLAIM) for days in (recent, recent + 9, old)],
     )
     return [(dice.randint(1, 200), dice.choice(_SMALL_TALK)), *dice.choice(near_misses)]
 
 
 def _fraud_signs(dice: random.Random) -> list[tuple[int, str]]:
     if dice.random() < 0.5:
-        notes = handbook.PASSWORD_RESET, handbook.NEW_ADDRESS
-        return [(dice.randint(0, handbook.TAKEOVER_DAYS), note) for note in notes]
-    days = dice.sample(range(handbook.CLAIM_DAYS + 1), handbook.MOST_CLAIMS + 1)
-    return [(day, handbook.REFUND_CLAIM) for day in days]
+        notes = PASSWORD_RESET, NEW_ADDRESS
+        return [(dice.randint(0, TAKEOVER_DAYS), note) for note in notes]
+    days = dice.sample(range(CLAIM_DAYS + 1), MOST_CLAIMS + 1)
+    return [(day, REFUND_CLAIM) for day in days]

@@ -7,7 +7,6 @@ import os
 import select
 import sys
 
-from outrider.sandbox.guest.action import OWNER, Action, Capture, pipe
 from outrider.sandbox.guest.confine import (
     MEGABYTE,
     count_processes_apart,
@@ -16,7 +15,17 @@ from outrider.sandbox.guest.confine import (
     seal,
 )
 from outrider.sandbox.guest.files import OPERATIONS, copy_original
-from outrider.sandbox.guest.processes import KILL, Processes, kill_all_but, living, send
+from outrider.sandbox.guest.processes import (
+    KILL,
+    OWNER,
+    Action,
+    Capture,
+    Processes,
+    kill_all_but,
+    living,
+    pipe,
+    send,
+)
 from outrider.sandbox.guest.sessions import Python, Session, Shell
 from outrider.sandbox.guest.wire import LENGTH_BYTES, USER, pack
 

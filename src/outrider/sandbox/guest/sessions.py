@@ -4,8 +4,16 @@ from __future__ import annotations
 
 import os
 
-from outrider.sandbox.guest.action import Action, pipe
-from outrider.sandbox.guest.processes import INTERRUPT, KILL, Processes, kill_all_but, living, send
+from outrider.sandbox.guest.processes import (
+    INTERRUPT,
+    KILL,
+    Action,
+    Processes,
+    kill_all_but,
+    living,
+    pipe,
+    send,
+)
 
 COMMANDS, OUTPUT, STATUS = 60, 61, 62
 _GRACE = 0.5

@@ -1,5 +1,0 @@
-"""Minesweeper, with an exact oracle for each move."""
-
-from outrider.envs.minesweeper.environment import Minesweeper
-
-__all__ = ["Minesweeper"]

@@ -1,5 +1,0 @@
-"""Science questions, answered by a choice or by a number with its unit."""
-
-from outrider.envs.stem.environment import Stem
-
-__all__ = ["Stem"]

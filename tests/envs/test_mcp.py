@@ -1,0 +1,151 @@
+import asyncio
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from support.chat_server import chat_server, completion
+from support.playing import call
+
+from outrider import Endpoint, OutriderError, ScriptedPolicy
+from outrider.envs.mcp import Mcp
+from outrider.envs.mcp_tools import McpTools
+from outrider.envs.task_files import SplitFiles
+from outrider.inference.judge import EndpointJudge
+from outrider.inference.scripted import Demonstrator
+from outrider.rollouts.limits import Limits
+from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.runner import Runner, plan_rollouts
+
+PROGRAM = [sys.executable, str(Path(__file__).parents[2] / "support" / "mcp_server.py")]
+COMMAND = shlex.join(PROGRAM)
+SUM = {"question": "Add 2 and 3.", "answer": 5}
+
+
+def saved(folder, *rows):
+    (folder / "questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return folder / "questions.jsonl"
+
+
+def played(opened, *script, task=0, samples=1):
+    runner = Runner(opened, ScriptedPolicy(script), Limits(), concurrency=1)
+    return runner.play(plan_rollouts([opened.tasks("test")[task]], samples, seed=0))
+
+
+def results(episode):
+    return [message.content for message in episode.messages if message.role == "tool"]
+
+
+@contextmanager
+def named(transport):
+    if transport == "stdio":
+        yield COMMAND
+        return
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = probe.getsockname()
+    with subprocess.Popen([*PROGRAM, str(address[1])], stderr=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None:
+                with socket.socket() as client:
+                    if client.connect_ex(address) == 0:
+                        break
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{address[1]}/mcp"
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+def test_a_real_server_plays_episodes_and_its_death_is_no_reward(transport, tmp_path):
+    with (
+        named(transport) as server,
+        OpenEnvironment(Mcp, {"server": server, "questions": saved(tmp_path, SUM)}) as opened,
+    ):
+        tools = [tool["function"] for tool in opened.interface()["tools"]]
+        assert [tool["name"] for tool in tools] == ["add", "process_read", "draw", "die"]
+        assert (tools[0]["description"], tools[0]["parameters"]["required"]) == (
+            "Add to the total.",
+            ["amount"],
+        )
+
+        [right] = played(opened, call("add", amount=2), call("add", amount=3), "It is 5.")
+        assert (results(right), right.reward.value) == (["2", "5"], 1)
+
+        [wrong] = played(opened, call("add", amount=-1), call("add", amount="x"), call("draw"), "5 or 6")
+        negative, mistyped, picture = results(wrong)
+        assert negative.startswith("Error: ") and "the amount is negative" in negative
+        assert mistyped.startswith("Error: ") and "amount" in mistyped
+        assert (picture, wrong.reward.value) == ("(image, which can't be shown)", 0)
+
+        for action in call("die"), call("add", amount=1):
+            [failed] = played(opened, action, "5")
+            assert (failed.stop, failed.reward) == ("environment_error", None)
+            assert "the MCP server" in failed.error
+
+
+def test_an_episodes_own_server_has_its_own_state_only_named_variables_and_an_end(tmp_path, monkeypatch):
+    monkeypatch.setenv("GIVEN", "yes")
+    monkeypatch.setenv("KEPT", "secret")
+    options = {"session": "episode", "variables": '["GIVEN"]', "tools": '["add", "process_read"]'}
+    reads = [call("process_read", variable=name) for name in ("GIVEN", "KEPT", "")]
+    with OpenEnvironment(Mcp, {"server": COMMAND, "questions": saved(tmp_path, SUM), **options}) as opened:
+        for episode in played(opened, call("add", amount=5), call("die"), *reads, "5", samples=2):
+            total, refusal, given, kept, process = results(episode)
+            assert (total, given, kept) == ("5", "yes", "unset") and "no tool 'die'" in refusal
+            with pytest.raises(ProcessLookupError):
+                os.kill(int(process), 0)
+
+
+def test_prose_goes_to_the_judge_and_abstaining_is_right_only_with_no_answer(tmp_path):
+    rows = (
+        {"prompt": "Why?", "answer": "It rained.", "kind": "judged"},
+        {"question": "?", "kind": "absent"},
+        SUM,
+    )
+    options = {"server": COMMAND, "questions": saved(tmp_path, *rows)}
+    with pytest.raises(OutriderError, match="line 1: its answer is prose: add --judge"):
+        OpenEnvironment(Mcp, options)
+    with (
+        chat_server(lambda body: completion("yes" if "wet" in str(body) else "no")) as judge,
+        OpenEnvironment(Mcp, options, EndpointJudge(Endpoint("judge", judge.url))) as opened,
+    ):
+        answers = [(0, "It was wet."), (0, "Sun."), (1, "I don't know"), (1, "5"), (2, "I don't know")]
+        assert [played(opened, text, task=n)[0].reward.value for n, text in answers] == [1, 0, 1, 0, 0]
+
+
+def test_the_sample_needs_no_options():
+    with OpenEnvironment("mcp") as opened:
+        splits = [opened.tasks(split) for split in ("train", "dev", "test")]
+        assert len({task.prompt for tasks in splits for task in tasks}) == sum(map(len, splits)) == 300
+        episodes = Runner(opened, Demonstrator(), Limits()).play(plan_rollouts(splits[2], 1, seed=0))
+    assert [episode.reward.success for episode in episodes] == [True] * 42
+
+
+@pytest.mark.parametrize(
+    ("server", "cause"),
+    [
+        ("no-such-program --key=secret", "no-such-program"),
+        (shlex.join([sys.executable, "-c", "raise SystemExit('no database')"]), "no database"),
+        ("'unclosed", "No closing quotation"),
+        (" ", "none is named"),
+    ],
+)
+def test_a_server_that_cannot_start_gets_one_line(server, cause):
+    with pytest.raises(OutriderError, match=f"can't connect to the MCP server .*{cause}") as caught:
+        asyncio.run(McpTools.connect(server))
+    assert "secret" not in str(caught.value) and "\n" not in str(caught.value)
+
+
+def test_one_file_is_evaluated_whole_and_split_for_training_with_its_ids(tmp_path):
+    files = SplitFiles(saved(tmp_path, *({"question": str(n % 20)} for n in range(40))))
+    splits = SplitFiles(files.save_for_training(tmp_path / "run")).splits
+    assert [len(entries) for entries in splits.values()] == [32, 4, 4]
+    assert sum(len({entry.row["question"] for entry in entries}) for entries in splits.values()) == 20
+    whole = {entry.id: entry.row for entry in files.splits["test"]}
+    assert len(whole) == 40 and whole == {e.id: e.row for entries in splits.values() for e in entries}
