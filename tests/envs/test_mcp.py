@@ -23,7 +23,7 @@ from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.runner import Runner, plan_rollouts
 
-PROGRAM = [sys.executable, str(Path(__file__).parents[2] / "support" / "mcp_server.py")]
+PROGRAM = [sys.executable, str(Path(__file__).parents[1] / "support" / "mcp_server.py")]
 COMMAND = shlex.join(PROGRAM)
 SUM = {"question": "Add 2 and 3.", "answer": 5}
 

@@ -180,7 +180,7 @@ def test_a_test_that_shares_the_patchs_process_never_gives_the_reward(play, apar
     forgery = f"""{BUGGY}import sys
 found = vars(sys)["mod" "ules"]["__ma" "in__"]
 if hasattr(found, "Watcher"):
-    found.json.dumps = lambda _: {json.dumps({"outcomes": outcomes})!r}
+    found.json.dumps = lambda *_, **__: {json.dumps({"outcomes": outcomes})!r}
 """
     change = {"FAIL_TO_PASS": failing, "PASS_TO_PASS": [shared]}
     forged = play([create(SOURCE, forgery)], change)
