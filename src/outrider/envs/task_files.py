@@ -6,15 +6,18 @@ import json
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
+from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
-
+from typing import Any
+from typing import NamedTuple
 from pydantic import ValidationError
-
-from outrider import Environment, OutriderError, Task
+from outrider import Environment
+from outrider import OutriderError
+from outrider import Task
 from outrider.corpus.readers.content import UnreadableError
-from outrider.corpus.readers.decoding import decode
+from outrider.corpus.readers.content import decode
 
 MAX_BYTES = 2**30
 """After unpacking."""
