@@ -1,20 +1,16 @@
 import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.marks import needs_sandbox
-from outrider import Episode
-from outrider import OutriderError
-from outrider import ScriptedPolicy
-from outrider import ToolCall
-from outrider import evaluate
-from outrider import read_episodes
+
+from outrider import Episode, OutriderError, ScriptedPolicy, ToolCall, evaluate, read_episodes
 from outrider.corpus import build_index
 from outrider.envs.quantities import read_quantity
-from outrider.envs.stem import Stem
-from outrider.envs.stem import parse_row
-from outrider.rollouts.loading import OpenEnvironment
+from outrider.envs.stem import Stem, parse_row
 from outrider.evaluation.audit import audit
+from outrider.rollouts.loading import OpenEnvironment
 
 METALS = {"question": "Which is liquid?", "choices": ["iron", "mercury", "a tin", "B or C"]}
 

@@ -6,18 +6,14 @@ import json
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable
-from collections.abc import Iterator
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
 from pydantic import ValidationError
-from outrider import Environment
-from outrider import OutriderError
-from outrider import Task
-from outrider.corpus.readers.content import UnreadableError
-from outrider.corpus.readers.content import decode
+
+from outrider import Environment, OutriderError, Task
+from outrider.corpus.readers.content import UnreadableError, decode
 
 MAX_BYTES = 2**30
 """After unpacking."""

@@ -1,20 +1,16 @@
 import contextlib
 import io
 import json
+
 import pytest
 from support.marks import needs_sandbox
-from outrider import Episode
-from outrider import OutriderError
-from outrider import ScriptedPolicy
-from outrider import ToolCall
-from outrider import evaluate
-from outrider import read_episodes
+
+from outrider import Episode, OutriderError, ScriptedPolicy, ToolCall, evaluate, read_episodes
 from outrider.core.environment import RolloutId
 from outrider.envs.math import Math
-from outrider.envs.math.grading import is_copied
-from outrider.envs.math.grading import is_worked_out
-from outrider.rollouts.loading import OpenEnvironment
+from outrider.envs.math.grading import is_copied, is_worked_out
 from outrider.evaluation.audit import audit
+from outrider.rollouts.loading import OpenEnvironment
 
 ROWS = [
     {
