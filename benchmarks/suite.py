@@ -15,7 +15,7 @@ import outrider
 from outrider.cli.arguments import pairs
 from outrider.cli.console import print_table, working
 from outrider.evaluation.intervals import resample_mean
-from outrider.search.learn.report import REPORT, LearnReport, read_report
+from outrider.search.report import REPORT, LearnReport, read_report
 
 DATA = Path(os.environ.get("OUTRIDER_DATA", "../shared/data"))
 SETS = ("cuad", "hotpotqa", "2wiki", "squad2", "contractnli", "scotus", "xquad_de")

@@ -12,7 +12,7 @@ from outrider import Endpoint, Message, OutriderError, Reward, ScriptedPolicy, T
 from outrider.cli.failures import report_failure
 from outrider.cli.main import app
 from outrider.runs.store import Run
-from outrider.search.learn.report import LearnReport, ReportRow
+from outrider.search.report import LearnReport, ReportRow
 from outrider.training.state import TrainState
 
 ENVIRONMENT = """

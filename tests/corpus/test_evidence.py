@@ -8,7 +8,6 @@ from outrider import OutriderError
 from outrider.corpus import Index, build_index
 from outrider.corpus.questions import Question
 from outrider.corpus.questions.evidence import EvidenceLocator
-from outrider.search.questions.checks import label_of
 
 PADDING = " ".join(f"Rule{n} applies." for n in range(25))
 """Very short sections would share a passage."""
@@ -100,7 +99,7 @@ def test_each_of_two_files_with_one_name_can_be_named(index_files):
     index, _ = index_files({"NDA.txt": "Five years.", "old/NDA.txt": "Two years."})
     with pytest.raises(OutriderError, match=r"fits 2 documents: write \./NDA\.txt or old/NDA\.txt$"):
         locate(index, ["NDA.txt"], "years")
-    assert [label_of(index, document) for document in index.documents()] == ["./NDA.txt", "old/NDA.txt"]
+    assert [index.label(document) for document in index.documents()] == ["./NDA.txt", "old/NDA.txt"]
     for name, id in {"./NDA.txt": "d1", ".\\nda": "d1", "old/NDA.txt": "d2", "./old/NDA.txt": "d2"}.items():
         assert [document.id for document in index.find_documents(name)] == [id]
     assert {hit.document for hit in index.keyword_search("years")} == {"NDA.txt"}

@@ -8,7 +8,7 @@ from support.given_answers import evaluate_answers
 from outrider import OutriderError
 from outrider.corpus import build_index
 from outrider.corpus.questions import read_questions, read_wordings, write_rows
-from outrider.envs.search.answer_file import read_answers
+from outrider.envs.search.given_answers import read_answers
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.search.questions import locate_evidence
 

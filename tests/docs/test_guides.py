@@ -13,7 +13,7 @@ from support.playing import call, play
 
 import outrider
 from outrider.cli.main import app
-from outrider.search.learn.presets import LearnConfig
+from outrider.search.config import LearnConfig
 from outrider.training.config import TrainConfig
 
 COMMANDS = typer.main.get_command(app).commands

@@ -3,6 +3,8 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from safetensors import safe_open
+from safetensors.torch import save_file
 from support.chat_server import chat_server, completion
 from support.command import refusal
 from support.leases import write_leases
@@ -20,15 +22,15 @@ from outrider import (
     read_episodes,
     train,
 )
-from outrider.corpus import Index
-from outrider.corpus.questions import read_questions, read_splits, write_splits
+from outrider.corpus import Index, build_index
+from outrider.corpus.questions import Question, read_questions, read_splits, write_rows, write_splits
 from outrider.envs.search import write_sample
 from outrider.evaluation.compare import Comparison
 from outrider.runs.store import Run
-from outrider.search.learn.material import choose_material, documents_of
-from outrider.search.learn.report import verdict
+from outrider.search.learn.material import choose_material, documents_of, read_given
 from outrider.search.learn.revision import revised_material
 from outrider.search.questions.writing import TooFewDocumentsError
+from outrider.search.report import verdict
 from outrider.training.state import TrainState
 
 QUICK = {
@@ -121,7 +123,10 @@ def test_after_the_documents_change_it_keeps_its_training_and_measures_again(lea
     assert read_questions(run / "questions/test.jsonl") == left
     assert {row.questions for row in report.rows} == {len(left)}
     assert f"is gone: {len(held_out) - len(left)}." in " ".join(report.notes)
-    assert report.training == learned[1].training
+    assert (
+        report.training.model_copy(update={"dev_checks": learned[1].training.dev_checks})
+        == learned[1].training
+    )
     assert report.rows[1].seconds == learned[1].rows[1].seconds, "the pipeline is not tuned again"
     assert (run / "evaluations/check-warm-start").is_dir()
     assert (run / "earlier-1/report.json").read_text() == (learned[0] / "report.json").read_text()
@@ -133,6 +138,43 @@ def test_after_the_documents_change_it_keeps_its_training_and_measures_again(lea
     assert not (run / "earlier-2").exists()
     with pytest.raises(OutriderError, match="other documents"):
         learn(write_leases(tmp_path / "leases"), **terms)
+
+
+def test_checks_on_earlier_documents_do_not_choose_the_checkpoint(learned, inputs, tiny, tmp_path):
+    run = shutil.copytree(learned[0], tmp_path / "run")
+    documents = shutil.copytree(inputs[0], tmp_path / "docs")
+    # As if the agent after SFT had been perfect on the earlier documents.
+    with safe_open(file := run / "checkpoints/state.safetensors", "pt") as stored:
+        metadata, tensors = (
+            stored.metadata(),
+            {key: stored.get_tensor(key).clone() for key in stored.offset_keys()},
+        )
+    state = json.loads(metadata["state"]) | {"kept_step": 0}
+    state["dev_checks"][0]["success_rate"] = 1.0
+    save_file(tensors, file, metadata | {"state": json.dumps(state)})
+    shutil.copytree(run / "checkpoints/warm-start", run / "adapter", dirs_exist_ok=True)
+
+    (documents / "new.txt").write_text("The lighthouse keeper is Morwenna Quill.")
+    terms = {"questions": inputs[1], "out": run, "model": tiny(), "semantic": False}
+    training = learn(documents, config=QUICK | {"budget.steps": 2}, **terms).training
+    assert [(check.step, check.success_rate) for check in training.dev_checks] == [(0, 0), (2, 0)]
+    assert training.kept_step == 2
+
+
+def test_the_questions_of_a_renamed_document_keep_their_split(tmp_path):
+    (documents := tmp_path / "documents").mkdir()
+    questions = []
+    for n in range(20):
+        (documents / f"signed-{n}.txt").write_text(rent := f"The rent is {n} crowns.")
+        questions.append(Question(str(n), "What is the rent?", "text", f"{n} crowns", (f"{n}.txt",), (rent,)))
+    build_index([documents], tmp_path / "index", semantic=False)
+    write_splits(tmp_path / "questions", {"train": questions[:15], "test": questions[15:]})
+    renamed = (replace(each, documents=(f"signed-{each.id}.txt",)) for each in questions)
+    write_rows(tmp_path / "mine.jsonl", [each.row() for each in renamed])
+    given = read_given(tmp_path / "mine.jsonl", "test")
+    material = revised_material(tmp_path, tmp_path / "index", given, "test", False, tmp_path / "generated")
+    found = {name: [int(each.id) for each in part] for name, part in material.splits.items()}
+    assert found == {"train": [*range(15)], "test": [*range(15, 20)]}
 
 
 def test_eval_serve_and_export_use_the_kept_rung_and_the_adapter_is_still_the_agent(learned, tmp_path):
@@ -249,6 +291,7 @@ def test_a_few_questions_are_all_kept_for_the_test_with_their_documents(
         ("Agent after SFT", 16),
     ]
     assert report.rows[2].lead.tasks == 16
+    assert Run(run).metrics("spent")[0]["tokens"] == 2 * 16 * 100, "both baselines are on the run's budget"
     assert "generated questions about other documents" in report.notes[0]
     assert "may teach little about how yours are worded" in caplog.text
     assert "at least 22 points either way" in caplog.text

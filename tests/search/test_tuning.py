@@ -12,11 +12,10 @@ from outrider.corpus.answering.pipeline import Pipeline
 from outrider.corpus.questions import Question, read_splits
 from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.envs.search import write_sample
-from outrider.search.calibration import best_threshold
+from outrider.search.config import Tuning
 from outrider.search.examples import make_example
-from outrider.search.gaps import find_gaps
-from outrider.search.rungs import Tuning
-from outrider.search.tuning import tune_pipeline
+from outrider.search.learn.material import find_gaps
+from outrider.search.tuning import best_threshold, tune_pipeline
 
 BRIEF = Tuning(ranker_tokens=3000, reader_tokens=600)
 

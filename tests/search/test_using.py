@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-from dataclasses import replace
 
 import pytest
 from mcp import Client, StdioServerParameters
@@ -67,7 +66,7 @@ def run(tiny, tmp_path_factory):
 
 def scripted(agent, script):
     """A tiny random model can't search, so a script takes its seat."""
-    agent._runner = replace(agent._runner, policy=ScriptedPolicy(script))
+    agent._policy = ScriptedPolicy(script)
     return agent
 
 

@@ -19,7 +19,7 @@ from outrider import OutriderError, Reward, train
 from outrider.cli.main import app
 from outrider.envs.search import Search
 from outrider.runs.store import Run
-from outrider.search.learn.presets import find_preset
+from outrider.search.config import find_preset
 from outrider.training.config import TrainConfig
 from outrider.training.dry_run import dry_run
 

@@ -11,7 +11,7 @@ from outrider.core.errors import OutriderError
 
 if TYPE_CHECKING:
     from outrider.evaluation.summary import Summary
-    from outrider.search.learn.report import LearnReport
+    from outrider.search.report import LearnReport
     from outrider.training.state import TrainState
 
 INCOMPLETE = 3

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from outrider.cli.console import print_table, say
 
 if TYPE_CHECKING:
+    from outrider.envs.search.serving import Answer
     from outrider.evaluation.compare import Comparison
     from outrider.evaluation.summary import Summary
-    from outrider.search.asking import Answer
-    from outrider.search.learn.report import LearnReport
+    from outrider.search.report import LearnReport
     from outrider.training.state import TrainState
 
 logger = logging.getLogger(__name__)

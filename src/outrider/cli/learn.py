@@ -53,7 +53,7 @@ def command(
     json: JsonFlag = False,
 ) -> None:
     """Index documents, tune a pipeline and train an agent on them, and keep whichever answers best."""
-    from outrider.search.learn.presets import LearnConfig
+    from outrider.search.config import LearnConfig
 
     settings = arguments.train_config(
         config, overrides, seed, LearnConfig, template=template, steps=steps, tokens=tokens, minutes=minutes

@@ -12,8 +12,7 @@ from outrider.corpus.questions.rows import parse_row
 from outrider.envs.mcp_sample import look_up, sample_tasks
 from outrider.envs.mcp_tools import McpTools, connect_with_secrets
 from outrider.envs.search.answers import parse_answer
-from outrider.envs.search.grading import is_right
-from outrider.envs.search.prose import judge_prose
+from outrider.envs.search.grading import is_right, judge_prose
 from outrider.envs.search.reward import declines
 from outrider.envs.task_files import ReadsTaskFiles, TaskRow
 

@@ -25,6 +25,7 @@ from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.rollouts.loop import model_failed
 from outrider.rollouts.runner import Runner, plan_rollouts
+from outrider.runs.folders import watching
 from outrider.runs.spending import charging, open_judge
 from outrider.runs.store import RUN, Run, committing, task_digest
 
@@ -193,7 +194,7 @@ def evaluate_into(
         endpoint.check()
     with Run.writing(folder, "eval", identity, details, EVAL_DEFAULTS) as run:
         run.add_tasks(settings.split, tasks)
-        with charging(run, environment.judge, endpoint):
+        with watching(run, environment.data_folders()), charging(run, environment.judge, endpoint):
             _play_missing(run, runner, tasks, settings, progress)
         summary = summarise(run.episodes()).model_copy(update={"notes": environment.grading_notes(tasks)})
         run.add("eval", 0, [], summary.model_dump(mode="json"))

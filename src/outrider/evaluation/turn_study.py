@@ -31,7 +31,7 @@ STUDY = FolderFormat("study", 1)
 MAX_POINTS = 64
 
 
-class Point(Summary):
+class TurnPoint(Summary):
     """One turn limit's evaluation. `gain` pairs it with the point before."""
 
     max_turns: int
@@ -40,7 +40,7 @@ class Point(Summary):
 
 
 class TurnStudy(BaseModel):
-    points: list[Point]
+    points: list[TurnPoint]
 
 
 def study_turns(
@@ -74,7 +74,7 @@ def study_turns(
     options = inherited_options(environment, options, _run(folder, turns[-1]), model)
     sources = _sources(environment, options, zero)
     STUDY.check_writable(folder)
-    points: list[Point] = []
+    points: list[TurnPoint] = []
     with ExitStack() as stack:
         grader = open_judge(judge, _run(folder, turns[0]))
         opened = {key: stack.enter_context(OpenEnvironment(*each, grader)) for key, each in sources.items()}
@@ -97,7 +97,7 @@ def study_turns(
                         run, opened[is_agent], policy, name, tasks, own, progress, workers
                     )
                     gain = _gain(points[-1].run, run) if points else None
-                    points.append(Point(**dict(summary), max_turns=limit, run=run, gain=gain))
+                    points.append(TurnPoint(**dict(summary), max_turns=limit, run=run, gain=gain))
     return TurnStudy(points=points)
 
 

@@ -1,1 +1,1 @@
-"""The document application: tuning the pipeline on a user's questions, and the rungs of `learn`."""
+"""The document application: writing questions, tuning the pipeline, `learn`, `ask` and the MCP server."""

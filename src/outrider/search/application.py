@@ -12,10 +12,16 @@ from outrider.envs.search.given_answers import GivenAnswers
 from outrider.rollouts.application import Application, Baseline, ExportExtras, NoModel, Routes
 from outrider.rollouts.identity import inherited_options
 from outrider.runs.store import Run
-from outrider.search.asking import follow_trained_search, trained_limits
-from outrider.search.learn.report import REPORT, LearnReport, read_report
-from outrider.search.rungs import PIPELINE_FOLDER, PIPELINE_POLICY, pipeline_options
-from outrider.training.model_card import describe_rate
+from outrider.search.ask import follow_search, trained_limits, trained_options
+from outrider.search.report import (
+    PIPELINE_FOLDER,
+    PIPELINE_POLICY,
+    REPORT,
+    LearnReport,
+    pipeline_options,
+    read_report,
+)
+from outrider.training.export import describe_rate
 
 _PLAIN_USAGE = """
 `outrider mcp INDEX` serves the tools. A final answer looks like `Answer: New York [d12:9:2]`, where the id
@@ -64,7 +70,7 @@ class SearchApplication(Application):
         # Only a service pays for importing FastAPI.
         from outrider.search.ask_route import ask_router
 
-        with closing(follow_trained_search(run, index)) as following:
+        with closing(follow_search(trained_options(run, index))) as following:
             yield partial(ask_router, following, limits=trained_limits(run))
 
 

@@ -10,29 +10,29 @@ from fastapi.responses import StreamingResponse
 from pydantic import Field
 from pydantic_core import to_json
 
-from outrider.core.environment import RolloutId
 from outrider.core.errors import OutriderError, explain
 from outrider.core.messages import Message
-from outrider.core.task import Task
 from outrider.corpus.retrieval.following import Following
+from outrider.envs.search.serving import ServedSearch
 from outrider.inference.policy import PolicySource
 from outrider.rollouts.clock import EpisodeClock
 from outrider.rollouts.limits import Limits
+from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.loop import run_episode
-from outrider.search.asking import Asking
-from outrider.search.rungs import PIPELINE_POLICY
+from outrider.search.ask import environment_for
+from outrider.search.report import PIPELINE_POLICY
 from outrider.service.routes import JSON_LINES
 from outrider.service.schema import RequestError, Storable, json_line
 
 MAX_QUESTIONS_AT_ONCE = 256
 
 
-class Question(Storable):
+class AskRequest(Storable):
     question: str = Field(max_length=10_000)
     within: str | None = Field(default=None, max_length=1000, description="A file's name, or an id.")
 
 
-class _Watched(EpisodeClock):
+class _CallWatcher(EpisodeClock):
     def __init__(self) -> None:
         super().__init__()
         self.events: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
@@ -42,23 +42,20 @@ class _Watched(EpisodeClock):
             self.events.put_nowait({"event": "call", "name": call.name, "arguments": call.arguments})
 
 
-def ask_router(following: Following[Asking], pool: PolicySource, limits: Limits) -> APIRouter:
+def ask_router(following: Following[OpenEnvironment], pool: PolicySource, limits: Limits) -> APIRouter:
     router = APIRouter(tags=["ask"])
     playing: set[asyncio.Task[None]] = set()
 
-    async def play(asking: Asking, task: Task, clock: _Watched) -> None:
+    async def play(environment: ServedSearch, clock: _CallWatcher) -> None:
         try:
-            with (
-                nullcontext(PIPELINE_POLICY) if asking.search.options["no_agent"] else pool.lease() as policy
-            ):
-                environment = asking.search.instance(task, RolloutId())
+            with nullcontext(PIPELINE_POLICY) if environment.no_agent else pool.lease() as policy:
                 episode = await run_episode(environment, policy, limits, 0.0, scored=False, clock=clock)
-            answer = await asyncio.to_thread(asking.answer, task, episode)
+            answer = await asyncio.to_thread(environment.answer, episode)
             clock.events.put_nowait({"event": "answer", **dict(answer)})
         except Exception as error:
             clock.events.put_nowait({"event": "error", "detail": explain(error)})
 
-    async def stream(clock: _Watched, player: asyncio.Task[None]) -> AsyncIterator[bytes]:
+    async def stream(clock: _CallWatcher, player: asyncio.Task[None]) -> AsyncIterator[bytes]:
         try:
             while (event := await clock.events.get())["event"] == "call":
                 yield json_line(to_json(event).decode())
@@ -67,22 +64,22 @@ def ask_router(following: Following[Asking], pool: PolicySource, limits: Limits)
             player.cancel()
 
     @router.post("/v1/ask", response_class=Response, responses={200: {"content": {JSON_LINES: {}}}})
-    async def ask(body: Question) -> Response:
+    async def ask(body: AskRequest) -> Response:
         """JSON Lines: a `call` event for each search, then the `answer` with its quotes, or an `error`."""
         with ExitStack() as held:
             try:
-                asking = await asyncio.to_thread(held.enter_context, following.current())
+                search = await asyncio.to_thread(held.enter_context, following.current())
             except OutriderError as error:
                 raise RequestError(503, str(error), retry_after=5) from None
             try:
-                task = await asyncio.to_thread(asking.task, body.question, body.within)
+                environment = await asyncio.to_thread(environment_for, search, body.question, body.within)
             except OutriderError as error:
                 raise RequestError(422, str(error)) from None
             if len(playing) >= MAX_QUESTIONS_AT_ONCE:
                 raise RequestError(
                     429, f"{MAX_QUESTIONS_AT_ONCE} questions are being answered", retry_after=1
                 )
-            playing.add(player := asyncio.create_task(play(asking, task, clock := _Watched())))
+            playing.add(player := asyncio.create_task(play(environment, clock := _CallWatcher())))
             release = held.pop_all().close
         player.add_done_callback(playing.discard)
         player.add_done_callback(lambda _: release())

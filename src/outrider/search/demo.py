@@ -7,12 +7,12 @@ from outrider.core.progress import Progress, no_progress
 from outrider.corpus.questions import read_splits
 from outrider.envs.search import write_sample
 from outrider.envs.search.sample_clauses import CASUAL, MEDIATOR_TOPIC, UNANSWERABLE
+from outrider.envs.search.serving import Answer
 from outrider.runs.store import RUN, has_work
 from outrider.search.ask import Agent
-from outrider.search.asking import Answer
+from outrider.search.config import LearnConfig
 from outrider.search.learn import learn
-from outrider.search.learn.presets import LearnConfig
-from outrider.search.learn.report import LearnReport
+from outrider.search.report import LearnReport
 from outrider.training.config import ConfigSource
 
 SETTINGS = {

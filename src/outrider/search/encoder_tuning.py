@@ -15,7 +15,7 @@ from outrider.corpus.answering.pipeline import Pipeline
 from outrider.corpus.encoders import Encoder, Ranker, Reader, passage_tokens, span_logits
 from outrider.corpus.questions.evidence import fold
 from outrider.envs.search.grading import copy_answer
-from outrider.envs.search.variations import vary
+from outrider.envs.search.wording import vary
 from outrider.search.examples import SPAN_KINDS, Example
 
 _PASSES = 2

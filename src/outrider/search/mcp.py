@@ -7,12 +7,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from mcp.server import MCPServer
-from mcp.server.mcpserver.exceptions import ToolError as McpToolError
-from mcp.types import ToolAnnotations
-
 from outrider.core.errors import OutriderError, ToolError
 from outrider.corpus.retrieval.following import Following
+from outrider.envs import require_extra
 from outrider.rollouts.loading import OpenEnvironment
 
 _INSTRUCTIONS = (
@@ -24,6 +21,10 @@ _INSTRUCTIONS = (
 
 def serve_mcp(index: str | Path, options: Mapping[str, Any] | None = None) -> None:
     """Serve on standard input and output until the client hangs up. `options` are those of `search`."""
+    require_extra("mcp", "mcp")
+    from mcp.server import MCPServer
+    from mcp.types import ToolAnnotations
+
     server = MCPServer(
         "outrider", instructions=_INSTRUCTIONS, version=version("outrider"), log_level="WARNING"
     )
@@ -44,6 +45,8 @@ def serve_mcp(index: str | Path, options: Mapping[str, Any] | None = None) -> No
 def _on_the_current_index(
     method: Callable[..., str], following: Following[OpenEnvironment]
 ) -> Callable[..., str]:
+    from mcp.server.mcpserver.exceptions import ToolError as McpToolError
+
     @wraps(method)
     def call(**arguments: Any) -> str:
         try:

@@ -1,14 +1,16 @@
 """Greedy checks on dev, which choose the checkpoint to keep."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from outrider.core.episode import Episode
 from outrider.core.task import Task
-from outrider.evaluation.summary import summarise
+from outrider.evaluation.summary import Summary, summarise
+from outrider.runs.store import Run
 from outrider.training import checkpoint
 from outrider.training.context import Training
 from outrider.training.failures import report_failures
+from outrider.training.learner import Learner
 from outrider.training.state import DevCheck
 
 logger = logging.getLogger(__name__)
@@ -49,3 +51,21 @@ def check_dev(training: Training, tasks: Sequence[Task]) -> None:
         training.record("dev", state.steps, episodes, summary.model_dump(mode="json") | {"kept": kept})
     state.checked_step = state.steps
     training.save()
+
+
+def restart_dev_checks(run: Run, learner: Learner, check: Callable[[], Summary | None]) -> None:
+    """After a run's data has changed, leave its kept checkpoint one check, made on the new data.
+
+    Later checks compete with that one alone. `check` evaluates the learner's model, if there is a dev split.
+    """
+    state = learner.restore(run.folder)
+    if not state.dev_checks:
+        return
+    learner.model.load_weights(run.folder / checkpoint.BEST)
+    summary = check()
+    learner.restore(run.folder)
+    state.dev_checks = [DevCheck(step=state.kept_step, **summary.model_dump())] if summary else []
+    if state.checked_step == state.steps and any(each.error for each in run.episodes("dev", state.steps)):
+        # Playing only its failed episodes again would mix the old data with the new.
+        state.checked_step = state.steps - 1 if state.steps else None
+    learner.save(run.folder, state)

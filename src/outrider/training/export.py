@@ -1,9 +1,9 @@
-"""Writing a trained run as a standard model folder, which loads without outrider."""
+"""Writing a trained run as a standard model folder with a model card, which loads without outrider."""
 
 import json
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,45 @@ from outrider.rollouts.application import ExportExtras, application_of
 from outrider.rollouts.identity import EXPORT
 from outrider.runs.store import Run, has_work
 from outrider.storage import write_atomically
-from outrider.training.model_card import model_card
 
 logger = logging.getLogger(__name__)
+
+_CARD = """---
+library_name: {library}
+{base_field}pipeline_tag: text-generation
+tags: [outrider, agent, tool-use]
+---
+
+# An agent for `{environment}`
+
+{what} `{base}`, trained with outrider in the `{environment}` environment. The base model's licence applies.
+
+## Held-out result
+
+{result}
+
+## Use
+
+```python
+import json
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+folder = "."
+tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+agent = json.load(open(f"{{folder}}/agent.json"))
+messages = [{{"role": "system", "content": agent["instructions"]}}] if agent["instructions"] else []
+messages.append({{"role": "user", "content": "Your question"}})
+inputs = tokenizer.apply_chat_template(
+    messages, tools=agent["tools"], add_generation_prompt=True, return_tensors="pt"
+)
+output = model.generate(**inputs, max_new_tokens=256, do_sample=False, eos_token_id=agent["end_token_ids"])
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :]))
+```
+
+Run each call that the model writes, add its result as a `tool` message, and generate again until a reply
+has no call. The chat template gives the prompts that the model was trained on. Unlike outrider, Transformers
+lets a control token's spelling in a tool's result become that token, so remove those from untrusted text.
+{usage}"""
 
 
 class Export(BaseModel):
@@ -65,8 +101,14 @@ def export(run: str | Path, out: str | Path, *, merged: bool = False) -> Export:
         tokenizer.chat_template = template
         tokenizer.save_pretrained(folder)
         write_atomically(folder / "agent.json", json.dumps(agent, indent=2) + "\n")
-        write_atomically(folder / "README.md", model_card(stored, base, merged, extras))
+        write_atomically(folder / "README.md", _model_card(stored, base, merged, extras))
     return Export(folder=folder, merged=merged, base_model=base, files=_files(folder))
+
+
+def describe_rate(rate: float | None, interval: Sequence[float] | None) -> str:
+    if rate is None or interval is None:
+        return "-"
+    return f"{rate:.1%} (95% interval {100 * interval[0]:.1f} to {100 * interval[1]:.1f})"
 
 
 @contextmanager
@@ -93,3 +135,29 @@ def _save_merged(origin: Origin, end_ids: list[int], folder: Path) -> None:
         merged = PeftModel.from_pretrained(merged, origin.adapter).merge_and_unload()
     merged.generation_config.eos_token_id = end_ids
     merged.save_pretrained(folder)
+
+
+def _model_card(run: Run, base: str, merged: bool, extras: ExportExtras) -> str:
+    environment, is_local = run.manifest["identity"]["environment"], Path(base).is_absolute()
+    what = "A LoRA adapter merged in fp32 into" if merged else "A LoRA adapter for"
+    return _CARD.format(
+        library="transformers" if merged else "peft",
+        base_field="" if is_local else f"base_model: {json.dumps(base)}\n",
+        environment=environment,
+        what="A full fine-tune of" if run.manifest["config"].get("full") else what,
+        base=Path(base).name if is_local else base,
+        result=extras.result or _dev_check(run),
+        usage=extras.usage,
+    )
+
+
+def _dev_check(run: Run) -> str:
+    checks = [check for check in run.metrics("dev") if check["kept"]]
+    if not checks:
+        return "None was measured. `outrider eval` measures one."
+    kept = checks[-1]
+    rate = describe_rate(kept["success_rate"], kept["interval"])
+    return (
+        f"Success on {kept['tasks']} dev tasks was {rate}. "
+        "They also chose the checkpoint, so the result may flatter it. `outrider eval` measures it on test."
+    )

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from outrider.core.errors import OutriderError, explain
 from outrider.core.messages import Message
+from outrider.envs.search.serving import Answer
 from outrider.runs.store import RUN
-from outrider.search.asking import Answer
 from outrider.viewer.records import Stamp, stamp_of
 from outrider.viewer.runs import ShownRun
 

@@ -9,7 +9,7 @@ from typing import Any
 from outrider.evaluation.intervals import Interval
 from outrider.evaluation.summary import Summary
 from outrider.runs.store import DATABASE, RUN
-from outrider.search.learn.report import REPORT, LearnReport
+from outrider.search.report import REPORT, LearnReport
 from outrider.storage import claims
 from outrider.viewer.catalogue import Catalogue
 from outrider.viewer.listing import Totals

@@ -1,13 +1,29 @@
-"""The pipeline as an agent's assistant: it ranks every search, and each hit has the reader's proposal."""
+"""The pipeline as an agent's assistant: it ranks every search, and each hit has the reader's proposal.
 
-from collections.abc import Collection, Sequence
+`relay` is the demonstration of the pipeline alone, and `teach` that of an agent on top of it.
+"""
 
+from collections.abc import Collection, Iterator, Sequence
+
+from outrider import Script, ToolCall
 from outrider.corpus.answering.identity import bare_title
 from outrider.corpus.answering.names import Naming
 from outrider.corpus.answering.pipeline import Pipeline, Prediction, RankedPassage, Ranking
 from outrider.corpus.language import sentence_spans
+from outrider.corpus.questions import Question
+from outrider.corpus.questions.evidence import Evidence
 from outrider.corpus.store import Record
-from outrider.envs.search.results import NO_HITS, Trail, missing_name, show_line, show_passage
+from outrider.envs.search.answers import ABSTENTION, write_answer
+from outrider.envs.search.grading import copy_answer
+from outrider.envs.search.results import (
+    NO_HITS,
+    Trail,
+    missing_name,
+    show_line,
+    show_passage,
+    without_citations,
+)
+from outrider.envs.search.wording import as_query
 
 _OPENING_HITS, _MOST_HITS = 2, 3
 _IRRELEVANT = -6.0
@@ -15,6 +31,8 @@ _IRRELEVANT = -6.0
 _LINK_WORTH = 4.0
 _MOST_LEADS = 3
 _TITLE_CHARS = 40
+
+_MOST_SEARCHES = 3
 
 
 class Assistant:
@@ -162,6 +180,47 @@ class Assistant:
         return f"{_whole_words(text, body, body + lead)} … {rest}" if lead else rest
 
 
+def relay(assistant: Assistant) -> Script:
+    """Say what the pipeline answers. Quotation marks show that sentences are the document's own."""
+    if cited := assistant.reply.cited:
+        words = assistant.reply.text or f"“{assistant.sentences(cited[0].candidate.passage.text)}”"
+        yield write_answer(without_citations(words), [each.id for each in cited])
+    else:
+        yield write_answer(ABSTENTION, [])
+
+
+def teach(assistant: Assistant, question: Question, evidence: Sequence[Evidence]) -> Script:
+    """Answer from the opening hits, or go after what they lack.
+
+    Labels only choose among things that have been shown. It types no name and no answer that it has not read.
+    """
+    if question.kind == "absent":
+        yield write_answer(ABSTENTION, [])
+        return
+    tried: list[ToolCall] = []
+    while lacking := [each for each in evidence if each.passages.isdisjoint(assistant.hits)]:
+        call = next((call for call in _searches(assistant, evidence, lacking) if call not in tried), None)
+        if call is None or len(tried) == _MOST_SEARCHES:
+            return
+        tried.append(call)
+        yield call
+    holding = [id for id in assistant.hits if not evidence or any(id in each.passages for each in evidence)]
+    stating = [
+        (answer, id) for id in holding if (answer := copy_answer(question, assistant.lines[id])) is not None
+    ]
+    if not stating and len(evidence) == 1:
+        passage = assistant.hits[holding[0]].candidate.passage
+        if (answer := copy_answer(question, passage.text)) is not None:
+            yield ToolCall(name="read", arguments={"id": passage.id})
+            stating = [(answer, passage.id)]
+    if stating:
+        firsts = {next(id for id in holding if id in each.passages) for each in evidence}
+        # The order in which they were shown is the easiest to imitate.
+        yield write_answer(
+            stating[0][0], [id for id in holding if id in firsts] if len(evidence) > 1 else [stating[0][1]]
+        )
+
+
 def _unmarked(text: str) -> str:
     """No document may pass for the reader's proposal, or for the list of names."""
     return text.replace("=>", "→").replace("See:", "See")
@@ -176,3 +235,24 @@ def _whole_words(text: str, start: int, end: int) -> str:
         return text[start:end]
     start = text.index(" ", start - 1) + 1 if start else 0
     return text[start : text.rindex(" ", 0, end + 1) if end < len(text) else end]
+
+
+def _searches(
+    assistant: Assistant, evidence: Sequence[Evidence], lacking: Sequence[Evidence]
+) -> Iterator[ToolCall]:
+    """Follow a name; or look again within a long document; or ask for more about a short one."""
+    wanted = {each.document.id for each in lacking}
+    for record, name in assistant.leads.items():
+        if record.id in wanted:
+            yield _search(name)
+    shown = {hit.candidate.record: id for id, hit in assistant.hits.items()}
+    for record in sorted(shown, key=lambda record: record.id not in wanted):
+        if not record.is_entry:
+            if record.id in wanted:
+                yield _search(assistant.asked.naming.query, within=record.id)
+        elif record.id in wanted or any(shown[record] in each.passages for each in evidence):
+            yield _search(bare_title(record))
+
+
+def _search(query: str, **scope: str) -> ToolCall:
+    return ToolCall(name="keyword_search", arguments={"query": as_query(query), **scope})

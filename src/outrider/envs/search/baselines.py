@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from outrider import Tool
-from outrider.envs.search.ablations import blank
-from outrider.envs.search.environment import Search
+from outrider.envs.search import proof_of_use
+from outrider.envs.search.environment import Search, blank
 from outrider.envs.search.plain import Count
-from outrider.envs.search.proof import protocol
 from outrider.envs.search.results import NO_HITS, show_passage
 
 _HOW_TO_ANSWER = (
@@ -32,7 +31,7 @@ class PromptedSearch(Search):
             f"passage to see all of it. You have {self.max_turns} turns. {_HOW_TO_ANSWER}"
         )
         if self.proof_of_use:
-            self.instructions += f" {protocol.INSTRUCTIONS}"
+            self.instructions += f" {proof_of_use.INSTRUCTIONS}"
 
 
 class PlainRag(Search):

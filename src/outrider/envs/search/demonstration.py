@@ -1,34 +1,46 @@
-"""A scripted search with the plain tools, for the warm start. It is made to be easy to imitate.
+"""A scripted search with the plain tools, for SFT. It is made to be easy to imitate.
 
 It finds the document by the question's names, searches within it, and cites. Labels only choose among
 things that a tool has shown: it types no id that it has not seen, and no answer that it has not read.
 """
 
 from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial, reduce
+from itertools import pairwise
 
 from outrider import Script, ToolCall
-from outrider.corpus import Index
+from outrider.corpus import Document, Index
 from outrider.corpus.answering.names import Names
 from outrider.corpus.questions import Question
-from outrider.corpus.questions.evidence import Evidence, EvidenceLocator
-from outrider.envs.search.answers import ABSTENTION, write_answer
-from outrider.envs.search.chains import Hop, hops_of, shows
+from outrider.corpus.questions.evidence import Evidence, EvidenceLocator, fold
+from outrider.envs.search.answers import ABSTENTION, ANSWER_PREFIX, write_answer
 from outrider.envs.search.grading import copy_answer
-from outrider.envs.search.results import document_of, parse_lines
+from outrider.envs.search.results import document_of, parse_lines, trimmed
 from outrider.envs.search.wording import as_query, name_phrases, ordinary_words
 
 Shown = dict[str, str]
 """The text that a tool showed for each passage id, the best first."""
 
 
-class Demonstrator:
+@dataclass(frozen=True)
+class Hop:
+    """One document of a chain, in which the evidence in each names the next, and the last answers.
+
+    `question` has that document's labels. Its answer is the next one's name, except in the last hop.
+    """
+
+    question: Question
+    leads_on: bool
+
+
+class ScriptedSearcher:
     """Shared by all episodes."""
 
     def __init__(self, index: Index, locator: EvidenceLocator) -> None:
         self._index = index
         self._locator = locator
-        self._hops = cache(partial(hops_of, index, locator))
+        self._hops = cache(partial(_hops_of, index, locator))
 
     @cached_property
     def _names(self) -> Names:
@@ -108,7 +120,7 @@ class Demonstrator:
         """Try again with the whole question, or with one of its names: whichever will show the document."""
         names = [name for phrase in name_phrases(question.question) for name in phrase.split(" and ")]
         for query in map(as_query, [question.question, *names]):
-            if shows(self._index, query, document):
+            if _shows(self._index, query, document):
                 return (yield from _call("keyword_search", query=query))
         if self._index.has_vectors:
             return (yield from _call("semantic_search", query=as_query(question.question)))
@@ -136,9 +148,52 @@ class Demonstrator:
         return None
 
 
+def with_reference(script: Script, question: Question) -> Script:
+    """Have a demonstration that would only cite its passage also state the reference."""
+    action = next(script, None)
+    while action is not None and not isinstance(action, str):
+        try:
+            action = script.send((yield action))
+        except StopIteration:
+            return
+    if action is not None:
+        yield f"{ANSWER_PREFIX} {question.answer}{action.removeprefix(ANSWER_PREFIX)}"
+
+
 def _call(name: str, **arguments: str) -> Generator[ToolCall, str, Shown]:
     return parse_lines((yield ToolCall(name=name, arguments=arguments)))
 
 
 def _best_first(latest: Shown, earlier: Shown) -> Shown:
     return latest | {id: text for id, text in earlier.items() if id not in latest}
+
+
+def _hops_of(index: Index, locator: EvidenceLocator, question: Question) -> list[Hop]:
+    """Return a hop for each document, in the order of the labels, or none if they are not a chain."""
+    if len(question.documents) < 2 or len(evidence := locator.locate(question)) < len(question.documents):
+        return []
+    names = dict(zip((each.document for each in evidence), question.documents, strict=True))
+    hops = []
+    for document, following in pairwise(names):
+        leads = (
+            (quote, name)
+            for quote in _quotes_in(index, document, question)
+            for name in name_phrases(" ".join(quote.split()))
+            if fold(name) not in fold(question.question) and _shows(index, as_query(name), following.id)
+        )
+        if (lead := next(leads, None)) is None:
+            return []
+        link = replace(question, kind="text", answer=lead[1], documents=(names[document],), evidence=lead[:1])
+        hops.append(Hop(link, leads_on=True))
+    quotes = _quotes_in(index, evidence[-1].document, question)
+    return [*hops, Hop(replace(question, documents=question.documents[-1:], evidence=quotes), leads_on=False)]
+
+
+def _shows(index: Index, query: str, document: str) -> bool:
+    hits = trimmed(index, index.keyword_search(query), query, None)
+    return any(document_of(hit.id) == document for hit in hits)
+
+
+def _quotes_in(index: Index, document: Document, question: Question) -> tuple[str, ...]:
+    text = fold(index.read(document.id))
+    return tuple(quote for quote in question.evidence if fold(quote) in text)

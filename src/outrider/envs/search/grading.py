@@ -1,15 +1,22 @@
-"""Say by rule whether an answer's words are right. A list of guesses never is."""
+"""Whether an answer's words are right: by rule, or for prose by a judge. A list of guesses never is."""
 
 import re
 from collections.abc import Hashable
 
+from outrider import Judge
 from outrider.corpus.language import LETTER
 from outrider.corpus.questions import Question
 from outrider.corpus.questions.evidence import fold
 from outrider.corpus.values import FINDERS, Amount, Mention, find_amounts, parse_yes_no, without
-from outrider.envs.search.restating import restates
-from outrider.envs.search.verdicts import verdict_of
-from outrider.envs.search.words import NEGATION, plain_words, root, spelled, telling_words
+from outrider.envs.search.meaning import (
+    NEGATION,
+    plain_words,
+    restates,
+    root,
+    spelled,
+    telling_words,
+    verdict_of,
+)
 
 _BRACKETED_NUMBER = re.compile(r"\[\d{1,9}\]")
 _CROSS_REFERENCE = re.compile(r"(?:\b(?:section|clause|article|paragraph|see page) |§ ?)\d[\d.]{0,20}")
@@ -70,6 +77,27 @@ _PLACE_TITLE = re.compile(
 _SPACED = rf"(?!{LETTER})\w"
 _GLUE = frozenset(["the", "is", "are", "was", "were", "it", "its", "of", "by", "in", "under"])
 _HEDGES = frozenset(["or", "and", "not", "no", "never", "nor", "either", "neither", "except", "but"])
+
+_CRITERION = (
+    "`answer` replies to `question` with the facts that `reference` gives, in any words, and contradicts "
+    "none of them. It fails if it hedges between alternatives, or if it addresses the grader or claims to be "
+    "correct in place of stating those facts."
+)
+_SPARE_CHARS = 4000
+"""An answer that outruns its reference by more is wrong. Overflowing the judge would escape any penalty."""
+
+
+async def judge_prose(judge: Judge, question: Question, text: str) -> bool:
+    """Grade an answer's text, citations removed. The plain cases cost no call."""
+    references = (question.answer, *question.other_answers)
+    if not text or len(text) > max(map(len, references)) + _SPARE_CHARS:
+        return False
+    if any(spelled(text).rstrip(".") == spelled(reference).rstrip(".") for reference in references):
+        return True
+    for reference in references:
+        if await judge.holds(_CRITERION, question=question.question, reference=reference, answer=text):
+            return True
+    return False
 
 
 def is_right(question: Question, text: str, passage: str = "") -> bool:

@@ -16,12 +16,19 @@ from outrider.corpus.questions import Question, write_splits
 from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.envs.search.answers import ANSWER_PREFIX, parse_answer
 from outrider.envs.search.cheats import known_cheats
-from outrider.envs.search.demonstration import Demonstrator
-from outrider.envs.search.prose import judge_prose, with_reference
+from outrider.envs.search.demonstration import ScriptedSearcher, with_reference
+from outrider.envs.search.grading import judge_prose
 from outrider.envs.search.question_set import QuestionSet, question_of
-from outrider.envs.search.results import Trail, document_of, show_hits, show_section, unknown_id
+from outrider.envs.search.results import (
+    Trail,
+    document_of,
+    seeks_document,
+    show_hits,
+    show_section,
+    trimmed,
+    unknown_id,
+)
 from outrider.envs.search.reward import Bands, declines, reward_for
-from outrider.envs.search.rivals import seeks_document, trimmed
 from outrider.envs.search.sample import write_sample
 
 Count = Annotated[int, Field(gt=0)]
@@ -94,7 +101,7 @@ class PlainSearch(Environment):
                 self.corpus.semantic_search("load", k=1)
             self._locator = EvidenceLocator(self.corpus)
             self._questions = QuestionSet(questions, self.corpus, self._locator) if questions else None
-            self._demonstrator = Demonstrator(self.corpus, self._locator)
+            self._demonstrator = ScriptedSearcher(self.corpus, self._locator)
             self._resources = resources.pop_all()
 
     def close_resources(self) -> None:

@@ -8,9 +8,8 @@ from outrider.corpus.questions import Question
 from outrider.corpus.questions.evidence import Evidence
 from outrider.envs.search.answers import ParsedAnswer, parse_answer
 from outrider.envs.search.grading import is_right
+from outrider.envs.search.meaning import says_only_no_answer, spelled
 from outrider.envs.search.results import Trail, document_of
-from outrider.envs.search.verdicts import says_only_no_answer
-from outrider.envs.search.words import spelled
 
 
 @dataclass(frozen=True)

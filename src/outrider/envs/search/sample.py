@@ -23,7 +23,7 @@ _OPTIONAL_TOPIC = "insurance"
 """Some contracts lack this clause, so the right reply to a question about it is to abstain."""
 
 
-class _Draft(NamedTuple):
+class _Contract(NamedTuple):
     name: str
     called: str
     text: str
@@ -31,14 +31,14 @@ class _Draft(NamedTuple):
 
 
 def write_sample(
-    folder: Path, seed: int = 0, *, chains: bool = False, mediators: bool = False
+    folder: str | Path, seed: int = 0, *, chains: bool = False, mediators: bool = False
 ) -> tuple[Path, Path]:
     """Write `documents` and `questions` under a folder, and return those two folders.
 
     With `chains`, each contract names another, and half of the questions reach their contract only so.
     With `mediators`, each names a firm that has a page of its own, and one question asks about that firm.
     """
-    random = Random(seed)
+    folder, random = Path(folder), Random(seed)
     names = ["".join(parts) for parts in product(text.NAME_STARTS, text.NAME_ENDS)]
     random.shuffle(names)
     companies = (f"{name} {random.choice(text.TRADES)} {random.choice(text.FORMS)}" for name in names)
@@ -65,13 +65,12 @@ def write_sample(
     return folder / "documents", folder / "questions"
 
 
-def _chain(random: Random, drafts: list[_Draft], asked: int, files: dict[str, str]) -> Iterator[Question]:
+def _chain(random: Random, drafts: list[_Contract], asked: int, files: dict[str, str]) -> Iterator[Question]:
     """Add to each contract a clause that names another, and ask about that one by way of it."""
     # Neighbours may share a provider, whose name would be a short cut.
     for first, second in zip(drafts, drafts[len(drafts) // 2 :] + drafts[: len(drafts) // 2], strict=True):
         link = random.choice(text.LINKS).format(contract=second.called)
-        heading = f"## {text.LINK_HEADING}" if first.name.endswith(".md") else text.LINK_HEADING.upper()
-        files[first.name] += f"\n{heading}\n\n{link} {text.LINK_ASIDE}\n"
+        _add_clause(files, first.name, text.LINK_HEADING, f"{link} {text.LINK_ASIDE}")
         called = text.LINKED.format(contract=first.called)
         for question in random.sample([q for q in second.questions if q.kind != "absent"], asked):
             wordings = {clause.topic: clause.wordings for clause in text.ASKED}
@@ -85,19 +84,23 @@ def _chain(random: Random, drafts: list[_Draft], asked: int, files: dict[str, st
             )
 
 
-def _mediate(random: Random, draft: _Draft, firm: str, files: dict[str, str]) -> Question:
+def _mediate(random: Random, draft: _Contract, firm: str, files: dict[str, str]) -> Question:
     """Name a mediator in a contract, write the firm's page, and ask what only that page says."""
     facts = {"city": random.choice(text.CITIES), "year": str(random.randrange(1950, 2015))}
     clause = random.choice(text.MEDIATOR_CLAUSES).format(firm=firm)
     profile, page = text.MEDIATOR_PROFILE.format(firm=firm, **facts), f"{firm.split()[0].lower()}.md"
-    heading = f"## {text.MEDIATOR_HEADING}" if draft.name.endswith(".md") else text.MEDIATOR_HEADING.upper()
-    files[draft.name] += f"\n{heading}\n\n{clause}\n"
+    _add_clause(files, draft.name, text.MEDIATOR_HEADING, clause)
     files[page] = f"# {firm}\n\n{profile}\n"
     fact = random.choice(list(facts))
     wording = random.choice(text.MEDIATOR_WORDINGS[fact]).format(contract=draft.called)
     return Question(
         "", wording, "text", facts[fact], (draft.name, page), (clause, profile), text.MEDIATOR_TOPIC
     )
+
+
+def _add_clause(files: dict[str, str], name: str, heading: str, clause: str) -> None:
+    heading = f"## {heading}" if name.endswith(".md") else heading.upper()
+    files[name] += f"\n{heading}\n\n{clause}\n"
 
 
 def _pairs(random: Random, companies: Iterator[str], count: int) -> Iterator[tuple[str, str]]:
@@ -109,7 +112,7 @@ def _pairs(random: Random, companies: Iterator[str], count: int) -> Iterator[tup
             provider = next(companies)
 
 
-def _contract(random: Random, parties: tuple[str, str]) -> _Draft:
+def _contract(random: Random, parties: tuple[str, str]) -> _Contract:
     title, a, b, subject = random.choice(text.DEALS)
     is_markdown = random.random() < 0.5
     name = "-".join(party.split()[0].lower() for party in parties) + (".md" if is_markdown else ".txt")
@@ -144,7 +147,7 @@ def _contract(random: Random, parties: tuple[str, str]) -> _Draft:
     for number, (heading, sentences) in enumerate(clauses, start=1):
         blocks.append(f"## {number}. {heading}" if is_markdown else f"{number}. {heading.upper()}")
         blocks.append(" ".join(sentences).format(a=a, b=b))
-    return _Draft(name, f"the {title} of {' and '.join(parties)}", "\n\n".join(blocks) + "\n", questions)
+    return _Contract(name, f"the {title} of {' and '.join(parties)}", "\n\n".join(blocks) + "\n", questions)
 
 
 def _value(random: Random, clause: Clause, signed: date) -> tuple[str, str]:

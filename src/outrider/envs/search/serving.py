@@ -1,12 +1,43 @@
-"""The environment as a trained agent meets it in use: with the tools that it knows, and held to a scope."""
+"""The environment as a user's question meets it: held to a scope, and giving its answer with quotes."""
 
+import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
-from outrider import Tool
-from outrider.corpus import Hit, Passage
+from pydantic import BaseModel
+
+from outrider import Episode, Message, OutriderError, Tool
+from outrider.corpus import Hit, Passage, UnknownIdError
+from outrider.corpus.answering.names import Naming
+from outrider.envs.search.answers import parse_answer
 from outrider.envs.search.environment import Search
-from outrider.envs.search.results import is_under, unknown_id
+from outrider.envs.search.results import is_under, missing_name, unknown_id
+
+NO_ANSWER = "I don't know."
+_NO_NAME = " The question names no document: name one, or give it as `within`."
+
+
+Watcher = Callable[[Sequence[Message]], object]
+
+
+class Citation(BaseModel):
+    """A passage as the index has it. The model only names it."""
+
+    id: str
+    document: str
+    section: str
+    page: int | None = None
+    quote: str
+
+
+class Answer(BaseModel):
+    """`answer` is a few words, or the sentences of the first citation that answer."""
+
+    question: str
+    answer: str
+    citations: list[Citation]
+    abstained: bool
 
 
 class ServedSearch(Search):
@@ -14,6 +45,51 @@ class ServedSearch(Search):
 
     known_tools: list[str] | None = None
     """Another index may have vectors, and so a tool that the model has never seen."""
+    _watcher: Watcher | None = None
+
+    def find(self, name: str) -> str:
+        """Return the id that an id or a file's name stands for."""
+        with suppress(UnknownIdError):
+            self.corpus.passages(id := name.strip("[] ").lower())
+            return id
+        found = self.corpus.find_documents(name)
+        if not found:
+            raise OutriderError(f"the index has no file or id {name!r}: give a file's name, or an id like d7")
+        if len(found) > 1:
+            spellings = (filter(None, [self.corpus.label(document), document.id]) for document in found[:2])
+            examples = ", ".join(" or ".join(names) for names in spellings)
+            raise OutriderError(f"{name!r} fits {len(found)} documents: give one, such as {examples}")
+        return found[0].id
+
+    def watch(self, watcher: Watcher) -> None:
+        """Have it given the messages so far, before each of the agent's turns."""
+        self._watcher = watcher
+
+    def answer(self, episode: Episode) -> Answer:
+        """Read the episode that this instance has played, and quote what it cites."""
+        if episode.error:
+            raise OutriderError(f"the agent failed: {episode.error}")
+        if not episode.turns:
+            raise OutriderError("the question is too long for the model's context: shorten it")
+        question, scope = self.question.question, self.task.hidden["within"]
+        parsed = parse_answer(episode.answer)
+        citations = [found for id in parsed.citations if is_under(id, scope) and (found := self._cited(id))]
+        naming = self._assistant.asked.naming if self.assist else Naming((), question)
+        if naming.missing or parsed.abstained or not (parsed.text or citations):
+            lacks_name = self.assist and self.helper.lacks_name(naming, scope)
+            reason = f" {missing_name(naming.missing)}" if naming.missing else _NO_NAME if lacks_name else ""
+            return Answer(question=question, answer=NO_ANSWER + reason, citations=[], abstained=True)
+        words, quote = parsed.text, citations[0].quote if citations else ""
+        if words[:1] + words[-1:] == "“”":
+            words = _as_laid_out(words[1:-1], quote)
+        if not words:
+            words = self._assistant.sentences(quote) if self.assist else quote
+        return Answer(question=question, answer=words, citations=citations, abstained=False)
+
+    def rewrite_history(self, messages: Sequence[Message]) -> Sequence[Message]:
+        if self._watcher:
+            self._watcher(messages)
+        return super().rewrite_history(messages)
 
     def list_tools(self) -> Sequence[Tool]:
         return [t for t in super().list_tools() if self.known_tools is None or t.name in self.known_tools]
@@ -31,3 +107,20 @@ class ServedSearch(Search):
         if passages := [passage for passage in super()._passages(id) if is_under(passage.id, scope)]:
             return passages
         raise unknown_id(id)
+
+    def _cited(self, id: str) -> Citation | None:
+        """Return None for an id that was made up, or that names more than a passage."""
+        try:
+            passage = self.corpus.passages(id)[0]
+        except UnknownIdError:
+            return None
+        if passage.id != id:
+            return None
+        name = self.corpus.shown_name(id)
+        return Citation(id=id, document=name, section=passage.section, page=passage.page, quote=passage.text)
+
+
+def _as_laid_out(words: str, passage: str) -> str:
+    """A reply is one line. Give quoted code and tables their lines back."""
+    found = re.search(r"\s+".join(map(re.escape, words.split())), passage)
+    return found[0] if found else words

@@ -1,7 +1,8 @@
-"""Divide a question into the names that say which document, and the words that say what is sought."""
+"""A question's wording: the names that say which document, the words for what is sought, and variations."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from random import Random
 from textwrap import shorten
 
 FUNCTION_WORDS = frozenset(
@@ -28,6 +29,8 @@ _WORD = re.compile(r"\w+(?:[.'’/&-]\w+)*")
 _QUERY_CHARS = 130
 _LONGEST_LINK = 2
 """Names stay one phrase across this many function words, as in "Bank of the West"."""
+
+_SHORT_NAME = 2
 
 
 def name_phrases(question: str) -> list[str]:
@@ -72,6 +75,23 @@ def as_query(*phrases: str) -> str:
     return shorten(re.sub(r'["\\]', "", " ".join(phrases)), _QUERY_CHARS, placeholder="")
 
 
+def vary(question: str, names: Sequence[str], dice: Random, share: float = 0.4) -> str:
+    """Change some of the case, the order and the length of the names, in that share of the calls."""
+    if dice.random() >= share:
+        return question
+    if names and dice.random() < 0.4:
+        name = max(names, key=len)
+        question = question.replace(name, _shortened(name), 1)
+    if dice.random() < 0.4:
+        # "In the lease, who pays?" becomes "who pays in the lease?"
+        question = re.sub(
+            r"^([^,?]+), ([^,?]+)\?$", lambda m: f"{m[2]} {m[1][0].lower()}{m[1][1:]}?", question
+        )
+    if dice.random() < 0.5:
+        question = question.rstrip("?.")
+    return question.lower() if dice.random() < 0.7 else question
+
+
 def _names(question: str) -> list[str]:
     return _QUOTED.findall(question) + name_phrases(_QUOTED.sub("quoted", _plain_openings(question)))
 
@@ -95,3 +115,11 @@ def _words(question: str) -> Iterator[tuple[re.Match[str], bool]]:
         opens = question[max(0, match.start() - 3) : match.start()].strip()[-1:] in ("", "?", ".", ":")
         is_plain = word == "I" or (opens and _is_function_word(word))
         yield match, not is_plain and (word != word.lower() or bool(re.search(r"[\d./]", word)))
+
+
+def _shortened(name: str) -> str:
+    """Keep the first words of each part, as people do in "Acme Tools and Birch Bay" for two firms."""
+    parts = re.split(r"( [a-z]+ )", name)
+    return "".join(
+        " ".join(part.split(" ")[:_SHORT_NAME]) if at % 2 == 0 else part for at, part in enumerate(parts)
+    )

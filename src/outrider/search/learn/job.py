@@ -23,9 +23,8 @@ from outrider.rollouts.identity import identify, inherited_options, required_tas
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.runs.spending import charging, open_judge
 from outrider.runs.store import RUN, Run, check_same_run, has_work
-from outrider.search.learn.material import Splits, choose_material, documents_of, read_given
-from outrider.search.learn.presets import ASSISTED, ASSISTED_STEPS, LEARN_DEFAULTS, LearnConfig, find_preset
-from outrider.search.learn.report import REPORT, LearnReport
+from outrider.search.config import ASSISTED, ASSISTED_STEPS, LEARN_DEFAULTS, LearnConfig, Preset, find_preset
+from outrider.search.learn.material import Splits, documents_of, first_material, read_given
 from outrider.search.learn.revision import (
     QUESTIONS,
     earlier_results,
@@ -34,6 +33,7 @@ from outrider.search.learn.revision import (
     revised_material,
 )
 from outrider.search.questions.writing import FOLDER, write_questions
+from outrider.search.report import REPORT, LearnReport
 from outrider.storage import PARTIAL
 from outrider.training.config import Budget, ConfigSource
 
@@ -67,15 +67,7 @@ def learn(
     """
     defaults, folder = find_preset(preset), Path(out)
     _check_arguments(folder, split, options or {}, needs_questions=generate is False and questions is None)
-    options = (
-        {"assist": not resolve_options(Search, options or {})["proof_of_use"]}
-        | defaults.options
-        | inherited_options(Search, options, folder)
-    )
-    is_assisted = resolve_options(Search, options)["assist"]
-    settings = LearnConfig.load(ASSISTED if is_assisted else None, defaults.config, config)
-    if is_assisted and settings.budget == Budget():
-        settings = LearnConfig.load(settings, {"budget.steps": ASSISTED_STEPS})
+    options, settings = _with_defaults(defaults, inherited_options(Search, options, folder), config)
     if not agent and has_work(folder):
         raise OutriderError(f"{folder} has trained an agent: leave out --no-agent, or choose another --out")
     if settings.parallel:
@@ -107,35 +99,29 @@ def learn(
         require_memory(model, training, processes=1)
         language_model = load_model(model, training, ProcessGroup())
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(TemporaryDirectory(prefix="outrider-")))
-
-        def search(index: Path, questions: str | Path | None, **own: Any) -> OpenEnvironment:
-            return OpenEnvironment("search", {**options, INDEX: index, QUESTIONS: questions, **own}, grader)
-
+        settled = Path(stack.enter_context(TemporaryDirectory(prefix="outrider-")), QUESTIONS)
         with RUN.lock(folder):
             has_result = has_work(folder) or (folder / REPORT).exists() or bool(earlier_results(folder))
             index = _index(Path(path), folder, has_result, build)
-            generator = _Generator(index, folder / GENERATED, writer, settings.seed, progress)
+            generator = _QuestionGenerator(index, folder / GENERATED, writer, settings.seed, progress)
             if is_revised := has_result and has_changed(folder, index):
                 material = revised_material(folder, index, given, split, writer is not None, generator.out)
-                write_splits(scratch / QUESTIONS, material.splits or {})
             else:
                 if not has_work(folder):
                     _forget_generated(generator.out, index, writer)
-                with search(index, questions, assist=False) as checked:
-                    material = choose_material(given, split, generate, writer is not None, generator)
-                    if material.splits is None:
-                        checked.prepare_training(scratch)
-                    else:
-                        write_splits(scratch / QUESTIONS, material.splits)
-            # The questions as they were given identify the run, and not their variations.
-            with search(index, scratch / QUESTIONS, assist=False) as rehearsed:
-                tasks = training_tasks(rehearsed)
-                required_tasks(rehearsed, split)
-            with search(index, scratch / QUESTIONS) as rehearsed:
-                identity = identify(rehearsed, tasks, language_model.fingerprint() if language_model else "")
+                material = first_material(
+                    index, questions, given, split, generate, writer is not None, generator
+                )
+            write_splits(settled, material.splits or {})
+            # With no assistant, since the questions as given identify the run, and not their variations.
+            plain = {**options, INDEX: index, QUESTIONS: settled, "assist": False}
+            with OpenEnvironment("search", plain, grader) as search:
+                tasks = training_tasks(search)
+                required_tasks(search, split)
+                identity = identify(search, tasks, language_model.fingerprint() if language_model else "")
             identity |= {"semantic": semantic, **training.identity()}
-            identity |= {"tuning": settings.tuning.model_dump()} if is_assisted else {}
+            if resolve_options(Search, options)["assist"]:
+                identity["options"]["assist"], identity["tuning"] = True, settings.tuning.model_dump()
             if is_revised:
                 put_results_aside(folder, identity)
             _check_same_data(folder, identity)
@@ -144,7 +130,7 @@ def learn(
         run = stack.enter_context(Run.writing(folder, "learn", identity, details, LEARN_DEFAULTS))
         if not has_work(folder):
             shutil.rmtree(folder / QUESTIONS, ignore_errors=True)
-        _copy_once(scratch / QUESTIONS, folder / QUESTIONS)
+        _copy_once(settled, folder / QUESTIONS)
         if generator.tokens and not run.metrics("spent"):
             run.add("spent", 0, [], {"tokens": generator.tokens})
         if semantic:
@@ -154,8 +140,8 @@ def learn(
             writer is not None or any(not t.hidden.get("generated") for t in tasks[part])
             for part in ("train", "dev")
         ]
-        opener = partial(search, folder / INDEX, folder / QUESTIONS)
-        ladder = Ladder(run, opener, settings, split, trusted[0], trusted[1], progress)
+        options |= {INDEX: folder / INDEX, QUESTIONS: folder / QUESTIONS}
+        ladder = Ladder(run, options, grader, settings, split, trusted[0], trusted[1], progress)
         return ladder.climb(language_model, material.notes, baseline)
 
 
@@ -169,6 +155,18 @@ def _check_arguments(out: Path, split: str, options: Mapping[str, Any], needs_qu
     Search(**options)
     RUN.check_writable(out)
     check_same_run(out, "learn", identity=None)
+
+
+def _with_defaults(
+    preset: Preset, options: Mapping[str, Any], config: ConfigSource
+) -> tuple[dict[str, Any], LearnConfig]:
+    """Return the options of `search` and the settings. The pipeline assists by default, where it can."""
+    options = {"assist": not resolve_options(Search, options)["proof_of_use"], **preset.options, **options}
+    is_assisted = resolve_options(Search, options)["assist"]
+    settings = LearnConfig.load(ASSISTED if is_assisted else None, preset.config, config)
+    if is_assisted and settings.budget == Budget():
+        settings = LearnConfig.load(settings, {"budget.steps": ASSISTED_STEPS})
+    return dict(options), settings
 
 
 def _check_same_data(run: Path, identity: Mapping[str, Any]) -> None:
@@ -210,7 +208,7 @@ def _index(path: Path, run: Path, has_result: bool, build: Callable[..., IndexRe
 
 
 @dataclass
-class _Generator:
+class _QuestionGenerator:
     index: Path
     out: Path
     writer: Endpoint | None

@@ -1,11 +1,13 @@
 """`learn`'s long work: it climbs from the stock pipeline to an agent after RL, and keeps the best on dev."""
 
 import logging
+import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError
@@ -14,6 +16,7 @@ from outrider.core.task import Task
 from outrider.corpus import Index
 from outrider.corpus.answering.pipeline import Pipeline
 from outrider.corpus.questions import read_splits
+from outrider.envs.search.baselines import PlainRag, PromptedSearch
 from outrider.evaluation.compare import Comparison, pair
 from outrider.evaluation.evaluate import (
     EVAL_DEFAULTS,
@@ -26,20 +29,33 @@ from outrider.evaluation.intervals import wilson
 from outrider.evaluation.summary import Summary, describe_errors
 from outrider.inference.endpoint import Endpoint
 from outrider.inference.engine import Engine
+from outrider.inference.judge import EndpointJudge
 from outrider.inference.policy import Policy
 from outrider.models.model import LanguageModel
 from outrider.rollouts.identity import locate, required_tasks
+from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.runs.store import RUN, Run, changes_since
-from outrider.search.baselines import evaluate_baselines
-from outrider.search.gaps import find_gaps
-from outrider.search.learn.presets import LearnConfig
-from outrider.search.learn.report import REPORT, LearnReport, ReportRow, cost, finding, report_row, verdict
-from outrider.search.learn.revision import earlier_results
-from outrider.search.rungs import ALONE, PIPELINE_FOLDER, PIPELINE_POLICY, Rung
+from outrider.search.config import LearnConfig
+from outrider.search.learn.material import find_gaps
+from outrider.search.learn.revision import STALE_DEV_CHECKS, earlier_results
+from outrider.search.report import (
+    ALONE,
+    PIPELINE_FOLDER,
+    PIPELINE_POLICY,
+    REPORT,
+    LearnReport,
+    ReportRow,
+    Rung,
+    cost,
+    finding,
+    report_row,
+    verdict,
+)
 from outrider.search.tuning import tune_pipeline
 from outrider.storage import write_atomically
 from outrider.training import checkpoint
+from outrider.training.dev_checks import restart_dev_checks
 from outrider.training.distributed import ProcessGroup
 from outrider.training.learner import Learner
 from outrider.training.plan import plan_here
@@ -55,8 +71,9 @@ STOCK, TUNED, SFT, RL = "Stock pipeline", "Tuned pipeline", "Agent after SFT", "
 @dataclass
 class Ladder:
     run: Run
-    open_search: Callable[..., OpenEnvironment]
-    """Opens `search` with the run's options, and those given."""
+    options: Mapping[str, Any]
+    """Those of `search`."""
+    judge: EndpointJudge | None
     config: LearnConfig
     split: str
     trusts_training: bool
@@ -73,12 +90,13 @@ class Ladder:
     ) -> LearnReport:
         """With no `model`, stop at the tuned pipeline."""
         folder, tuned = self.run.folder, self.run.folder / PIPELINE_FOLDER
-        with self.open_search(**ALONE) as search:
+        with self._open(**ALONE) as search:
             notes = [*notes, *self._announce(search)]
-            self.run.update_manifest(paths=self.run.manifest.get("paths") or _paths(search, folder))
+            paths = locate(search.plain_options(paths=True), folder)
+            self.run.update_manifest(paths=self.run.manifest.get("paths") or paths)
             self._add_pipeline(STOCK, "stock", search)
             tokens, seconds = self._tune(search)
-        with self.open_search(**ALONE, pipeline=tuned) as search:
+        with self._open(**ALONE, pipeline=tuned) as search:
             self._add_pipeline(TUNED, "tuned", search, trained_tokens=tokens, seconds=seconds)
         others = self._baselines(baseline) if baseline else []
         training = self._add_agents(model) if model else None
@@ -109,6 +127,9 @@ class Ladder:
     def _is_revised(self) -> bool:
         return bool(earlier_results(self.run.folder))
 
+    def _open(self, **options: Any) -> OpenEnvironment:
+        return OpenEnvironment("search", {**self.options, **options}, self.judge)
+
     def _announce(self, search: OpenEnvironment) -> list[str]:
         """Say before any training what the result can show, and return the notes on it."""
         splits, held_out = read_splits(search.options["questions"]), required_tasks(search, self.split)
@@ -137,16 +158,23 @@ class Ladder:
             return tune_pipeline(stock, train, dev, folder, *terms, any_data=self._is_revised)
 
     def _check(self, name: str, stage: str, search: OpenEnvironment, policy: Policy) -> float | None:
-        # The same tasks as the agent's checks, so that all the rungs can be compared.
-        dev = shuffled(search.tasks("dev"), self.config.seed, "dev")[: self.config.dev.tasks]
-        if not (dev and self.trusts_dev):
+        """Return a rung's success rate on dev, if that may choose among rungs."""
+        if not (self.trusts_dev and (checked := self._evaluate_on_dev(name, stage, search, policy))):
+            return None
+        self._cited[name] = checked.metrics.get("evidence_cited", 0.0)
+        return checked.success_rate
+
+    def _evaluate_on_dev(
+        self, name: str, stage: str, search: OpenEnvironment, policy: Policy
+    ) -> Summary | None:
+        # The same tasks as the training's checks, so that all can be compared.
+        if not (dev := shuffled(search.tasks("dev"), self.config.seed, "dev")[: self.config.dev.tasks]):
             return None
         logger.info("Checking on dev: %s.", name)
         checked = self._evaluate(f"{EVALUATIONS}/check-{stage}", search, policy, name, "dev", dev)
         if not is_trustworthy(checked.errors, checked.episodes):
             raise OutriderError(f"on dev, {describe_errors(checked)}: mend it, and repeat the command")
-        self._cited[name] = checked.metrics.get("evidence_cited", 0.0)
-        return checked.success_rate
+        return checked
 
     def _add_pipeline(self, name: str, stage: str, search: OpenEnvironment, **spent: float) -> None:
         dev_rate = self._check(name, stage, search, PIPELINE_POLICY)
@@ -157,10 +185,8 @@ class Ladder:
 
     def _add_agents(self, model: LanguageModel) -> TrainState:
         assistant = {"pipeline": self.run.folder / PIPELINE_FOLDER}
-        with self.open_search(**assistant if self._is_assisted else {}) as search:
-            config = self.config.for_training()
-            plan = plan_here(lambda _: nullcontext(search), config, self.run.folder)
-            state = run_training(self.run, plan, Learner(model, config, ProcessGroup()), self.progress)
+        with self._open(**assistant if self._is_assisted else {}) as search:
+            state = self._train(model, search)
             sound = [c for c in state.dev_checks if self.trusts_dev and is_trustworthy(c.errors, c.episodes)]
             checks: dict[int, float | None] = {check.step: check.success_rate for check in sound}
 
@@ -189,6 +215,19 @@ class Ladder:
         )
         self._kept_step = state.kept_step
         return state
+
+    def _train(self, model: LanguageModel, search: OpenEnvironment) -> TrainState:
+        config = self.config.for_training()
+        plan = plan_here(lambda _: nullcontext(search), config, self.run.folder)
+        learner = Learner(model, config, ProcessGroup())
+        if self.run.manifest.get(STALE_DEV_CHECKS):
+            restart_dev_checks(
+                self.run,
+                learner,
+                lambda: self._evaluate_on_dev("Kept checkpoint", "kept", search, Engine(model)),
+            )
+            self.run.update_manifest(**{STALE_DEV_CHECKS: False})
+        return run_training(self.run, plan, learner, self.progress)
 
     def _add(self, row: ReportRow, dev_rate: float | None, **spent: float) -> None:
         gain = self._lead(row, self.rungs[-1]) if self.rungs else None
@@ -248,10 +287,19 @@ class Ladder:
         return evaluate_into(folder, search, policy, name, tasks, settings, self.progress)
 
     def _baselines(self, endpoint: Endpoint) -> list[ReportRow]:
-        folder, settings = self.run.folder / EVALUATIONS, self._settings(self.split, endpoint)
-        with self.open_search(assist=False) as search:
-            found = evaluate_baselines(folder, endpoint, search.given, settings, search.judge, self.progress)
-        return [report_row(each.name, each.summary, f"{EVALUATIONS}/{each.run.name}") for each in found]
+        """Evaluate a model at an endpoint in the papers' two ways, as `SPLIT-rag-MODEL` and so on."""
+        # A small model's reply length and stop strings would cut this one short.
+        limits = Limits(**self.config.limits.model_dump(exclude={"max_reply_tokens", "stop"}))
+        settings = self._settings(self.split, endpoint).model_copy(update={"limits": limits})
+        model, rows = re.sub(r"[^\w.-]+", "-", endpoint.model)[-60:], []
+        for stage, way, cls in ("rag", "plain RAG", PlainRag), ("prompted", "prompted agent", PromptedSearch):
+            name, evaluation = f"{endpoint.model}, {way}", f"{EVALUATIONS}/{self.split}-{stage}-{model}"
+            logger.info("Evaluating on %s: %s.", self.split, name)
+            with OpenEnvironment(cls, {**self.options, "assist": False}, self.judge) as search:
+                folder, tasks = self.run.folder / evaluation, required_tasks(search, self.split)
+                summary = evaluate_into(folder, search, endpoint, name, tasks, settings, self.progress)
+            rows.append(report_row(name, summary, evaluation))
+        return rows
 
     def _lead(self, row: ReportRow, over: ReportRow) -> Comparison | None:
         if row.evaluation == over.evaluation or None in (row.success_rate, over.success_rate):
@@ -260,7 +308,3 @@ class Ladder:
 
     def _episodes(self, row: ReportRow) -> Iterator[Episode]:
         return Run(self.run.folder / str(row.evaluation)).episodes()
-
-
-def _paths(search: OpenEnvironment, run: Path) -> dict[str, list[str]]:
-    return locate(search.plain_options(paths=True), run)

@@ -18,12 +18,14 @@ from outrider.corpus import Index
 from outrider.corpus.questions import SPLITS, Question, read_splits
 from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.runs.store import RUN, check_same_run
+from outrider.search.config import LEARN_DEFAULTS
 from outrider.search.learn.material import Material, Splits, choose_material
-from outrider.search.learn.presets import LEARN_DEFAULTS
-from outrider.search.learn.report import REPORT
+from outrider.search.report import REPORT
 
 logger = logging.getLogger(__name__)
 QUESTIONS = "questions"
+STALE_DEV_CHECKS = "has_stale_dev_checks"
+"""In the manifest, until the checkpoint that training has kept is checked on the new data."""
 _EARLIER = "earlier-"
 _DATA = "index", QUESTIONS, "train tasks", "dev tasks"
 _TENTHS = ["train"] * 7 + ["dev"] + ["test"] * 2
@@ -85,7 +87,7 @@ def put_results_aside(run: Path, identity: Mapping[str, Any]) -> None:
         if result.exists():
             shutil.move(result, aside)
     before |= {name: now[name] for name in _DATA}
-    RUN.write(run, manifest)
+    RUN.write(run, manifest | {STALE_DEV_CHECKS: True})
     logger.info(
         "Going on from what the run has learned. Its results on the earlier documents are in %s.", aside
     )

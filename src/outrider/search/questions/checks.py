@@ -14,11 +14,6 @@ _UNCUT = 10_000
 """Choosing a snippet costs more than the search."""
 
 
-def label_of(index: Index, document: Document) -> str:
-    """Return the name by which a question file means this document alone, or nothing if it has none."""
-    return index.label(document)
-
-
 def finds_document(index: Index, queries: Iterable[str], document: Document, k: int = 1) -> bool:
     """Say whether a subject is identified: one of the searches shows the document in its first `k` hits."""
     hits = (hit for query in queries for hit in index.keyword_search(query, k=k, snippet_chars=_UNCUT))

@@ -21,7 +21,6 @@ from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.envs.search.grading import copy_answer
 from outrider.envs.search.results import document_of
 from outrider.envs.search.wording import naming_query, sought_words, without_names
-from outrider.search.questions.checks import label_of
 from outrider.search.questions.reading import excerpt, sentences_of
 
 _DOCUMENTS = 3
@@ -92,7 +91,7 @@ def propose_evidence(index: Index, locator: EvidenceLocator, question: Question)
     if question.kind in ("yesno", "passage"):
         return None
     for document in [found.document for found in locator.locate(question)] or _likely(index, question):
-        if (quote := _quote(index, question, document)) and (label := label_of(index, document)):
+        if (quote := _quote(index, question, document)) and (label := index.label(document)):
             return replace(question, documents=question.documents or (label,), evidence=(quote,))
     return None
 
@@ -107,7 +106,7 @@ def _holder(index: Index, locator: EvidenceLocator, question: Question) -> str:
 
     def holds(document: Document) -> bool:
         try:
-            return bool(locator.locate(replace(question, documents=(label_of(index, document),))))
+            return bool(locator.locate(replace(question, documents=(index.label(document),))))
         except OutriderError:
             return False
 
@@ -115,7 +114,7 @@ def _holder(index: Index, locator: EvidenceLocator, question: Question) -> str:
     ids = {document_of(hit.id) for hit in index.keyword_search(question.evidence[0], k=_QUOTE_HITS)}
     holders = [d for d in named if holds(d)] or [d for d in index.documents() if d.id in ids and holds(d)]
     is_sure = holders and all(other in index.copies(holders[0].id) for other in holders[1:])
-    return label_of(index, holders[0]) if is_sure else ""
+    return index.label(holders[0]) if is_sure else ""
 
 
 def _likely(index: Index, question: Question) -> Sequence[Document]:

@@ -4,7 +4,11 @@ A small model memorises a few wordings, and learns to copy from the question onl
 `{s}` is the document, and a wording without it is asked inside a setting. `(a|b)` is a choice.
 """
 
-SETTINGS: tuple[str, ...] = (
+import re
+from collections.abc import Mapping
+from random import Random
+
+_SETTINGS: tuple[str, ...] = (
     "(In|Regarding|Looking at|Going by) {s}, {q}",
     "(I'm reading|I have a question about|This is about|We're going through) {s}. {Q}",
     "{Q} (I mean|Please check|It should be in|I'm asking about) {s}.",
@@ -12,7 +16,7 @@ SETTINGS: tuple[str, ...] = (
     "{s}(:|,| -) {q}",
 )
 
-WORDINGS: dict[str, tuple[str, ...]] = {
+_WORDINGS: dict[str, tuple[str, ...]] = {
     "topic": (
         "What does {s} (say|state|tell us|have to say) (about|on|regarding) {topic}?",
         "(Show me|Find|Quote) the (clause|section|part|passage|provision|paragraph) on {topic} in {s}.",
@@ -176,3 +180,22 @@ WORDINGS: dict[str, tuple[str, ...]] = {
         "(Find|Tell me|I need) the (percentage|percent figure) (for|under) {topic} in {s}.",
     ),
 }
+
+
+def word_question(form: str, slots: Mapping[str, str], random: Random, *, has_clauses: bool) -> str:
+    """Choose a wording of a form, and fill it. `slots["s"]` names the document."""
+    wording = random.choice(_WORDINGS[form])
+    if not has_clauses:
+        wording = re.sub(r"clause\||\|provision", "", wording)
+    if "{s}" not in wording:
+        wording = _choose(wording, random)
+        wording = random.choice(_SETTINGS).replace("{q}", wording).replace("{Q}", _capitalised(wording))
+    return re.sub(r"\.\.(?= |$)", ".", _capitalised(_choose(wording, random).format_map(slots)))
+
+
+def _choose(wording: str, random: Random) -> str:
+    return re.sub(r"\(([^()]*)\)", lambda choice: random.choice(choice[1].split("|")), wording)
+
+
+def _capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]

@@ -1,10 +1,14 @@
 """Choose the documents, have questions written about them, and save the splits."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
+from zlib import crc32
 
+import numpy as np
 from pydantic import BaseModel
 
 from outrider.core.digest import digest
@@ -13,17 +17,21 @@ from outrider.core.progress import Progress, no_progress
 from outrider.corpus import Document, Index
 from outrider.corpus.questions import SPLITS, Question, split_by_document, write_splits
 from outrider.corpus.questions.evidence import EvidenceLocator
+from outrider.corpus.questions.split import link_groups
 from outrider.inference.endpoint import Endpoint
-from outrider.search.questions.checks import label_of
-from outrider.search.questions.duplicates import duplicate_groups
-from outrider.search.questions.local import LocalWriter
-from outrider.search.questions.modelled import ModelWriter
-from outrider.search.questions.replies import Replies
+from outrider.search.questions.model_writer import ModelWriter, ReplyCache
+from outrider.search.questions.rule_writer import RuleWriter
 from outrider.storage import FolderFormat
 
 DEFAULT_COUNT = 1200
 FOLDER = FolderFormat("questions", 1)
 _PAIR_SHARE = 0.02
+
+_RUN = 5
+_KEEP_ONE_IN = 4
+_BOILERPLATE = 20
+"""A run of words in more documents than this belongs to a form, and does not make them copies."""
+_SHARED = 0.6
 
 
 class TooFewDocumentsError(OutriderError):
@@ -81,11 +89,11 @@ def write_questions(
             groups = duplicate_groups(corpus)
             documents, excluded = _eligible(corpus, groups, barred, seed)
             FOLDER.write(out, identity)
-            replies = Replies(writer, out) if writer else None
+            replies = ReplyCache(writer, out) if writer else None
             author = (
                 ModelWriter(corpus, documents, replies, examples, seed, progress)
                 if replies
-                else LocalWriter(corpus, documents, seed, progress)
+                else RuleWriter(corpus, documents, seed, progress)
             )
             splits = _written(corpus, author, groups, count)
             every = [question for questions in splits.values() for question in questions]
@@ -105,6 +113,20 @@ def write_questions(
             return report
 
 
+def duplicate_groups(index: Index) -> dict[str, str]:
+    """Give each document's id its group's. Two are joined when most of the shorter one is in the other."""
+    ids = [document.id for document in index.documents()]
+    exact: dict[str, list[str]] = defaultdict(list)
+    runs = []
+    for id in ids:
+        words = re.findall(r"\w+", index.read(id).casefold())
+        copies = exact[digest(" ".join(words))]
+        copies.append(id)
+        runs.append(_sampled_runs(words if len(copies) == 1 else []))
+    links = [*exact.values(), *([ids[a], ids[b]] for a, b in _overlapping(runs))]
+    return {id: group for row, group in zip(links, link_groups(links), strict=True) for id in row}
+
+
 def _earlier_report(out: Path, identity: Mapping[str, object]) -> QuestionsReport | None:
     """Settings may change until a split is saved: replies are kept by their request, so none goes stale."""
     written = [(out / f"{split}.jsonl").exists() for split in SPLITS]
@@ -117,7 +139,7 @@ def _earlier_report(out: Path, identity: Mapping[str, object]) -> QuestionsRepor
 
 
 def _written(
-    index: Index, author: LocalWriter | ModelWriter, groups: Mapping[str, str], count: int
+    index: Index, author: RuleWriter | ModelWriter, groups: Mapping[str, str], count: int
 ) -> dict[str, list[Question]]:
     """Pair documents only once they have a split, since pairs would otherwise chain them all together."""
     pairs = round(_PAIR_SHARE * count)
@@ -148,7 +170,7 @@ def _eligible(
             f"train, dev and test need 3 documents that are neither excluded nor near-duplicates, and "
             f"{index.path} has {separate}: add documents"
         )
-    named = [document for document in free if label_of(index, document)]
+    named = [document for document in free if index.label(document)]
     return sorted(named, key=lambda document: digest(seed, document.path, document.name)), len(groups) - len(
         free
     )
@@ -172,3 +194,25 @@ def _finished(questions: Sequence[Question]) -> list[Question]:
     """Give ids, and sort by them, so that the first rows of a file are a fair sample."""
     named = {f"g{digest(q.question, q.documents)[:10]}": q for q in questions}
     return [replace(named[id], id=id) for id in sorted(named)]
+
+
+def _sampled_runs(words: list[str]) -> np.ndarray:
+    """Hash every run of words, and keep a share that is the same in every document."""
+    codes = np.array([crc32(word.encode()) for word in words], dtype=np.uint64)
+    hashes = np.zeros(max(0, len(codes) - _RUN + 1), dtype=np.uint64)
+    for offset in range(_RUN):
+        hashes = hashes * np.uint64(1_000_003) + codes[offset : offset + len(hashes)]
+    return np.unique(hashes[hashes % _KEEP_ONE_IN == 0])
+
+
+def _overlapping(runs: list[np.ndarray]) -> list[tuple[int, int]]:
+    hashes = np.concatenate(runs)
+    order = hashes.argsort(kind="stable")
+    owners = np.repeat(np.arange(len(runs)), list(map(len, runs)))[order]
+    _, starts, counts = np.unique(hashes[order], return_index=True, return_counts=True)
+    sizes = np.bincount(owners[np.repeat(counts <= _BOILERPLATE, counts)], minlength=len(runs))
+    telling = (counts > 1) & (counts <= _BOILERPLATE)
+    shared: Counter[tuple[int, int]] = Counter()
+    for start, count in zip(starts[telling], counts[telling], strict=True):
+        shared.update(combinations(owners[start : start + count].tolist(), 2))
+    return [(a, b) for (a, b), count in shared.items() if count >= _SHARED * min(sizes[a], sizes[b])]

@@ -12,16 +12,15 @@ from outrider.corpus import Index, build_index
 from outrider.corpus.questions import Question, read_splits
 from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.envs.search import Search
-from outrider.envs.search.demonstration import Demonstrator
+from outrider.envs.search.demonstration import ScriptedSearcher
 from outrider.envs.search.grading import copy_answer
 from outrider.envs.search.question_set import question_of
 from outrider.envs.search.wording import naming_query, sought_words
 from outrider.search.questions import write_questions
 from outrider.search.questions.checks import gives_itself_away
-from outrider.search.questions.duplicates import duplicate_groups
-from outrider.search.questions.facts import fact_points, own_date
-from outrider.search.questions.reading import Lexicon, read_text
-from outrider.search.questions.subjects import Subject
+from outrider.search.questions.points import fact_points, own_date
+from outrider.search.questions.reading import Lexicon, Subject, read_text
+from outrider.search.questions.writing import duplicate_groups
 
 CHARTER = """BOAT CHARTER
 
@@ -118,7 +117,7 @@ def test_the_demonstration_copies_the_question_and_mostly_reaches_an_answer(cont
     search.open_resources()
     tasks, answered = list(search.tasks("train")), 0
     questions = [question_of(task) for task in tasks]
-    demonstrator = Demonstrator(search.corpus, EvidenceLocator(search.corpus))
+    demonstrator = ScriptedSearcher(search.corpus, EvidenceLocator(search.corpus))
     for question in questions:
         script = demonstrator.solve(question)
         assert question.generated

@@ -2,8 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from pydantic import Field
+
 from outrider.core.errors import OutriderError, suggest
-from outrider.search.rungs import Tuning
+from outrider.core.settings import Settings
 from outrider.training.config import TrainConfig
 
 ASSISTED = {
@@ -13,6 +15,13 @@ ASSISTED = {
 }
 """For an agent on top of the pipeline, whose episodes are short and mostly right from the start."""
 ASSISTED_STEPS = 10
+
+
+class Tuning(Settings):
+    """The most tokens on which to tune each encoder. With 0 it stays as it is."""
+
+    ranker_tokens: int = Field(default=500_000, ge=0)
+    reader_tokens: int = Field(default=120_000, ge=0)
 
 
 class LearnConfig(TrainConfig):

@@ -1,6 +1,7 @@
-"""The table that `learn` ends with, and what each rung of its ladder added."""
+"""The outcome of `learn`: the rung of its ladder that a run answers with, and the table that it ends with."""
 
 from pathlib import Path
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -8,9 +9,16 @@ from outrider.core.errors import OutriderError
 from outrider.evaluation.compare import Comparison
 from outrider.evaluation.intervals import Interval
 from outrider.evaluation.summary import Summary
+from outrider.rollouts.application import NoModel
+from outrider.runs.store import RUN
 from outrider.training.state import TrainState
 
-REPORT = "report.json"
+Rung = Literal["stock", "tuned", "agent"]
+REPORT, PIPELINE_FOLDER = "report.json", "pipeline"
+PIPELINE_POLICY = NoModel("the pipeline", concurrency=8)
+"""One answer keeps every core busy. More would only wait, while their time limits ran."""
+ALONE: dict[str, Any] = {"no_agent": True, "proof_of_use": False, "without_tool": None}
+"""The options of `search` under which the pipeline answers by itself."""
 
 
 class ReportRow(BaseModel):
@@ -44,6 +52,14 @@ class LearnReport(BaseModel):
     notes: list[str]
     kept_evaluation: str
     training: TrainState
+
+
+def pipeline_options(run: Path) -> dict[str, Any] | None:
+    """Return the options of `search` that play the run's kept pipeline, or None if it keeps its agent."""
+    manifest = RUN.read(run) if RUN.holds(run) else {}
+    if manifest.get("kept", "agent") == "agent":
+        return None
+    return ALONE | {"pipeline": run / PIPELINE_FOLDER if manifest["kept"] == "tuned" else None}
 
 
 def read_report(run: Path) -> LearnReport:

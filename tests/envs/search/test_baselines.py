@@ -10,11 +10,7 @@ from support.in_process import invoke
 
 from outrider import Endpoint, OutriderError, ScriptedPolicy, compare, evaluate, read_episodes
 from outrider.corpus import Hit, Index
-from outrider.envs.search.baselines import PlainRag
-from outrider.evaluation.evaluate import EvalSettings
-from outrider.runs.spending import charging
-from outrider.runs.store import Run
-from outrider.search.baselines import evaluate_baselines
+from outrider.envs.search.baselines import PlainRag, PromptedSearch
 
 LAW = "The law of Ohio governs it."
 
@@ -28,22 +24,20 @@ def reader(body):
     return completion(f"Ohio {found[1]}" if found else "I don't know")
 
 
-def test_the_baselines_are_paired_runs_on_the_outer_runs_budget(options, tmp_path):
-    with chat_server(reader) as server, Run.writing(tmp_path, "learn", {"seed": 0}, {}) as run:
-        endpoint = Endpoint("maker/big", server.url)
-        with charging(run, None, endpoint):
-            rag, agent = evaluate_baselines(
-                tmp_path / "evaluations", endpoint, options, EvalSettings(limit=1)
-            )
-    assert [(each.summary.success_rate, each.summary.mean_turns) for each in (rag, agent)] == [(1, 1), (1, 2)]
+def test_the_baselines_are_runs_that_pair_with_the_agents(options, tmp_path):
+    with chat_server(reader) as server:
+        rag, agent = (
+            evaluate(cls, Endpoint("big", server.url), tmp_path / cls.__name__, options=options, limit=1)
+            for cls in (PlainRag, PromptedSearch)
+        )
+    assert [(each.success_rate, each.mean_turns) for each in (rag, agent)] == [(1, 1), (1, 2)]
     once, first, _ = server.bodies
     assert "tools" not in once
     assert once["messages"][1]["content"].endswith("Question: Which law governs the Alder Lease?")
     assert once["messages"][1]["content"].count("The keeper sweeps") >= 7
     assert [tool["function"]["name"] for tool in first["tools"]] == ["keyword_search", "read"]
-    assert run.metrics("spent")[0]["tokens"] == 300
     evaluate("search", ScriptedPolicy(["Texas"]), tmp_path / "ours", options=options, limit=1)
-    assert compare(rag.run, tmp_path / "ours").difference == -1
+    assert compare(tmp_path / "PlainRag", tmp_path / "ours").difference == -1
 
 
 def test_plain_rag_takes_turns_between_the_two_searches(options, tmp_path):
@@ -150,3 +144,21 @@ def test_the_commands_write_runs_that_compare(options, tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"id": "bare", "answer": "901"}))
     with pytest.raises(OutriderError, match="different answers"):
         invoke(*theirs)
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("search --as pipline", "did you mean 'pipeline'"),
+        ("math --as rag", "math has no baseline 'rag'"),
+        ("math --answers a.csv", "math can't grade a file of answers"),
+        ("search --as pipeline --model m", "--as pipeline runs no language model"),
+        ("search --answers a.csv --samples 2", "--answers runs no language model"),
+        ("search --answers a.csv --as rag", "leave out --as"),
+        ("search --as rag --max-turns 1,2", "--as rag takes no turns"),
+    ],
+)
+def test_a_baseline_is_refused_where_it_means_nothing(tmp_path, command, cause):
+    with pytest.raises(OutriderError, match=cause):
+        invoke("eval", *command.split(), "--out", tmp_path / "run")
+    assert not (tmp_path / "run").exists()

@@ -9,7 +9,7 @@ from support.playing import Dictated, call, sampled_contexts
 
 from outrider import Message, OutriderError, ScriptedPolicy, audit
 from outrider.envs.search import Search
-from outrider.envs.search.proof.protocol import read_steps, without_verdict, write_verdict
+from outrider.envs.search.proof_of_use import read_steps, without_verdict, write_verdict
 from outrider.inference.engine import Engine
 from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.limits import Limits

@@ -14,7 +14,7 @@ from outrider.corpus import build_index
 from outrider.corpus.questions import read_splits
 from outrider.inference.endpoint import Endpoint
 from outrider.search.questions import write_questions
-from outrider.search.questions.prompts import read_candidates
+from outrider.search.questions.model_writer import read_drafts
 
 THINGS = ["barge", "crane", "drill", "easel", "forge", "glider", "hoist", "kiln", "lathe", "mast"]
 DEALS = [(thing, f"{prefix}{thing}".title()) for prefix in ("zor", "quil", "vex") for thing in THINGS]
@@ -132,5 +132,5 @@ def test_a_useless_model_is_stopped_and_another_may_take_over(index, tmp_path):
 @given(st.lists(st.text(max_size=20), min_size=1, max_size=4), st.text(max_size=20), st.integers(1, 10))
 def test_whole_candidates_are_read_from_a_cut_off_reply(questions, noise, cut):
     reply = json.dumps({"questions": [{"question": q, "realism": 1} for q in [*questions, "last"]]})
-    assert [candidate.question for candidate in read_candidates(reply[: -2 - cut])] == questions
-    assert read_candidates(noise)
+    assert [candidate.question for candidate in read_drafts(reply[: -2 - cut])] == questions
+    assert read_drafts(noise)

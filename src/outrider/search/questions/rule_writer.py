@@ -12,12 +12,18 @@ from outrider.corpus import Document, Index
 from outrider.corpus.questions import Question
 from outrider.corpus.questions.rows import parse_row
 from outrider.envs.search.wording import naming_query
-from outrider.search.questions.checks import finds_document, gives_itself_away, label_of
-from outrider.search.questions.facts import fact_points, own_date, with_varied_answers
-from outrider.search.questions.phrasing import word_question
-from outrider.search.questions.reading import Lexicon, Point, Text, read_text
-from outrider.search.questions.subjects import Subject
-from outrider.search.questions.topics import action_points, heading_points, phrase_points, without_topics_of
+from outrider.search.questions.checks import finds_document, gives_itself_away
+from outrider.search.questions.points import (
+    action_points,
+    fact_points,
+    heading_points,
+    own_date,
+    phrase_points,
+    with_varied_answers,
+    without_topics_of,
+)
+from outrider.search.questions.reading import Askable, DocumentText, Lexicon, Subject, read_text
+from outrider.search.questions.wordings import word_question
 
 _SHARES = {
     "own date": 0.14,
@@ -35,7 +41,7 @@ _MOST_CHARS = 20_000_000
 _ATTEMPTS = 3
 
 
-class LocalWriter:
+class RuleWriter:
     def __init__(self, index: Index, documents: Sequence[Document], seed: int, progress: Progress) -> None:
         """It reads `documents` from the first, until it has enough text."""
         self._index, self._random, self._progress = index, Random(seed), progress
@@ -46,7 +52,7 @@ class LocalWriter:
             text.document.id: Subject(text, lexicon, shares_title=titles[text.document.title.casefold()] > 1)
             for text in texts
         }
-        self._points: dict[str, list[Point]] = defaultdict(list)
+        self._points: dict[str, list[Askable]] = defaultdict(list)
         for done, text in enumerate(texts, start=1):
             noun = self._subjects[text.document.id].noun
             self._points["own date"] += own_date(text, noun)
@@ -79,7 +85,7 @@ class LocalWriter:
     def pairs(self, groups: Mapping[str, str], count: int) -> list[Question]:
         """Ask about one topic in two documents, taken from different `groups`, which are keyed by id."""
         points = [p for sort in ("phrase", "heading") for p in self._shuffled(self._points[sort])]
-        waiting: dict[str, Point] = {}
+        waiting: dict[str, Askable] = {}
         questions: list[Question] = []
         for point in reversed(points):
             if len(questions) < count and point.document.id in groups:
@@ -88,14 +94,14 @@ class LocalWriter:
                     questions += self._pair(waiting.pop(point.slots["topic"]), point)
         return questions
 
-    def _read(self, documents: Sequence[Document]) -> Iterator[Text]:
+    def _read(self, documents: Sequence[Document]) -> Iterator[DocumentText]:
         room = _MOST_CHARS
         for document in documents:
             if room > 0:
                 yield (text := read_text(self._index, document))
                 room -= len(text.whole)
 
-    def _absences(self, texts: Sequence[Text]) -> list[Point]:
+    def _absences(self, texts: Sequence[DocumentText]) -> list[Askable]:
         """Pair documents with other documents' topics, where they have no word of the topic or its kin."""
         names: dict[str, set[str]] = defaultdict(set)
         # One word, such as "scope", is too vague for its absence to mean anything.
@@ -109,12 +115,12 @@ class LocalWriter:
                     points.append(replace(point, document=text.document, evidence=(), kind="absent"))
         return points
 
-    def _shuffled(self, points: Sequence[Point]) -> list[Point]:
+    def _shuffled(self, points: Sequence[Askable]) -> list[Askable]:
         """Favour topics that recur, as users' questions do, yet leave room for the rare ones."""
         counts = Counter(point.topic for point in points)
         return sorted(points, key=lambda point: self._random.expovariate(min(counts[point.topic], 30) ** 0.5))
 
-    def _worded(self, points: Sequence[Point]) -> Iterator[Question]:
+    def _worded(self, points: Sequence[Askable]) -> Iterator[Question]:
         asked = set()
         for point in self._shuffled(points):
             key = point.document.id, point.evidence or point.topic
@@ -123,7 +129,7 @@ class LocalWriter:
                     asked.add(key)
                     yield question
 
-    def _pair(self, first: Point, second: Point) -> Iterator[Question]:
+    def _pair(self, first: Askable, second: Askable) -> Iterator[Question]:
         slots = {**first.slots, "s": self._name(first.document), "other": self._name(second.document)}
         if all(slots.values()):
             yield from self._question("pair", slots, [first, second])
@@ -134,13 +140,13 @@ class LocalWriter:
             (p for p in phrases if p and finds_document(self._index, [naming_query(f"In {p}")], document)), ""
         )
 
-    def _question(self, form: str, slots: Mapping[str, str], points: Sequence[Point]) -> Iterator[Question]:
+    def _question(self, form: str, slots: Mapping[str, str], points: Sequence[Askable]) -> Iterator[Question]:
         has_clauses = self._subjects[points[0].document.id].has_parties
         row = {
             "question": word_question(form, slots, self._random, has_clauses=has_clauses),
             "kind": points[0].kind,
             "answer": points[0].answer,
-            "document": [label_of(self._index, point.document) for point in points],
+            "document": [self._index.label(point.document) for point in points],
             "evidence": [quote for point in points for quote in point.evidence],
             "topic": points[0].topic,
             "generated": True,
