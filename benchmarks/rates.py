@@ -24,7 +24,7 @@ set_library_defaults()
 
 import torch
 
-from outrider.inference.runners import Stream, make_runner
+from outrider.inference.decoding import Stream, make_decoder
 from outrider.models import DEFAULT_MODEL
 from outrider.models.model import LanguageModel
 from outrider.models.native import kernels_for
@@ -73,18 +73,18 @@ def train(model, optimizer, sequences):
     optimizer.step(0.0)
 
 
-def start(runner, sequences, running):
+def start(decoder, sequences, running):
     streams = [Stream(list(ids), len(ids) + DECODED + 1) for ids in sequences]
-    assert runner.room(streams, running, STREAMS) >= len(streams)
-    runner.prefill(streams, running)
+    assert decoder.room(streams, running, STREAMS) >= len(streams)
+    decoder.prefill(streams, running)
     running += streams
 
 
-def decode(runner, running, steps):
+def decode(decoder, running, steps):
     for _ in range(steps):
         for number, stream in enumerate(running):
             stream.tokens.append(number)
-        runner.decode(running)
+        decoder.decode(running)
 
 
 def measure(model, length=300, rounds=3):
@@ -108,15 +108,15 @@ def measure(model, length=300, rounds=3):
         sequences = episodes(model, EPISODES, length, dice)
         record("training", EPISODES * length, seconds(model, train, model, optimizer, sequences), work=2)
     with torch.no_grad():
-        runner, running = make_runner(model, 8 << 30), []
-        start(runner, episodes(model, EPISODES, length, dice), running)
+        decoder, running = make_decoder(model, 8 << 30), []
+        start(decoder, episodes(model, EPISODES, length, dice), running)
         for _ in range(rounds):
             sequences = episodes(model, (STREAMS - EPISODES) // rounds, length, dice)
-            record("prefill", len(sequences) * length, seconds(model, start, runner, sequences, running))
-        decode(runner, running, 1)
+            record("prefill", len(sequences) * length, seconds(model, start, decoder, sequences, running))
+        decode(decoder, running, 1)
         for _ in range(rounds):
             steps = DECODED // rounds
-            record("decode", steps * len(running), seconds(model, decode, runner, running, steps))
+            record("decode", steps * len(running), seconds(model, decode, decoder, running, steps))
     return {
         "matmul_gflops": median(multiplies) / 1e9,
         "native_kernels": kernels_for(torch.zeros(1, dtype=model.dtype, device=model.device)) is not None,
@@ -148,9 +148,9 @@ def step_memory(name, precision, length):
         first, second = episodes(model, 2, size, random.Random(0))
         sequences = [first, first[: size // 2] + second[size // 2 :]]
         with torch.no_grad():
-            start(runner := make_runner(model, 8 << 30), sequences, running := [])
-            decode(runner, running, 2)
-        del runner
+            start(decoder := make_decoder(model, 8 << 30), sequences, running := [])
+            decode(decoder, running, 2)
+        del decoder
         train(model, Optimizer(model, 1.0), sequences)
         peaks.append(resident_mib("VmHWM"))
     return {"length": length, "peak_mib": peaks[1], "above_a_trivial_step_mib": peaks[1] - peaks[0]}

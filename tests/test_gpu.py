@@ -18,14 +18,13 @@ from support.trees import attend_both_ways, random_tree
 from support.updates import make_group, make_learner, momentum, update
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from outrider import OutriderError, evaluate, train
+from outrider import evaluate, train
+from outrider.devices import best_dtype, cache_budget, open_device
 from outrider.evaluation.evaluate import EvalSettings
+from outrider.inference.decoding import Stream, make_decoder
 from outrider.inference.engine import Engine
-from outrider.inference.runners import Stream, make_runner
 from outrider.models import cuda
 from outrider.models.attention import Layer
-from outrider.models.devices import cache_budget, open_device
-from outrider.precision import best_dtype
 from outrider.training.config import TrainConfig
 from outrider.training.loss import imitate
 from outrider.training.packing import Row, Target, pack_rows
@@ -43,8 +42,8 @@ def device(request, monkeypatch):
 @pytest.fixture
 def unchecked(monkeypatch):
     """The interpreter is slow, and a failed check would put the plain path in place of the one on trial."""
-    for module in "policies", "training":
-        monkeypatch.setattr(f"outrider.{module}.check.check_fast_path", lambda *_: None)
+    for module in "inference.check", "training.tree_pass":
+        monkeypatch.setattr(f"outrider.{module}.check_fast_path", lambda *_: None)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +136,7 @@ def test_the_count_of_operators_grows_with_neither_episodes_nor_branches(
     for module in cuda.attention, cuda.elementwise:
         monkeypatch.setattr(module, "launch", lambda *_, **__: torch.empty(0))
 
-    monkeypatch.setattr("outrider.models.fused.matrix._FEW_ROWS", 0)  # Only a CPU packs its weights.
+    monkeypatch.setattr("outrider.models.fused.projections._FEW_ROWS", 0)  # Only a CPU packs its weights.
 
     def count(work, *arguments):
         with Operators() as operators:
@@ -146,15 +145,15 @@ def test_the_count_of_operators_grows_with_neither_episodes_nor_branches(
 
     def counts(episodes):
         prompts = [[1, 2, 3, number // 2, *dice.choices(range(250), k=8)] for number in range(episodes)]
-        runner = make_runner(model, 1 << 30, Unrecorded(model.device))
+        decoder = make_decoder(model, 1 << 30, Unrecorded(model.device))
         streams = [Stream(list(prompt), 20) for prompt in prompts for _ in range(2)]
         with torch.no_grad():
-            runner.room(streams, [], len(streams))
-            found = [count(runner.prefill, streams, [])]
+            decoder.room(streams, [], len(streams))
+            found = [count(decoder.prefill, streams, [])]
             for _ in range(2):  # In the first step, the streams that share a prompt part.
                 for number, stream in enumerate(streams):
                     stream.tokens.append(number)
-                found.append(count(runner.decode, streams))
+                found.append(count(decoder.decode, streams))
         rows = [Row(prompt, [Target(11, 7, None, 1, 1)]) for prompt in prompts]
         model.network.zero_grad()
         return [*found, count(imitate, model, pack_rows(rows, 4096, model.shares_prefixes), episodes)]
@@ -224,13 +223,3 @@ def test_a_card_chooses_only_the_sizes_that_the_user_left_open():
     sized = TrainConfig.load({"concurrency": 64}).sized_for(torch.device("cuda"))
     assert (sized.concurrency, sized.pass_tokens) == (64, 32768)
     assert TrainConfig().sized_for(torch.device("cpu")).model_dump() == TrainConfig().model_dump()
-
-
-def test_a_device_that_is_not_there_is_refused(monkeypatch):
-    with pytest.raises(OutriderError, match="finds no device 'cuda:99'"):
-        open_device("cuda:99")
-    monkeypatch.setenv("OUTRIDER_DEVICE", "gpu")
-    with pytest.raises(OutriderError, match="OUTRIDER_DEVICE is 'gpu'"):
-        open_device()
-    with pytest.raises(OutriderError, match="device = 'gpu' is wrong"):
-        TrainConfig.load({"device": "gpu"})

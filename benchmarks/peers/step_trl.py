@@ -18,7 +18,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, PrinterCallback, TrainerCallback
 
 from outrider import Episode
-from outrider.models.blueprint import ModelInfo
+from outrider.models.loading import ModelInfo
 from outrider.process import share_heap_between_threads
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.runner import Runner, plan_rollouts

@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from outrider.process import set_library_defaults
-
 if TYPE_CHECKING:
     from outrider.core.environment import Environment, Grammar, Script
     from outrider.core.episode import Episode, Reward
@@ -26,8 +24,6 @@ if TYPE_CHECKING:
     from outrider.search.learn import learn
     from outrider.training.export import export
     from outrider.training.train import train
-
-set_library_defaults()
 
 __all__ = [
     "Agent",
@@ -83,6 +79,8 @@ _MODULES = {
     "training.export": "export",
     "training.train": "train",
 }
+# Those that may run a model. The libraries' defaults have to be set before their modules import PyTorch.
+_ENTRY_POINTS = {"Agent", "ask", "audit", "evaluate", "export", "learn", "rescore", "train"}
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 if not TYPE_CHECKING:
@@ -90,6 +88,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module 'outrider' has no attribute {name!r}")
+        if name in _ENTRY_POINTS:
+            import_module("outrider.process").set_library_defaults()
         return getattr(import_module(f"outrider.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:

@@ -4,12 +4,15 @@ import ctypes
 import gc
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
+_NO_TELEMETRY = "HF_HUB_DISABLE_TELEMETRY"
 _DEFAULTS = {
-    "HF_HUB_DISABLE_TELEMETRY": "1",
+    _NO_TELEMETRY: "1",
     # OpenMP's threads spin while they wait. Beside any other busy program, long spins starve the partner.
     "GOMP_SPINCOUNT": "10000",
     # oneDNN and PyTorch each keep code for 1,024 shapes. Ours rarely recur past one pass, and cost gigabytes.
@@ -22,9 +25,13 @@ _M_ARENA_MAX = -8
 
 
 def set_library_defaults() -> None:
-    """Call this before PyTorch or the hub client is imported, which is when they read these."""
+    """Each entry point calls this before it imports PyTorch, and so does whatever fetches a model."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+    # The hub client reads the variable once, on import, and has no call that turns its telemetry off.
+    hub: Any = sys.modules.get("huggingface_hub.constants")
+    if hub and os.environ[_NO_TELEMETRY].upper() in hub.ENV_VARS_TRUE_VALUES:
+        hub.HF_HUB_DISABLE_TELEMETRY = True
 
 
 def share_heap_between_threads() -> None:

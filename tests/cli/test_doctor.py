@@ -22,7 +22,7 @@ def cache_model(cache, name, file):
 
 @needs_sandbox
 def test_it_finds_a_sandbox_and_the_number_format():
-    from outrider.precision import best_dtype
+    from outrider.devices import best_dtype
 
     found = findings()
     assert found["sandbox"].ok

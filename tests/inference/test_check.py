@@ -16,9 +16,8 @@ from support.sampling import assert_exact, generate
 from support.updates import make_group, make_learner, momentum, update
 from transformers import AutoModelForCausalLM, Gemma3Config
 
+from outrider.inference.cache import DecodePlan, SlotCache
 from outrider.inference.engine import Engine
-from outrider.inference.plans import DecodePlan
-from outrider.models.cache import SlotCache
 from outrider.models.model import LanguageModel
 from outrider.training.packing import Row, Target, pack_rows
 from outrider.training.tree_pass import TreePlan

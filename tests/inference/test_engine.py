@@ -17,11 +17,11 @@ from support.playing import Chatty, play, sampled_contexts
 from support.sampling import assert_exact, branching_prompts, generate
 
 from outrider.core.errors import PolicyError
-from outrider.inference import runners
+from outrider.devices import Sizes
+from outrider.inference import decoding
+from outrider.inference.decoding import FastDecoder, Stream
 from outrider.inference.engine import Engine, sample
 from outrider.inference.policy import Sampling
-from outrider.models.devices import Sizes
-from outrider.precision import best_dtype
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ from outrider.precision import best_dtype
 def test_log_probabilities_equal_a_plain_pass_as_requests_come_and_go(
     tiny, tmp_path, monkeypatch, architecture, room
 ):
-    monkeypatch.setattr(runners, "sizes", lambda _: Sizes(64, 200, 0, 0))
+    monkeypatch.setattr(decoding, "sizes", lambda _: Sizes(64, 200, 0, 0))
     model = with_random_adapter(tiny(architecture))
     engine, stock, prompts = Engine(model, **room), stock_copy(model, tmp_path), branching_prompts(1)
     assert model.is_fast
@@ -167,14 +167,36 @@ def test_fault_12_no_cache_outlives_its_weights(tiny):
     assert warm.logprobs != under_a.logprobs
 
 
-@pytest.mark.parametrize(
-    ("features", "dtype"),
-    [
-        ({"avx512_bf16": True}, torch.bfloat16),
-        ({"amx_bf16": True}, torch.bfloat16),
-        ({"avx512_f": True}, torch.float32),
-    ],
-)
-def test_the_number_format_follows_the_processor(monkeypatch, features, dtype):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
-    assert best_dtype() == dtype
+def test_the_engine_goes_on_in_smaller_batches_or_names_the_setting(tiny, monkeypatch):
+    model, most = with_random_adapter(tiny()), 8
+
+    async def replies():
+        engine = Engine(model)
+        calls = [engine.generate([1, 2, n], Sampling(1.0, 5, seed=n)) for n in range(8)]
+        return [reply.ids for reply in await asyncio.gather(*calls)]
+
+    def decode(decoder, running, decode=FastDecoder.decode):
+        if len(running) > most:
+            raise torch.OutOfMemoryError
+        return decode(decoder, running)
+
+    monkeypatch.setattr(FastDecoder, "decode", decode)
+    expected, most = asyncio.run(replies()), 2
+    assert asyncio.run(replies()) == expected
+    most = 0
+    with pytest.raises(PolicyError, match="lower max_context_tokens"):
+        asyncio.run(replies())
+
+
+@torch.no_grad()
+def test_a_long_prompt_waits_while_streams_that_share_a_slot_may_need_one_each(tiny):
+    model = with_random_adapter(tiny())
+    decoder, running = FastDecoder(model, 1 << 30), [Stream([1, 2, 3], 64) for _ in range(4)]
+    decoder._cache._budget = 4 * 64 * decoder._cache._token_bytes
+    assert decoder.room(running, [], 4) == 4
+    decoder.prefill(running, [])
+    assert {stream.slot for stream in running} == {0}
+    assert decoder.room([Stream([5] * 100, 128)], running, 5) == 0
+    for token, stream in enumerate(running):
+        stream.tokens.append(token)
+    assert len(decoder.decode(running).unique(dim=0)) == 4

@@ -15,8 +15,8 @@ from support.pools import until
 
 from outrider import Message, OutriderError
 from outrider.core.errors import PolicyError
-from outrider.inference.budget import TokenBudget
 from outrider.inference.connection import PassingError
+from outrider.inference.endpoint import TokenBudget
 from outrider.inference.policy import Sampling
 from outrider.inference.pool import health
 from outrider.inference.pool.lease import ATTEMPTS

@@ -16,10 +16,10 @@ from support.providers import PROVIDERS, error, google_error, schemas_in
 
 from outrider import Endpoint, JudgeError, Message, OutriderError, Tool, ToolCall, evaluate, read_episodes
 from outrider.inference import endpoint as endpoints
-from outrider.inference.complaints import read_complaint
+from outrider.inference.connection import read_error
 from outrider.inference.judge import EndpointJudge
-from outrider.inference.providers.naming import read_model
-from outrider.inference.providers.schemas import plain_parameters
+from outrider.inference.providers import read_model
+from outrider.inference.schemas import plain_parameters
 from outrider.rollouts.event_loop import run_to_end
 
 
@@ -262,7 +262,7 @@ JSON = st.recursive(
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(JSON)
 def test_any_body_gives_a_complaint_and_any_value_is_a_field(value):
-    assert 400 <= read_complaint(200, json.dumps(value)).status < 600
+    assert 400 <= read_error(200, json.dumps(value)).status < 600
     assert read_model(f"big,a.b={json.dumps(value)},c=d") == ("big", {"a": {"b": value}, "c": "d"})
 
 

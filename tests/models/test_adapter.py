@@ -7,10 +7,10 @@ from support.models import assert_close, randomise_adapter, save_tiny_model, sto
 
 from outrider import OutriderError
 from outrider.inference.backend import Weights
-from outrider.inference.embedded import Embedded
-from outrider.inference.servers.vllm import Vllm
+from outrider.inference.engine import Embedded
+from outrider.inference.servers import Vllm
 from outrider.models.adapter import read_adapter
-from outrider.models.blueprint import ModelInfo
+from outrider.models.loading import ModelInfo
 from outrider.models.model import LanguageModel
 
 IDS = list(range(40, 52))

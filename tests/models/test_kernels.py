@@ -13,9 +13,10 @@ from support.models import (
 )
 from support.trees import attend_both_ways, gradient, random_tree
 
+from outrider.models import native
 from outrider.models.attention import Layer
 from outrider.models.fused.elementwise import gate
-from outrider.models.native import Pieces, kernels_for, library
+from outrider.models.native import NativeAttention, kernels_for
 from outrider.training.tree_pass import target_logprobs
 
 needs_compiler = pytest.mark.skipif(not kernels_for(torch.zeros(1)), reason="there is no C compiler")
@@ -35,12 +36,12 @@ def test_attention_in_c_equals_attention_in_pytorch(monkeypatch, seed):
     def both_ways(*tensors):
         return attend_both_ways(pack, layer, *tensors)
 
-    assert Pieces.can_serve(layer, query, value)
-    native = both_ways(query, key, value, grad)
-    assert all(map(torch.equal, native, both_ways(query, key, value, grad)))
+    assert NativeAttention.can_serve(layer, query, value)
+    in_c = both_ways(query, key, value, grad)
+    assert all(map(torch.equal, in_c, both_ways(query, key, value, grad)))
     monkeypatch.setenv("OUTRIDER_NATIVE", "0")
     plain = both_ways(*(each.float() for each in (query, key, value, grad)))
-    for actual, expected in zip(native, plain, strict=True):
+    for actual, expected in zip(in_c, plain, strict=True):
         assert_close(actual.float(), expected, tolerance)
 
 
@@ -52,15 +53,15 @@ def test_the_gate_is_right_at_extremes_and_keeps_what_is_not_a_number():
     torch.testing.assert_close(opened, expected, rtol=1e-6, atol=1e-8, equal_nan=True)
 
 
-@pytest.mark.parametrize(("native", "merged"), [("1", True), ("0", True), ("1", False)])
+@pytest.mark.parametrize(("in_c", "merged"), [("1", True), ("0", True), ("1", False)])
 @pytest.mark.parametrize(
     ("architecture", "shape"),
     [("qwen3", {}), ("llama", {"head_dim": 32, "attention_bias": True, "mlp_bias": True})],
 )
 def test_fused_layers_equal_stock_ones_with_and_without_recomputing(
-    tmp_path, monkeypatch, architecture, shape, native, merged
+    tmp_path, monkeypatch, architecture, shape, in_c, merged
 ):
-    monkeypatch.setenv("OUTRIDER_NATIVE", native)
+    monkeypatch.setenv("OUTRIDER_NATIVE", in_c)
     monkeypatch.setattr("outrider.models.model.can_hold_twice", lambda *_: merged)
     model = with_random_adapter(save_tiny_model(tmp_path / "model", architecture, norm_spread=0.2, **shape))
     sequences, pack = random_tree(1)
@@ -88,20 +89,20 @@ def test_without_a_compiler_it_says_so_and_goes_on(tmp_path, monkeypatch, caplog
     monkeypatch.setenv("CC", str(tmp_path / "missing"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with caplog.at_level("INFO", logger="outrider"):
-        assert library._load.__wrapped__(torch.float32) is None
+        assert native._load.__wrapped__(torch.float32) is None
     assert "C compiler" in caplog.text
 
 
 def test_a_library_is_kept_only_where_no_one_else_can_replace_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(library, "user_cache_path", lambda _: tmp_path)
-    monkeypatch.setattr(library, "_compile", lambda _, path: path.write_text("built"))
-    monkeypatch.setattr(library, "Kernels", lambda path: path.read_text())
-    assert library._load.__wrapped__(torch.float32) == "built"
+    monkeypatch.setattr(native, "user_cache_path", lambda _: tmp_path)
+    monkeypatch.setattr(native, "_compile", lambda _, path: path.write_text("built"))
+    monkeypatch.setattr(native, "Kernels", lambda path: path.read_text())
+    assert native._load.__wrapped__(torch.float32) == "built"
     [kept] = tmp_path.glob("kernels/*.so")
     kept.write_text("found")
-    assert library._load.__wrapped__(torch.float32) == "found"
+    assert native._load.__wrapped__(torch.float32) == "found"
     kept.parent.chmod(0o777)
-    assert library._load.__wrapped__(torch.float32) == "built"
+    assert native._load.__wrapped__(torch.float32) == "built"
     kept.parent.chmod(0o700)
     monkeypatch.setattr("os.geteuid", lambda: kept.stat().st_uid + 1)
-    assert library._load.__wrapped__(torch.float32) == "built"
+    assert native._load.__wrapped__(torch.float32) == "built"

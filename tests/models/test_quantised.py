@@ -19,7 +19,7 @@ from outrider.training.tree_pass import target_logprobs
 
 @pytest.mark.parametrize("architecture", ["qwen2", "gemma3_text"], ids=["fused", "stock layers"])
 def test_sampling_and_gradients_are_those_of_the_rounded_weights(tiny, tmp_path, monkeypatch, architecture):
-    monkeypatch.setattr("outrider.precision.best_dtype", lambda _: torch.float32)
+    monkeypatch.setattr("outrider.devices.best_dtype", lambda _: torch.float32)
     model = with_random_adapter(tiny(architecture), "4bit")
     stock = stock_copy(model, tmp_path)
     small = {name: each for name, each in model.network.named_modules() if name.endswith("base_layer")}

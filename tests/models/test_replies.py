@@ -5,11 +5,12 @@ import pytest
 from support.playing import Echo, call
 
 from outrider import Tool
-from outrider.models.chat.arguments import typed_arguments
-from outrider.models.chat.replies import SYNTAXES, THOUGHTS, Reader
+from outrider.models.chat.replies import REASONING_MARKS, SYNTAXES, ReplyReader, typed_arguments
 
 TOOLS = Echo().list_tools()
-TAGGED, FUNCTIONS, GLM, LLAMA, _, MISTRAL, *_ = (Reader(THOUGHTS[3], syntax) for syntax in SYNTAXES)
+TAGGED, FUNCTIONS, GLM, LLAMA, _, MISTRAL, *_ = (
+    ReplyReader(REASONING_MARKS[3], syntax) for syntax in SYNTAXES
+)
 FRAGMENTS = [
     *'"=,\n{}[]1\\\x00\x01:> ',
     *["echo", "\\ud800", "NaN", '{"name": "echo", "parameters":', '"arguments"', "[" * 3000, "9" * 5000],
@@ -36,7 +37,7 @@ def function(**texts):
 def test_no_text_makes_a_reader_raise():
     dice = random.Random(0)
     for _ in range(600):
-        reader = Reader(dice.choice([None, *THOUGHTS]), dice.choice(SYNTAXES))
+        reader = ReplyReader(dice.choice([None, *REASONING_MARKS]), dice.choice(SYNTAXES))
         reply = reader.read("", "".join(dice.choices(FRAGMENTS, k=dice.randrange(12))), TOOLS)
         assert all(found.name for found in reply.tool_calls)
         reply.model_dump_json()
@@ -85,7 +86,7 @@ def test_a_bad_call_carries_its_error_and_spares_its_neighbour(reader, bad, good
 )
 def test_an_answer_that_looks_like_code_is_no_call(text):
     for syntax in SYNTAXES:
-        reply = Reader(None, syntax).read("", text, TOOLS)
+        reply = ReplyReader(None, syntax).read("", text, TOOLS)
         assert (reply.content, reply.tool_calls) == (text, ())
 
 
@@ -125,5 +126,5 @@ def test_a_choice_that_is_defined_elsewhere_in_the_schema_stays_text():
 
 def test_prose_after_a_list_of_mistrals_calls_spares_them():
     text = '[TOOL_CALLS] [{"name": "echo", "arguments": {"text": "a"}}]\n\nI will wait for the result.'
-    [made] = Reader(None, SYNTAXES[4]).read("", text, TOOLS).tool_calls
+    [made] = ReplyReader(None, SYNTAXES[4]).read("", text, TOOLS).tool_calls
     assert (made.name, made.arguments) == ("echo", {"text": "a"})

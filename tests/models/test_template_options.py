@@ -9,8 +9,8 @@ from support.templates import real_tokenizer
 from transformers import AutoTokenizer
 
 from outrider import OutriderError, Task
-from outrider.models.blueprint import ModelInfo
 from outrider.models.chat.template import ChatFormat
+from outrider.models.loading import ModelInfo
 from outrider.runs.store import Run
 
 OFF, NO_THOUGHT = {"enable_thinking": False}, "assistant\n<think>\n\n</think>\n\n"

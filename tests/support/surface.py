@@ -28,7 +28,7 @@ from outrider.cli.main import app
 from outrider.core.options import resolve_options
 from outrider.corpus import build_index
 from outrider.envs.search.serving import ServedSearch
-from outrider.inference.budget import TokenBudget
+from outrider.inference.endpoint import TokenBudget
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.search.ask_route import ask_router
 from outrider.service.app import Service

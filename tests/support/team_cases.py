@@ -12,7 +12,7 @@ from support.colours import SETTINGS, Colours
 from support.updates import make_group, make_learner, momentum, update
 
 from outrider import OutriderError, Reward, ToolCall
-from outrider.models.shards import is_sharded, own_shard
+from outrider.models.sharding import is_sharded, own_shard
 from outrider.training import train as workflow
 from outrider.training.config import TrainConfig
 from outrider.training.distributed import ProcessGroup

@@ -6,7 +6,7 @@ import torch
 
 from outrider import Episode, Reward
 from outrider.core.episode import Span
-from outrider.models.shards import gathered
+from outrider.models.sharding import gathered
 from outrider.training.config import TrainConfig
 from outrider.training.distributed import ProcessGroup
 from outrider.training.grpo import make_batch

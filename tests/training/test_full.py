@@ -16,9 +16,8 @@ from transformers import AutoModelForCausalLM
 from outrider import OutriderError, Reward, evaluate, learn, train
 from outrider.envs.search import write_sample
 from outrider.inference.scoring import continuation_logprobs
-from outrider.models.blueprint import ModelInfo
+from outrider.models.loading import ModelInfo, Yarn
 from outrider.models.model import LanguageModel
-from outrider.models.origin import Yarn
 from outrider.runs.store import Run
 from outrider.training.config import TrainConfig
 from outrider.training.packing import episode_rows, pack_rows

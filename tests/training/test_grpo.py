@@ -31,11 +31,21 @@ def step(model, groups, reference=None, **rl):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "mistral"])
-def test_fault_09_before_any_update_the_ratio_is_one(tiny, architecture):
+def test_fault_09_before_any_update_the_ratio_to_the_sampler_is_one(tiny, architecture):
     model = with_random_adapter(tiny(architecture))
-    metrics = step(model, [scored_group(model, [1, 0, 0], temperature=0.5)], temperature=0.5)
-    assert metrics["gap"] < 1e-4
-    assert metrics["clipped"] == 0
+    batch = grpo.make_batch([scored_group(model, [1, 0, 0], temperature=0.5)], TrainConfig(), True)
+    sampled = torch.tensor([target.sampled_logprob for pack in batch.packs for target in pack.targets])
+
+    def ratios(temperature):
+        drift = reinforce(model, batch.packs, batch.episodes, Rl(temperature=temperature))
+        return (torch.cat(drift.logprobs) - sampled).exp(), drift.gap
+
+    # The clip's own ratio starts from the trainer, so it is 1 whatever the sampler did. This one is not.
+    (right, gap), (wrong, wrong_gap) = ratios(0.5), ratios(1.0)
+    assert len(right) >= 3
+    assert right.tolist() == pytest.approx([1] * len(right), abs=1e-3)
+    assert wrong.tolist() != pytest.approx([1] * len(wrong), abs=0.1)
+    assert gap < 1e-4 < 0.1 < wrong_gap
 
 
 @pytest.mark.parametrize("setting", ["top_k", "top_p"])

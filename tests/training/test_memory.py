@@ -1,6 +1,5 @@
 """Passes that are cut to fit memory, and the estimate that they are cut by."""
 
-import asyncio
 from types import SimpleNamespace
 
 import pytest
@@ -12,17 +11,11 @@ from support.models import assert_close, save_tiny_model, with_random_adapter
 from support.updates import make_group, make_learner, momentum, update
 
 from outrider import OutriderError, train
-from outrider.core.errors import PolicyError
-from outrider.inference.engine import Engine
-from outrider.inference.policy import Sampling
-from outrider.inference.runners import FastRunner, Stream
-from outrider.models.devices import is_out_of_memory
-from outrider.models.pages import mapped_zeros
 from outrider.training import loss
 from outrider.training.config import TrainConfig
 from outrider.training.memory import GIB, estimate_memory, limit_passes
 from outrider.training.packing import Row, Target, count_tokens, pack_rows, split_packs
-from outrider.training.passes import deal
+from outrider.training.passes import balance
 from outrider.training.tree_pass import target_logprobs
 
 GROUPS = [make_group([1, 0, 0.5, 0, 1, 0.2], seed) for seed in range(2)]
@@ -85,7 +78,7 @@ def test_processes_get_about_as_many_tokens():
     packs = pack_rows(
         [Row([n] * size, [Target(size - 1, 0, 0, 0, 0)]) for n, size in enumerate(lengths)], 9999
     )
-    assert sorted(map(count_tokens, deal(packs, 3))) == [900, 900, 1000]
+    assert sorted(map(count_tokens, balance(packs, 3))) == [900, 900, 1000]
 
 
 def test_a_memory_budget_splits_a_group_without_changing_the_gradient(adapter, monkeypatch):
@@ -135,27 +128,6 @@ def test_an_episode_that_never_fits_stops_with_the_setting_and_the_run_resumes(
     assert run(2).updates == 2
 
 
-def test_the_engine_goes_on_in_smaller_batches_or_names_the_setting(adapter, tiny, monkeypatch):
-    model, most = with_random_adapter(tiny()), 8
-
-    async def replies():
-        engine = Engine(model)
-        calls = [engine.generate([1, 2, n], Sampling(1.0, 5, seed=n)) for n in range(8)]
-        return [reply.ids for reply in await asyncio.gather(*calls)]
-
-    def decode(runner, running, decode=FastRunner.decode):
-        if len(running) > most:
-            raise torch.OutOfMemoryError
-        return decode(runner, running)
-
-    monkeypatch.setattr(FastRunner, "decode", decode)
-    expected, most = asyncio.run(replies()), 2
-    assert asyncio.run(replies()) == expected
-    most = 0
-    with pytest.raises(PolicyError, match="lower max_context_tokens"):
-        asyncio.run(replies())
-
-
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(
     ("architecture", "full"),
@@ -195,29 +167,9 @@ def test_the_estimate_is_near_what_autograd_keeps_and_recomputing_keeps_less(
     assert kept_bytes() <= estimate.recomputed < kept / 2
 
 
-@torch.no_grad()
-def test_a_long_prompt_waits_while_streams_that_share_a_slot_may_need_one_each(tiny):
-    model = with_random_adapter(tiny())
-    runner, running = FastRunner(model, 1 << 30), [Stream([1, 2, 3], 64) for _ in range(4)]
-    runner._cache._budget = 4 * 64 * runner._cache._token_bytes
-    assert runner.room(running, [], 4) == 4
-    runner.prefill(running, [])
-    assert {stream.slot for stream in running} == {0}
-    assert runner.room([Stream([5] * 100, 128)], running, 5) == 0
-    for token, stream in enumerate(running):
-        stream.tokens.append(token)
-    assert len(runner.decode(running).unique(dim=0)) == 4
-
-
-def test_pages_that_the_system_refuses_count_as_a_lack_of_memory():
-    with pytest.raises(MemoryError) as caught:
-        mapped_zeros((1 << 58,), torch.zeros(1))
-    assert is_out_of_memory(caught.value)
-
-
 def test_on_a_card_passes_leave_room_for_the_cache_of_a_second_copy(tiny, monkeypatch):
     monkeypatch.setattr("outrider.training.memory.total_memory", lambda _: 80 * GIB)
-    monkeypatch.setattr("outrider.models.devices.total_memory", lambda _: 80 * GIB)
+    monkeypatch.setattr("outrider.devices.total_memory", lambda _: 80 * GIB)
     card = {"skeleton": with_random_adapter(tiny()).skeleton, "device": torch.device("cuda")}
 
     def longest_pass(settings, processes=1):

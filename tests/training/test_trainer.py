@@ -14,7 +14,7 @@ from support.command import COMMAND
 from support.playing import Echo, call
 
 from outrider import OutriderError, Reward, evaluate, read_episodes, train
-from outrider.inference.runners import FastRunner
+from outrider.inference.decoding import FastDecoder
 from outrider.models.model import LanguageModel
 from outrider.runs.store import Run
 from outrider.training.config import TrainConfig
@@ -254,7 +254,7 @@ def test_fault_18_a_dead_sampler_is_an_error_and_the_run_resumes(colour_model, t
 
     config = colour_config(budget={"steps": 2})
     with monkeypatch.context() as patch, pytest.raises(OutriderError, match="does not fit in the memory"):
-        patch.setattr(FastRunner, "prefill", die)
+        patch.setattr(FastDecoder, "prefill", die)
         train(Colours, colour_model, out=tmp_path, config=config)
     assert train(Colours, colour_model, out=tmp_path, config=config).updates == 2
     assert not any(episode.error for episode in read_episodes(tmp_path))

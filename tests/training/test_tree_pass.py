@@ -4,7 +4,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.models import assert_close, chat_format, stock_copy, stock_logprobs, with_random_adapter
+from support.models import (
+    assert_close,
+    chat_format,
+    save_tiny_model,
+    stock_copy,
+    stock_logprobs,
+    with_random_adapter,
+)
 from support.playing import Dictated, Echo, play, sampled_contexts
 
 from outrider import Episode, Task
@@ -182,3 +189,15 @@ def test_fault_11_the_gradient_does_not_depend_on_how_passes_are_cut(tiny, objec
         gradients.append(torch.cat([grad.flatten() for grad in take_gradient(model).values()]))
     for gradient in gradients[1:]:
         assert_close(gradient, gradients[0], relative=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["opt", "gemma3_text"])
+def test_recomputing_changes_no_bit_and_leaves_dropout_off(tmp_path, architecture):
+    """OPT's layers read their own training flag for their dropout."""
+    odd = {"dropout": 0.5, "ffn_dim": 48, "word_embed_proj_dim": 32} if architecture == "opt" else {}
+    model, gradients = with_random_adapter(save_tiny_model(tmp_path, architecture, **odd)), []
+    for model.recompute_above in 10_000, 0:
+        imitate(model, packs_of(branching_group(), [1] * 6, share=model.shares_prefixes), 6)
+        gradients.append(torch.cat([grad.flatten() for grad in take_gradient(model).values()]))
+    assert torch.equal(*gradients)
+    assert not any(module.training or "forward" in vars(module) for module in model.network.modules())

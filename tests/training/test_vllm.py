@@ -196,10 +196,10 @@ import signal, sys
 sys.path.append({str(TESTS)!r})
 from support.colours import Colours
 from outrider import train
-from outrider.training import own_vllm, pool_source
+from outrider.training import pool_sampler, vllm as own_vllm
 sys.executable = {str(tmp_path / "elsewhere/python")!r}
 own_vllm._card_memory = lambda device: (1 << 34, 1 << 34)
-pool_source.PoolSource.sample = lambda *_: signal.raise_signal(signal.SIGKILL)
+pool_sampler.PoolSampler.sample = lambda *_: signal.raise_signal(signal.SIGKILL)
 train(Colours, {str(colour_model)!r}, out={str(tmp_path / "run")!r}, config={OWN})
 """
     on_path = os.environ | {"PATH": f"{program.parent}:{os.environ['PATH']}"}

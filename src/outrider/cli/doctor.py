@@ -110,7 +110,7 @@ def _ask(*command: str) -> str:
 def _number_format() -> Finding:
     import torch
 
-    from outrider.precision import best_dtype
+    from outrider.devices import best_dtype
 
     if best_dtype() == torch.bfloat16:
         return Finding("bf16", True, "the processor has bf16 instructions")

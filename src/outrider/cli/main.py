@@ -11,6 +11,7 @@ import typer
 
 from outrider.cli.console import printable
 from outrider.core.errors import OutriderError, explain
+from outrider.process import set_library_defaults
 
 COMMANDS = [
     "demo",
@@ -64,6 +65,7 @@ def _before_any_command(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    set_library_defaults()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:

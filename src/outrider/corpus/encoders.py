@@ -21,7 +21,7 @@ from outrider.core.errors import OutriderError, explain
 from outrider.corpus.language import ENGLISH, models_for
 from outrider.corpus.retrieval.terms import terms, word_terms
 from outrider.corpus.values import FINDERS
-from outrider.precision import best_dtype, named_device
+from outrider.devices import best_dtype, named_device
 
 T = TypeVar("T")
 _REMEMBERED = 200_000

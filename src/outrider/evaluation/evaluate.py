@@ -68,7 +68,7 @@ class EvalSettings(Settings):
             return self.model_copy(
                 update={"concurrency": PIPELINE_CONCURRENCY} if isinstance(model, NoModel) else {}
             )
-        from outrider.precision import named_device
+        from outrider.devices import named_device
 
         return self.model_copy(update={"concurrency": episodes_at_once(named_device())})
 
@@ -82,7 +82,7 @@ class NoModel(Demonstrator):
 
 
 def episodes_at_once(device: "torch.device") -> int:
-    from outrider.models.devices import sizes
+    from outrider.devices import sizes
 
     return sizes(device).replies if device.type == "cuda" else CONCURRENCY
 

@@ -15,8 +15,7 @@ from outrider.core.progress import Progress, no_progress
 from outrider.evaluation.compare import Comparison, compare
 from outrider.evaluation.evaluate import EvalSettings, evaluate_into, load_policy, model_name
 from outrider.evaluation.summary import Summary
-from outrider.inference.budget import TokenBudget
-from outrider.inference.endpoint import Endpoint
+from outrider.inference.endpoint import Endpoint, TokenBudget
 from outrider.inference.policy import Policy
 from outrider.rollouts.cluster import Cluster, open_workers
 from outrider.rollouts.cluster.joining import joined

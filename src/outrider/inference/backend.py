@@ -1,4 +1,4 @@
-"""What a pool needs of anything that serves its model."""
+"""What a pool needs of anything that serves its model. `engine` and `servers` have the token back ends."""
 
 import secrets
 from abc import ABC, abstractmethod
@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from outrider.core.errors import ContextFullError
+from outrider.core.errors import ContextFullError, OutriderError
+from outrider.inference.connection import UNAVAILABLE
+from outrider.inference.endpoint import Endpoint, TokenBudget
 from outrider.inference.policy import DEFAULT_REPLY_TOKENS, Completion, Sampling
 
 if TYPE_CHECKING:
@@ -72,3 +74,28 @@ class TokenBackend(Backend, ABC):
         if longest < 1:
             raise ContextFullError
         return replace(sampling, max_tokens=longest)
+
+
+class Chat(Backend):
+    """A plain chat endpoint, which gives no tokens."""
+
+    def __init__(self, url: str, model: str, api_key: str | None, budget: TokenBudget) -> None:
+        # The pool makes the further attempts, since it can make them elsewhere.
+        self.endpoint = Endpoint(model, url, api_key=api_key, attempts=1)
+        self.endpoint.budget, self.address = budget, self.endpoint.address
+
+    async def ping(self) -> None:
+        """Spend no tokens. Many endpoints list no models, so nearly any answer will do."""
+        response = await self.endpoint.connection.request("models")
+        if response.status in UNAVAILABLE:
+            raise self.endpoint.connection.failure(response)
+
+    def vet(self, weights: Weights) -> None:
+        if not weights.is_original:
+            raise OutriderError(
+                f"{self.address} is a chat endpoint, which takes no weights and gives no tokens to version: "
+                "serve the model with the embedded engine, vLLM or SGLang"
+            )
+
+    async def disconnect(self) -> None:
+        await self.endpoint.disconnect()

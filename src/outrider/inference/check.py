@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 
 from outrider.core.errors import OutriderError, explain
-from outrider.inference.runners import Stream, make_runner
+from outrider.devices import is_out_of_memory
+from outrider.inference.decoding import Stream, make_decoder
 from outrider.models.architectures import is_llama_like
 from outrider.models.cuda.graphs import graphs_for
-from outrider.models.devices import is_out_of_memory
 from outrider.models.model import LanguageModel
 
 _TEXT = (
@@ -59,15 +59,17 @@ def check_fast_path(model: LanguageModel, what: str, measure_gap: Callable[[], f
 @torch.no_grad()
 def _sampling_gap(model: LanguageModel) -> float:
     """Take two turns of two prompts. The second turn adds so little that a lost history would show."""
-    ids, runner = probe_tokens(model), make_runner(model, 1 << 40, graphs_for(model.device))
+    ids, decoder = probe_tokens(model), make_decoder(model, 1 << 40, graphs_for(model.device))
     with model.plainly():
         logits = model.network(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits
     gaps = []
     for lengths in (len(ids) - 8, len(ids) // 2), (len(ids) - 4, len(ids) // 2 + 4):
         streams = [Stream(ids[:length], len(ids)) for length in lengths]
-        runner.room(streams, [], 2)
+        decoder.room(streams, [], 2)
         for step in range(3):
-            found = (runner.decode(streams) if step else runner.prefill(streams, [])).float().log_softmax(-1)
+            found = (
+                (decoder.decode(streams) if step else decoder.prefill(streams, [])).float().log_softmax(-1)
+            )
             expected = (
                 torch.stack([logits[0, len(each.tokens) - 1] for each in streams]).float().log_softmax(-1)
             )

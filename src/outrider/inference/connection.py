@@ -1,13 +1,18 @@
-"""HTTP to one address that the user named. It follows no redirect, and reads no key by itself."""
+"""HTTP to one address that the user named, and what its errors mean, in any provider's shape and wording.
+
+It follows no redirect, and reads no key by itself.
+"""
 
 import asyncio
 import base64
+import json
 import random
 import re
 import time
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from pathlib import Path
+from typing import Any
 from urllib.parse import urljoin
 from urllib.request import getproxies, proxy_bypass
 
@@ -16,7 +21,6 @@ from pydantic_core import to_json
 from yarl import URL
 
 from outrider.core.errors import OutriderError, PolicyError, explain
-from outrider.inference.complaints import NO_USE_WAITING, Complaint, read_complaint
 
 MAX_REPLY_BYTES = 64 << 20
 MAX_RETRY_AFTER = 120.0
@@ -32,6 +36,19 @@ _PRIVATE = re.compile(
 # Under uvicorn's five seconds, so that we drop an idle connection before the server does.
 _KEEP_ALIVE = 4.0
 _QUOTED_CHARS = 400
+CONTEXT_FULL = re.compile(
+    r"context[ _](length|size|window|limit)|maximum (model|prompt|input) length|(prompt|input) (is )?too long"
+    r"|input tokens? (count .{0,30})?exceed|reduce the length of the messages|exceeded model token limit",
+    re.I,
+)
+# Gemini speaks of quota and billing when a minute's share is spent too, so those words prove nothing.
+_NO_USE_WAITING = re.compile(
+    r"insufficient[ _](quota|balance|credits)|billing_(hard_limit|not_active)|credits? (are depleted|balance)"
+    r"|per[ _-]?day|(daily|weekly|monthly) (\w+ ){0,2}(limit|quota)|spend(ing)?[ _](cap|limit)"
+    r"|limit: 0\b(?!\.\d)|request too large",
+    re.I,
+)
+_BAD_REQUEST = re.compile(r"invalid_(request|api_key|prompt)|authentication|permission|not_found", re.I)
 
 
 class PassingError(PolicyError):
@@ -51,6 +68,14 @@ class PassingError(PolicyError):
         return random.uniform(0, min(30, 0.25 * 2**attempt))
 
 
+@dataclass(frozen=True)
+class ErrorReply:
+    """`status` is the one that is meant: a gateway sends 200 before it knows, and the truth in the body."""
+
+    status: int
+    words: str
+
+
 @dataclass(slots=True)
 class Response:
     status: int
@@ -66,8 +91,8 @@ class Response:
     def text(self) -> str:
         return self.content.decode(errors="replace")
 
-    def complaint(self) -> Complaint:
-        return read_complaint(self.status, self.text)
+    def error(self) -> ErrorReply:
+        return read_error(self.status, self.text)
 
 
 class Connection:
@@ -141,17 +166,17 @@ class Connection:
 
     def failure(self, response: Response) -> PolicyError:
         """Return the error for a reply that is no success: a `PassingError` if it is worth another try."""
-        complaint = response.complaint()
+        error = response.error()
         status = "with an error" if response.ok else response.status
-        problem = f"{self.name} answered {status}: {self.quote(complaint.words)}"
-        if complaint.status not in _PASSING_STATUSES:
+        problem = f"{self.name} answered {status}: {self.quote(error.words)}"
+        if error.status not in _PASSING_STATUSES:
             return PolicyError(problem)
         wait = _retry_after(response.retry_after)
-        if wait is None and NO_USE_WAITING.search(complaint.words if response.ok else response.text):
+        if wait is None and _NO_USE_WAITING.search(error.words if response.ok else response.text):
             return PolicyError(f"{problem} (a short wait would not help)")
         if wait is not None and wait > MAX_RETRY_AFTER:
             return PolicyError(f"{problem} (it asks to wait {wait:.0f} s)")
-        return PassingError(problem, complaint.status, wait)
+        return PassingError(problem, error.status, wait)
 
     def quote(self, text: str) -> str:
         """Servers echo a refused key, and errors are stored with the run."""
@@ -187,6 +212,41 @@ class Connection:
             trust = create_ssl_context()  # SSL_CERT_FILE, SSL_CERT_DIR, or else certifi's roots.
         # The caller's concurrency is the limit on connections.
         return aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE, ssl=trust or True)
+
+
+def error_in(body: Any) -> Any:
+    """Find the error in a reply. Gemini wraps it in a list, and OpenRouter may put it in the choice."""
+    if isinstance(body, list) and body:
+        body = body[0]
+    if not isinstance(body, dict):
+        return None
+    if body.get("object") == "error":
+        return body
+    choices = body.get("choices")
+    choice = choices[0] if isinstance(choices, list) and choices else None
+    return body.get("error") or (choice.get("error") if isinstance(choice, dict) else None)
+
+
+def read_error(status: int, text: str) -> ErrorReply:
+    """Keep the message and the codes. The rest of a body may name the user's account."""
+    try:
+        body = json.loads(text)
+    except (ValueError, RecursionError):
+        body = None
+    error = error_in(body) or body
+    if not isinstance(error, dict) or not isinstance(error.get("message"), str):
+        error = {"message": error if isinstance(error, str) else text}
+    code, metadata = error.get("code"), error.get("metadata")
+    upstream = metadata.get("raw") if isinstance(metadata, dict) else None
+    notes = (upstream, error.get("param"), code if isinstance(code, str) else error.get("type"))
+    words = " ".join([error["message"], *(f"({note})" for note in notes if note)])
+    if not 200 <= status < 300:
+        return ErrorReply(status, words)
+    if re.fullmatch("[45][0-9][0-9]", str(code)):
+        return ErrorReply(int(str(code)), words)
+    if re.search("rate.?limit", words, re.I):
+        return ErrorReply(429, words)
+    return ErrorReply(400 if _BAD_REQUEST.search(words) or CONTEXT_FULL.search(words) else 502, words)
 
 
 def _parse(base_url: str) -> URL:

@@ -4,7 +4,9 @@ import asyncio
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,16 +15,20 @@ from yarl import URL
 from outrider.core.errors import ContextFullError, OutriderError, PolicyError, explain
 from outrider.core.messages import Message
 from outrider.core.tools import Tool
-from outrider.inference.budget import DEFAULT_TOKEN_BUDGET, TokenBudget
-from outrider.inference.complaints import CONTEXT_FULL, error_in
-from outrider.inference.connection import Connection, PassingError, Response
+from outrider.inference.connection import CONTEXT_FULL, Connection, PassingError, Response, error_in
 from outrider.inference.policy import ChatPolicy, Reply, Sampling
-from outrider.inference.providers.naming import read_model
-from outrider.inference.providers.ollama import OllamaContext
-from outrider.inference.providers.replies import UNREADABLE_CALL, Finish, Said, read_completion
-from outrider.inference.providers.requests import ROOMY_LIMIT, Quirk, Request
-from outrider.inference.providers.responses import as_chat_completion
-from outrider.inference.providers.schemas import plain_name
+from outrider.inference.providers import (
+    ROOMY_LIMIT,
+    UNREADABLE_CALL,
+    Finish,
+    ProviderReply,
+    Quirk,
+    Request,
+    as_chat_completion,
+    read_completion,
+    read_model,
+)
+from outrider.inference.schemas import plain_name
 
 logger = logging.getLogger(__name__)
 MOST_WAITS_FOR_A_TURN = 100
@@ -33,6 +39,11 @@ _NOTICES = {
     Quirk.NO_THINKING: "%s can't both reason and call tools at this endpoint, so its reasoning is off.",
 }
 _SPENT_ON_REASONING = "%s spent a reply's whole limit before it said anything: raise --max-reply-tokens."
+DEFAULT_TOKEN_BUDGET = 20_000_000
+ENOUGH_CONTEXT = 8192
+_LEAST_DEFAULT_CONTEXT = 2048
+_TEMPLATE_TOKENS = 64
+_PADDING = " 1 2 3 4"
 
 
 class FilteredError(PolicyError):
@@ -45,6 +56,26 @@ class _RefusedError(PolicyError):
     def __init__(self, message: str, status: int, words: str) -> None:
         super().__init__(message)
         self.status, self.words = status, words
+
+
+@dataclass
+class TokenBudget:
+    """The prompt and completion tokens that paid calls share. Calls in flight at the limit still finish."""
+
+    limit: int = DEFAULT_TOKEN_BUDGET
+    spent: int = 0
+    save: Callable[[int], object] | None = None
+
+    def check(self) -> None:
+        if self.spent >= self.limit:
+            raise PolicyError(
+                f"{self.spent:,} tokens are spent, of {self.limit:,}: raise --token-budget to go on"
+            )
+
+    def spend(self, tokens: int) -> None:
+        self.spent += tokens
+        if self.save:
+            self.save(self.spent)
 
 
 class Endpoint(ChatPolicy):
@@ -70,7 +101,7 @@ class Endpoint(ChatPolicy):
         self.budget = TokenBudget(token_budget)
         self._host_fields = _FIELDS_BY_HOST.get(URL(self.address).host or "", {})
         self._quirks: dict[str, Quirk] = {}
-        self._ollama: dict[str, OllamaContext] = {}
+        self._ollama: dict[str, _OllamaContext] = {}
         self._told: set[tuple[str, str]] = set()
         self._replies = 0
 
@@ -99,22 +130,24 @@ class Endpoint(ChatPolicy):
         must_answer: bool,
         model: str | None = None,
     ) -> Reply:
-        said = await self._ask(model or self.model, messages, tools, sampling, must_answer)
-        return Reply(said.message, said.finish is Finish.CUT_OFF, said.prompt_tokens, said.completion_tokens)
+        reply = await self._ask(model or self.model, messages, tools, sampling, must_answer)
+        return Reply(
+            reply.message, reply.finish is Finish.CUT_OFF, reply.prompt_tokens, reply.completion_tokens
+        )
 
     async def write(
         self, messages: Sequence[Message], *, model: str | None = None, whole: bool = True
     ) -> str:
         """Return a greedy reply that is to be relied on, not scored. Anything less raises `PolicyError`."""
         try:
-            said = await self._ask(model or self.model, messages, (), Sampling(temperature=0.0), True)
+            reply = await self._ask(model or self.model, messages, (), Sampling(temperature=0.0), True)
         except ContextFullError:
             raise PolicyError("the request does not fit its context") from None
-        if said.is_refusal:
-            raise PolicyError(f"it refused: {self.connection.quote(said.message.content)}")
-        if said.finish is Finish.CUT_OFF and (whole or said.is_empty):
+        if reply.is_refusal:
+            raise PolicyError(f"it refused: {self.connection.quote(reply.message.content)}")
+        if reply.finish is Finish.CUT_OFF and (whole or reply.is_empty):
             raise PolicyError("it ran out of tokens: try MODEL,reasoning_effort=low or MODEL,max_tokens=N")
-        if not (text := said.message.content.strip()):
+        if not (text := reply.message.content.strip()):
             raise PolicyError("its reply was empty")
         return text
 
@@ -128,44 +161,44 @@ class Endpoint(ChatPolicy):
         tools: Sequence[Tool],
         sampling: Sampling,
         must_answer: bool,
-    ) -> Said:
+    ) -> ProviderReply:
         name, fields = read_model(model)
         request = Request(name, self._host_fields | fields, messages, tools, sampling, must_answer)
         try:
-            said, quirks = await self._negotiate(request, self._quirks.get(model, Quirk(0)))
-            if said.is_ollama:
-                context = self._ollama.setdefault(name, OllamaContext(self.connection, name))
-                await context.check(request, said, partial(self._send_patiently, quirks=quirks))
+            reply, quirks = await self._negotiate(request, self._quirks.get(model, Quirk(0)))
+            if reply.is_ollama:
+                context = self._ollama.setdefault(name, _OllamaContext(self.connection, name))
+                await context.check(request, reply, partial(self._send_patiently, quirks=quirks))
         except _RefusedError as error:
             raise self._final(request, error) from None
         # Only what led to a reply is kept, since a complaint can be misread.
         self._quirks[model] = quirks & ~Quirk.ROOMY
         notices = [notice for quirk, notice in _NOTICES.items() if quirk in quirks]
-        if said.finish is Finish.CUT_OFF and said.is_empty and sampling.max_tokens:
+        if reply.finish is Finish.CUT_OFF and reply.is_empty and sampling.max_tokens:
             notices.append(_SPENT_ON_REASONING)
         for notice in notices:
             if (notice, name) not in self._told:
                 self._told.add((notice, name))
                 logger.warning(notice, name)
-        return said
+        return reply
 
-    async def _negotiate(self, request: Request, quirks: Quirk) -> tuple[Said, Quirk]:
+    async def _negotiate(self, request: Request, quirks: Quirk) -> tuple[ProviderReply, Quirk]:
         """Send the request in one way after another. Each round adds a quirk, so the rounds are few."""
-        best: tuple[Said, Quirk] | None = None
+        best: tuple[ProviderReply, Quirk] | None = None
         while True:
             try:
-                said = await self._send_patiently(request, quirks)
+                reply = await self._send_patiently(request, quirks)
             except _RefusedError as error:
-                if (mended := _after_refusal(request, quirks, error)) is not None:
-                    quirks = mended
+                if (changed := _after_refusal(request, quirks, error)) is not None:
+                    quirks = changed
                     continue
                 if best is None:
                     raise
                 return best
-            best = said, quirks
-            if (mended := _after_reply(request, quirks, said)) is None:
+            best = reply, quirks
+            if (changed := _after_reply(request, quirks, reply)) is None:
                 return best
-            quirks = mended
+            quirks = changed
 
     def _final(self, request: Request, error: _RefusedError) -> Exception:
         if error.status in (400, 413, 422) and CONTEXT_FULL.search(error.words):
@@ -183,7 +216,7 @@ class Endpoint(ChatPolicy):
             )
         return PolicyError(str(error))
 
-    async def _send_patiently(self, request: Request, quirks: Quirk) -> Said:
+    async def _send_patiently(self, request: Request, quirks: Quirk) -> ProviderReply:
         failures = waits = 0
         while True:
             replies = self._replies
@@ -198,23 +231,23 @@ class Endpoint(ChatPolicy):
                 if error.status == 429 and self._replies > replies and waits < MOST_WAITS_FOR_A_TURN:
                     failures, waits = 0, waits + 1
 
-    async def _send(self, request: Request, quirks: Quirk) -> Said:
+    async def _send(self, request: Request, quirks: Quirk) -> ProviderReply:
         self.budget.check()
         route = "responses" if Quirk.RESPONSES_API in quirks else "chat/completions"
         response = await self.connection.request(route, request.body(quirks), self._timeout)
-        said = self._read(response, request, quirks)
+        reply = self._read(response, request, quirks)
         # A server that reports no usage is charged a token for each four bytes.
         estimate = (response.sent_bytes + len(response.content)) // 4
-        self.budget.spend(said.prompt_tokens + said.completion_tokens or estimate)
+        self.budget.spend(reply.prompt_tokens + reply.completion_tokens or estimate)
         who = self.connection.name
-        if said.finish is Finish.FILTERED:
-            raise FilteredError(f"{who} withheld the reply ({self.connection.quote(said.reason)})")
-        if said.finish is Finish.FAILED:
-            raise PassingError(f"{who} did not finish the reply ({self.connection.quote(said.reason)})")
+        if reply.finish is Finish.FILTERED:
+            raise FilteredError(f"{who} withheld the reply ({self.connection.quote(reply.reason)})")
+        if reply.finish is Finish.FAILED:
+            raise PassingError(f"{who} did not finish the reply ({self.connection.quote(reply.reason)})")
         self._replies += 1
-        return said
+        return reply
 
-    def _read(self, response: Response, request: Request, quirks: Quirk) -> Said:
+    def _read(self, response: Response, request: Request, quirks: Quirk) -> ProviderReply:
         if response.ok and not response.content.strip():
             # A busy provider holds the connection with blank lines, and may then give up.
             raise PassingError(f"{self.connection.name} sent an empty body")
@@ -229,17 +262,69 @@ class Endpoint(ChatPolicy):
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
             quoted = self.connection.quote(response.text)
             raise PolicyError(f"{self.connection.name} sent no chat completion: {quoted}") from None
-        complaint, failure = response.complaint(), self.connection.failure(response)
+        error, failure = response.error(), self.connection.failure(response)
         # These are the model's own doing, though they come as errors.
-        if request.tools and re.search("error parsing tool call|tool_use_failed", complaint.words):
-            return Said(Message(role="assistant", tool_calls=(UNREADABLE_CALL,)), Finish.WHOLE)
-        if "output limit was reached" in complaint.words:
-            return Said(Message(role="assistant"), Finish.CUT_OFF)
+        if request.tools and re.search("error parsing tool call|tool_use_failed", error.words):
+            return ProviderReply(Message(role="assistant", tool_calls=(UNREADABLE_CALL,)), Finish.WHOLE)
+        if "output limit was reached" in error.words:
+            return ProviderReply(Message(role="assistant"), Finish.CUT_OFF)
         if isinstance(failure, PassingError):
             raise failure
-        if re.search("content.?(filter|policy|exists risk)|flagged", complaint.words, re.I):
+        if re.search("content.?(filter|policy|exists risk)|flagged", error.words, re.I):
             raise FilteredError(str(failure))
-        raise _RefusedError(str(failure), complaint.status, complaint.words)
+        raise _RefusedError(str(failure), error.status, error.words)
+
+
+class _OllamaContext:
+    """The context that one model is loaded with, which is by default far less than it can take.
+
+    Ollama cuts a prompt that is too long, and says nothing. Its chat route has no way to forbid that.
+    """
+
+    def __init__(self, connection: Connection, model: str) -> None:
+        self._connection, self._model = connection, model
+        self._size: int | None = None
+        self._longest_prompt = _LEAST_DEFAULT_CONTEXT
+
+    async def check(
+        self, request: Request, reply: ProviderReply, send: Callable[[Request], Awaitable[ProviderReply]]
+    ) -> None:
+        """Raise unless the model saw the whole request while it wrote."""
+        self._size = await self._ask_size() or self._size  # It may have been restarted with more.
+        self._longest_prompt = max(self._longest_prompt, reply.prompt_tokens)
+        if self._size and reply.prompt_tokens + reply.completion_tokens > self._size:
+            raise self.overflow()
+        # Messages are dropped only if one more would not fit, and a token holds at least a byte.
+        longest = max(len(message.model_dump_json().encode()) for message in request.messages)
+        if reply.prompt_tokens + longest + _TEMPLATE_TOKENS <= (self._size or self._longest_prompt):
+            return
+        # The oldest message goes first. So if making it longer adds no tokens, something was cut.
+        messages = list(request.messages)
+        at = next((at for at, message in enumerate(messages) if message.role != "system"), 0)
+        messages[at] = messages[at].model_copy(update={"content": messages[at].content + _PADDING})
+        fields = {**request.fields, "max_tokens": 1}
+        padded = await send(replace(request, messages=messages, fields=fields))
+        if 0 < padded.prompt_tokens <= reply.prompt_tokens:
+            raise self.overflow()
+
+    def overflow(self) -> Exception:
+        """A small context is the server's setting, and no mistake of the model's."""
+        if (self._size or self._longest_prompt) >= ENOUGH_CONTEXT:
+            return ContextFullError()
+        size = f" of {self._size:,} tokens" if self._size else ""
+        return PolicyError(
+            f"Ollama would cut the conversation to fit its context{size}: "
+            "start it with OLLAMA_CONTEXT_LENGTH=32768, or raise the model's num_ctx"
+        )
+
+    async def _ask_size(self) -> int | None:
+        names = (self._model.lower(), f"{self._model.lower()}:latest")
+        # A gateway may pass on nothing but /v1.
+        with suppress(PolicyError, ValueError, LookupError, TypeError, AttributeError):
+            for model in json.loads((await self._connection.request("../api/ps")).content)["models"]:
+                if model["name"].lower() in names:
+                    return int(model["context_length"])
+        return None
 
 
 def _after_refusal(request: Request, quirks: Quirk, error: _RefusedError) -> Quirk | None:
@@ -248,17 +333,17 @@ def _after_refusal(request: Request, quirks: Quirk, error: _RefusedError) -> Qui
         return quirks & ~Quirk.RESPONSES_API | Quirk.NO_THINKING
     if error.status not in (400, 404, 422) or CONTEXT_FULL.search(error.words):
         return None
-    quirk = request.mend(quirks, error.words)
+    quirk = request.quirk_for(quirks, error.words)
     return None if quirk is None else quirks | quirk
 
 
-def _after_reply(request: Request, quirks: Quirk, said: Said) -> Quirk | None:
+def _after_reply(request: Request, quirks: Quirk, reply: ProviderReply) -> Quirk | None:
     """Notice what a provider ignored, where another would have refused it."""
-    mended = quirks
-    if request.must_answer and said.message.tool_calls:
-        mended |= Quirk.NO_TOOL_CHOICE
-    if said.is_ollama and any('"$ref"' in json.dumps(tool.parameters) for tool in request.tools):
-        mended |= Quirk.PLAIN_TOOLS
-    if said.finish is Finish.CUT_OFF and said.is_empty and said.completion_tokens < ROOMY_LIMIT // 2:
-        mended |= Quirk.ROOMY  # The provider's default limit was spent on reasoning.
-    return None if mended == quirks or request.body(mended) == request.body(quirks) else mended
+    changed = quirks
+    if request.must_answer and reply.message.tool_calls:
+        changed |= Quirk.NO_TOOL_CHOICE
+    if reply.is_ollama and any('"$ref"' in json.dumps(tool.parameters) for tool in request.tools):
+        changed |= Quirk.PLAIN_TOOLS
+    if reply.finish is Finish.CUT_OFF and reply.is_empty and reply.completion_tokens < ROOMY_LIMIT // 2:
+        changed |= Quirk.ROOMY  # The provider's default limit was spent on reasoning.
+    return None if changed == quirks or request.body(changed) == request.body(quirks) else changed

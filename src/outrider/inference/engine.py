@@ -19,14 +19,15 @@ import regex
 import torch
 from torch import Tensor
 
-from outrider.core.errors import PolicyError, explain
+from outrider.core.errors import OutriderError, PolicyError, explain
+from outrider.devices import cache_budget, is_out_of_memory, sizes, to_device
+from outrider.inference.backend import TokenBackend, Weights
 from outrider.inference.check import check_sampling
+from outrider.inference.decoding import Decoder, Stream, make_decoder
 from outrider.inference.policy import DEFAULT_REPLY_TOKENS, Completion, Sampling, TokenPolicy
-from outrider.inference.runners import Runner, Stream, make_runner
 from outrider.inference.scoring import continuation_logprobs
-from outrider.models.cuda import sent
+from outrider.models.adapter import Adapter
 from outrider.models.cuda.graphs import graphs_for
-from outrider.models.devices import cache_budget, is_out_of_memory, sizes
 from outrider.models.model import LanguageModel
 from outrider.process import share_heap_between_threads
 
@@ -36,9 +37,9 @@ _STEPS_AT_ONCE = 16
 
 
 @dataclass(eq=False, kw_only=True)
-class _Request(Stream):
+class _Generation(Stream):
     sampling: Sampling
-    dice: random.Random
+    rng: random.Random
     result: asyncio.Future[Completion]
     logprobs: list[float | None] = field(default_factory=list)
     finish: Literal["end", "stop", "length"] | None = None
@@ -72,10 +73,10 @@ class Engine(TokenPolicy):
         self._graphs = graphs_for(model.device)
         share_heap_between_threads()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="outrider-engine")
-        self._runner: Runner | None = None
-        self._runner_revision = model.revision
+        self._decoder: Decoder | None = None
+        self._decoder_revision = model.revision
         self._in_flight = 0
-        self._waiting: list[_Request] = []
+        self._waiting: list[_Generation] = []
         self._driver: asyncio.Task[None] | None = None
         self._arrival = asyncio.Event()
 
@@ -87,20 +88,20 @@ class Engine(TokenPolicy):
         self._arrival.set()
         if self._patience and not self._in_flight and (self._driver is None or self._driver.done()):
             # This frees memory for the update, and a resumed run starts as cold as an unbroken one.
-            self._runner = None
+            self._decoder = None
 
     async def disconnect(self) -> None:
         if self._driver is not None and not self._driver.done():
             await self._driver
         if not (self._patience and self._in_flight) and (self._driver is None or self._driver.done()):
-            self._runner = None
+            self._decoder = None
 
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Completion:
-        request = _Request(
+        request = _Generation(
             tokens=list(prompt),
             limit=len(prompt) + (sampling.max_tokens or DEFAULT_REPLY_TOKENS),
             sampling=sampling,
-            dice=random.Random(sampling.seed),
+            rng=random.Random(sampling.seed),
             result=asyncio.get_running_loop().create_future(),
         )
         self._waiting.append(request)
@@ -115,14 +116,14 @@ class Engine(TokenPolicy):
         return await asyncio.wrap_future(job)
 
     async def _drive(self) -> None:
-        running: list[_Request] = []
+        running: list[_Generation] = []
         admit_at, in_step = 0, True
         while running or self._waiting:
             admitting = len(running) <= admit_at or not in_step or not self._in_flight or not self._patience
             if admitting and self._patience:
                 in_step = await self._gather(len(running), self._patience if in_step else 0)
             self._waiting = [request for request in self._waiting if not request.result.done()]
-            joining: list[_Request] = []
+            joining: list[_Generation] = []
             if admitting:
                 joining, self._waiting = sorted(self._waiting, key=_canonical_order), []
             try:
@@ -140,9 +141,9 @@ class Engine(TokenPolicy):
                 admit_at = len(running) // 2
             running = [request for request in running if not self._deliver(request)]
 
-    def _recover(self, error: Exception, requests: list[_Request]) -> None:
+    def _recover(self, error: Exception, requests: list[_Generation]) -> None:
         """Out of memory, the requests wait to go on in a batch of half the size. Otherwise they fail."""
-        self._runner, cause = None, f"the engine failed: {explain(error)}"
+        self._decoder, cause = None, f"the engine failed: {explain(error)}"
         unfinished = [request for request in requests if not self._deliver(request)]
         if is_out_of_memory(error):
             if half := min(self._max_batch, max(self._in_flight, len(requests))) // 2:
@@ -165,13 +166,13 @@ class Engine(TokenPolicy):
                 return True
         return False
 
-    def _deliver(self, request: _Request) -> bool:
+    def _deliver(self, request: _Generation) -> bool:
         if request.finish and not request.result.done():
             completion = Completion(request.sampled, request.logprobs, request.finish, self.model.version)
             request.result.set_result(completion)
         return request.result.done()
 
-    def _advance_far(self, running: list[_Request], joining: list[_Request], is_admitting: bool) -> int:
+    def _advance_far(self, running: list[_Generation], joining: list[_Generation], is_admitting: bool) -> int:
         """Go on while the event loop has nothing to do here. A card idles through each trip to it."""
         started = self._advance(running, joining)
         for _ in range(0 if joining else _STEPS_AT_ONCE - 1):
@@ -181,29 +182,29 @@ class Engine(TokenPolicy):
         return started
 
     @torch.no_grad()
-    def _advance(self, running: list[_Request], joining: list[_Request]) -> int:
+    def _advance(self, running: list[_Generation], joining: list[_Generation]) -> int:
         """Sample one token for each running request and each that fits. Return how many joined."""
-        if self._runner is None or self._runner_revision != self.model.revision:
+        if self._decoder is None or self._decoder_revision != self.model.revision:
             if running:
                 raise PolicyError("the weights changed in the middle of a reply")
-            self._runner = None  # Its cache counts as free.
+            self._decoder = None  # Its cache counts as free.
             # With patience, the cache goes before any update begins.
             budget = self._cache_bytes or cache_budget(self.model.device, is_alone=self._patience > 0)
-            self._runner = make_runner(self.model, budget, self._graphs)
-            self._runner_revision = self.model.revision
-        runner, before = self._runner, self._runner.computed_tokens
+            self._decoder = make_decoder(self.model, budget, self._graphs)
+            self._decoder_revision = self.model.revision
+        decoder, before = self._decoder, self._decoder.computed_tokens
         if running:
-            self._sample(running, runner.decode(running))
+            self._sample(running, decoder.decode(running))
         if joining:
             slots = min(self._max_batch, max(self._in_flight, len(running) + len(joining)))
-            joining = joining[: runner.room(joining, running, slots)]
+            joining = joining[: decoder.room(joining, running, slots)]
         if joining:
-            self._sample(joining, runner.prefill(joining, running))
-        self.computed_tokens += runner.computed_tokens - before
+            self._sample(joining, decoder.prefill(joining, running))
+        self.computed_tokens += decoder.computed_tokens - before
         return len(joining)
 
-    def _sample(self, requests: Sequence[_Request], logits: Tensor) -> None:
-        settings = [(request.sampling.temperature, request.dice.random()) for request in requests]
+    def _sample(self, requests: Sequence[_Generation], logits: Tensor) -> None:
+        settings = [(request.sampling.temperature, request.rng.random()) for request in requests]
         for row, (request, (token, logprob)) in enumerate(
             zip(requests, sample(logits, settings), strict=True)
         ):
@@ -218,23 +219,68 @@ class Engine(TokenPolicy):
             elif len(request.tokens) >= request.limit:
                 request.finish = "length"
 
-    def _is_allowed(self, request: _Request, token: int) -> bool:
+    def _is_allowed(self, request: _Generation, token: int) -> bool:
         is_end = token in self.format.end_ids
         text = self.format.decode(request.sampled if is_end else [*request.sampled, token])
         return bool(regex.fullmatch(str(request.sampling.pattern), text, partial=not is_end))
 
-    def _best_allowed(self, request: _Request, logits: Tensor) -> tuple[int, float]:
+    def _best_allowed(self, request: _Generation, logits: Tensor) -> tuple[int, float]:
         logprobs = logits.log_softmax(-1, dtype=torch.float32)
         # A token with no text would be allowed for ever.
         tokens = (each for each in logprobs.argsort(descending=True).tolist() if self.format.decode([each]))
         token = next((each for each in tokens if self._is_allowed(request, each)), self.format.end_id)
         return token, float(logprobs[token])
 
-    def _reached_stop(self, request: _Request) -> bool:
+    def _reached_stop(self, request: _Generation) -> bool:
         # A token holds at least one byte, so this many tokens cover the longest stop string.
         reach = max(len(stop.encode()) for stop in request.sampling.stop) + 1
         tail = self.format.decode(request.sampled[-reach:])
         return any(stop in tail for stop in request.sampling.stop)
+
+
+class Embedded(TokenBackend):
+    """The engine as one back end of a pool.
+
+    It holds one set of weights, so `load` ends the old ones' service. No call may be running then.
+    """
+
+    def __init__(self, model: LanguageModel, capacity: int) -> None:
+        self.model, self.window = model, model.window
+        # A cache slot for each episode, as memory allows, and no waiting for those that are in tools.
+        self.engine = Engine(model, max_batch=capacity, patience=0)
+        self._layout: object = None
+
+    def vet(self, weights: Weights) -> None:
+        if weights.replaced:
+            raise OutriderError("no trainer can replace the embedded engine's weights: upload an adapter")
+        if weights.adapter and weights.adapter.base_fingerprint not in (None, self.model.base_fingerprint):
+            raise OutriderError(f"the adapter was trained on other weights than {self.model.base} has")
+
+    async def load(self, weights: Weights) -> None:
+        # A cancelled call's last step may still be on the engine's thread.
+        await self.engine.disconnect()
+        if weights.adapter:
+            await asyncio.to_thread(self._swap, weights.adapter)
+        self.model.version = weights.version
+
+    def reserve(self, episodes: int) -> None:
+        self.engine.reserve(episodes)
+
+    async def disconnect(self) -> None:
+        await self.engine.disconnect()
+
+    async def generate(self, prompt: Sequence[int], sampling: Sampling, weights: Weights) -> Completion:
+        return await self.engine.generate(prompt, self._within_window(prompt, sampling))
+
+    def _swap(self, adapter: Adapter) -> None:
+        state = self.model.read_adapter(adapter.folder)
+        layout = adapter.rank, adapter.alpha, adapter.rank_stabilised, adapter.layers, adapter.experts
+        if layout == self._layout:
+            self.model.set_adapter_state(state)
+        else:
+            self._layout = None
+            self.model.replace_adapter(adapter.peft_config(), state)
+            self._layout = layout
 
 
 def sample(logits: Tensor, settings: Sequence[tuple[float, float]]) -> list[tuple[int, float]]:
@@ -243,7 +289,7 @@ def sample(logits: Tensor, settings: Sequence[tuple[float, float]]) -> list[tupl
     Temperature 0 is greedy, and reports as 1. All the results reach the host in one transfer.
     """
     kinds = {temperature for temperature, _ in settings}
-    temperatures, draws = sent(settings, logits.device, torch.float32).T[:, :, None]
+    temperatures, draws = to_device(settings, logits.device, torch.float32).T[:, :, None]
     if kinds - {0, 1}:
         logits = logits / temperatures.masked_fill(temperatures == 0, 1)
     logprobs = logits.log_softmax(-1, dtype=torch.float32)
@@ -276,6 +322,6 @@ def _reach(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     return index, 1 - (sums.gather(1, index) - goal) / weights.gather(1, index)
 
 
-def _canonical_order(request: _Request) -> tuple[int, list[int], int]:
+def _canonical_order(request: _Generation) -> tuple[int, list[int], int]:
     """Order by content, not by arrival. Longer histories go first, so that started episodes finish."""
     return -len(request.tokens), request.tokens, request.sampling.seed

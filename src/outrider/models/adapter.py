@@ -18,8 +18,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from pydantic import BaseModel, ConfigDict, Field
 
 from outrider.core.errors import OutriderError, explain
-from outrider.models.blueprint import ModelInfo
-from outrider.models.model import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from outrider.models.loading import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelInfo
 
 MAX_CONFIG_BYTES = 1 << 20
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")

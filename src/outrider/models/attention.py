@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, DynamicCache
 
 from outrider.models.cuda import has_kernels
 
@@ -53,6 +53,34 @@ class AttentionPlan(Protocol):
 class TrainingPlan(AttentionPlan, Protocol):
     def attend_backward(self, layer: Layer, saved: Attended, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the gradients of the query, key and value, given that of the output."""
+
+
+class StatesOnly(DynamicCache):
+    """Transformers' cache for a pass's recurrent layers. It lets keys and values through to the plan."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return key_states, value_states
+
+    def places(self) -> list[tuple[dict[int, Tensor], int]]:
+        """Return where each state `[batch, ...]` is held."""
+        holders = (
+            getattr(layer, kind, {}) for layer in self.layers for kind in ("conv_states", "recurrent_states")
+        )
+        return [(holder, key) for holder in holders for key, state in holder.items() if state is not None]
+
+
+class Layout:
+    """What a network keeps of a token. As the plan of a pass of one token, it finds that out."""
+
+    def __init__(self, states: StatesOnly | None) -> None:
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self.states = states
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, output: Tensor) -> None:
+        if layer.number in self.layers:
+            raise NotImplementedError("a layer attends more than once")
+        self.layers[layer.number] = key.clone(), value.clone()
+        output.copy_(value[:, :, None])
 
 
 def on_card(query: Tensor, value: Tensor) -> bool:

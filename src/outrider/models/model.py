@@ -18,18 +18,15 @@ from peft import LoraConfig
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from outrider.devices import Precision, can_hold_twice, choose_dtype, open_device, to_device
 from outrider.models import architectures, attention
-from outrider.models.attention import AttentionPlan
-from outrider.models.cache import Layout, StatesOnly
-from outrider.models.cuda import sent
-from outrider.models.devices import can_hold_twice, open_device
-from outrider.models.fused import FusedAdapters, FusedDecoder, can_fuse
-from outrider.models.origin import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Origin, Yarn, loading
+from outrider.models.attention import AttentionPlan, Layout, StatesOnly
+from outrider.models.fused.layers import FusedNetwork, can_fuse
+from outrider.models.fused.projections import FusedAdapters
+from outrider.models.loading import ModelSource, Yarn, loading
 from outrider.models.quantised import quantise
-from outrider.models.tunable import TunableModel
-from outrider.precision import Precision, choose_dtype
+from outrider.models.weights import TunableModel
 
-__all__ = ["ADAPTER_CONFIG", "ADAPTER_WEIGHTS", "LanguageModel", "Precision"]
 logger = logging.getLogger(__name__)
 
 RECOMPUTE_ABOVE = 4096
@@ -60,21 +57,21 @@ class LanguageModel(TunableModel):
         self.run_pass: Callable[[Callable[[], Tensor]], Tensor] = lambda work: work()
         """Whatever reads the weights runs inside this. Sharding replaces it with one that gathers them."""
         self.is_fast = self.is_checked = False
-        self._fused: FusedDecoder | None = None
+        self._fused: FusedNetwork | None = None
         self._adapters: FusedAdapters | None = None
         self._layout: Layout | None = None
-        origin = Origin(source, yarn, template)
+        found = ModelSource(source, yarn, template)
         with loading(source):
-            super().__init__(origin, choose_dtype(precision, self.device))
+            super().__init__(found, choose_dtype(precision, self.device))
             if self.is_quantised:
                 quantise(self.network, self.dtype, self.device)
             if not sharded:
                 self.network.to(self.device)
             self._stock_attention: str = self.network.config.get_text_config()._attn_implementation
             self._choose_path()
-            if origin.adapter:
-                self._attach(LoraConfig.from_pretrained(str(origin.adapter)))
-                self.load_adapter(origin.adapter)
+            if found.adapter:
+                self._attach(LoraConfig.from_pretrained(str(found.adapter)))
+                self.load_adapter(found.adapter)
 
     @property
     def number_format(self) -> str:
@@ -90,7 +87,7 @@ class LanguageModel(TunableModel):
 
         The tokens are a flat row or, unless the model `shares_prefixes`, a batch of rows.
         """
-        tokens, places, rows = (sent(part, self.device) for part in (ids, positions, keep))
+        tokens, places, rows = (to_device(part, self.device) for part in (ids, positions, keep))
         if self._fused and self.is_fast:
             return self._fused.hidden(tokens, places, rows, plan, len(tokens) > self.recompute_above)
         output = self._run_stock(self.network.model, tokens, places, plan)
@@ -100,7 +97,7 @@ class LanguageModel(TunableModel):
         """Take what `hidden` takes, and return the logits."""
         if self._fused and self.is_fast:
             return self._fused.logits(self.hidden(ids, positions, keep, plan))
-        tokens, places, rows = (sent(part, self.device) for part in (ids, positions, keep))
+        tokens, places, rows = (to_device(part, self.device) for part in (ids, positions, keep))
         if tokens.dim() == 1 and self._can_keep_logits:
             output = self._run_stock(self.network, tokens, places, plan, logits_to_keep=rows)
             logits: Tensor = output.logits[0]
@@ -120,7 +117,7 @@ class LanguageModel(TunableModel):
             if layout.states is None:
                 self.logits([0], [0], [0], layout)
             else:
-                first = sent([[0]], self.device)
+                first = to_device([[0]], self.device)
                 self.last_logits(first, first, layout, layout.states)
             self._layout = layout
         return self._layout
@@ -137,16 +134,21 @@ class LanguageModel(TunableModel):
 
     @contextmanager
     def _recomputing(self, tokens: int) -> Iterator[None]:
-        """Checkpoint the stock layers in a long pass. Transformers' own switch would turn dropout on too."""
+        """Checkpoint the stock layers in a long pass, by the attributes that Transformers documents for it.
+
+        Its switch for the whole model needs training mode, which would turn dropout on too.
+        """
         is_long = tokens > self.recompute_above and torch.is_grad_enabled()
         layers = architectures.decoder_layers(self.network) if is_long else []
         for layer in layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+            layer.gradient_checkpointing = layer.training = True
+            layer._gradient_checkpointing_func = partial(_checkpointed, layer)
         try:
             yield
         finally:
             for layer in layers:
-                del layer.forward
+                layer.gradient_checkpointing = layer.training = False
+                del layer._gradient_checkpointing_func
 
     def weights_changed(self) -> None:
         super().weights_changed()
@@ -200,7 +202,7 @@ class LanguageModel(TunableModel):
         size = sum(weight.nbytes for name, weight in self.network.named_parameters() if "lora_" not in name)
         merged = not self.is_quantised and can_hold_twice(size, self.device)
         if can_fuse(self.network):
-            self._fused = FusedDecoder(self.network, merged)
+            self._fused = FusedNetwork(self.network, merged)
         else:
             self._adapters = FusedAdapters(self.network, merged)
             self._adapters.switch(True)
@@ -209,3 +211,8 @@ class LanguageModel(TunableModel):
 def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:
     """Rows may repeat. Each device has its own operator whose backward pass adds them up in a fixed order."""
     return tensor[rows] if tensor.is_cuda else tensor.index_select(0, rows)
+
+
+def _checkpointed(layer: torch.nn.Module, forward: Callable[..., Any], *inputs: Any) -> Any:
+    layer.training = False  # The flag has brought the layer here, and some read it for their dropout.
+    return checkpoint(forward, *inputs, use_reentrant=False)

@@ -26,7 +26,7 @@ def quantise(network: Any, dtype: torch.dtype, device: torch.device) -> None:
         small.bias = whole.bias
         # On some processors it would repack the weights for inference, after which they give no gradient.
         small.support_avx512bf16_for_cpu = False
-        setattr(parent, name, small.eval())
+        parent.set_submodule(name, small.eval())
 
 
 def quantisable(network: Any) -> list[tuple[nn.Module, str]]:

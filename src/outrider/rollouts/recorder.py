@@ -16,7 +16,7 @@ from outrider.core.errors import ContextFullError
 from outrider.core.messages import Message
 from outrider.core.tools import Tool
 from outrider.inference.policy import Completion, Prompt
-from outrider.models.chat.excerpt import Excerpt
+from outrider.models.chat.excerpt import PromptExcerpt
 from outrider.models.chat.template import ChatFormat
 
 
@@ -30,7 +30,7 @@ class _Place(NamedTuple):
 class _Draft(NamedTuple):
     """A prompt: its `new` ids follow the place that it goes on from, or else are all."""
 
-    excerpt: Excerpt
+    excerpt: PromptExcerpt
     forced_start: str
     forced: str
     after: _Place
@@ -45,7 +45,7 @@ class Recorder:
         self._ids: list[int] = []
         self._said: list[int] = []
         self._shown: list[Message] = []
-        self._excerpt: Excerpt | None = None
+        self._excerpt: PromptExcerpt | None = None
         self._last_draft: _Draft | None = None
         self._forced = self._forced_start = ""
         self._tip = _Place()
@@ -159,7 +159,7 @@ class Recorder:
             before, excerpt = self._excerpt.extend(messages, self._tools)
             going_on = self._going_on(before.text, excerpt.text)
         else:
-            excerpt = Excerpt.of(format, messages, self._tools)
+            excerpt = PromptExcerpt.of(format, messages, self._tools)
         forced = format.force_start(excerpt.text, forced_start) if forced_start else ""
         if going_on is None:
             excerpt = excerpt.whole()

@@ -5,8 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from outrider.core.errors import OutriderError
-from outrider.inference.budget import DEFAULT_TOKEN_BUDGET, TokenBudget
-from outrider.inference.endpoint import Endpoint
+from outrider.inference.endpoint import DEFAULT_TOKEN_BUDGET, Endpoint, TokenBudget
 from outrider.inference.judge import EndpointJudge
 from outrider.runs.store import RUN, Run
 

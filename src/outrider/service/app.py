@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
-from outrider.inference.budget import TokenBudget
+from outrider.inference.endpoint import TokenBudget
 from outrider.inference.pool.pool import BackendSpec, Pool
 from outrider.rollouts.cluster import Workers
 from outrider.rollouts.limits import Limits

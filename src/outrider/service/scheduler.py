@@ -10,7 +10,7 @@ from outrider.core.environment import RolloutId
 from outrider.core.episode import Episode, Stop
 from outrider.core.errors import raised_at
 from outrider.core.judge import JudgeError
-from outrider.inference.budget import TokenBudget
+from outrider.inference.endpoint import TokenBudget
 from outrider.inference.policy import Policy
 from outrider.inference.pool.pool import Pool
 from outrider.inference.scripted import Demonstrator

@@ -7,8 +7,7 @@ from typing import Any
 
 from outrider.core.errors import OutriderError, suggest
 from outrider.core.options import option_types
-from outrider.inference.budget import DEFAULT_TOKEN_BUDGET, TokenBudget
-from outrider.inference.endpoint import Endpoint
+from outrider.inference.endpoint import DEFAULT_TOKEN_BUDGET, Endpoint, TokenBudget
 from outrider.inference.judge import EndpointJudge
 from outrider.models import DEFAULT_MODEL
 from outrider.process import collect_garbage_less_often

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from outrider.core.errors import OutriderError, explain
 from outrider.models.model import LanguageModel
-from outrider.models.shards import gathered
+from outrider.models.sharding import gathered
 from outrider.storage import PARTIAL, claims
 from outrider.training.optimizer import Optimizer
 from outrider.training.state import TrainState

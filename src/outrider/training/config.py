@@ -19,7 +19,7 @@ from outrider.training.trackers import TrackerName
 if TYPE_CHECKING:
     import torch
 
-    from outrider.models.origin import Yarn
+    from outrider.models.loading import Yarn
 
 DEFAULT_STEPS = 60
 DEFAULT_CANDIDATES = 4
@@ -220,7 +220,7 @@ class TrainConfig(Settings):
 
     def sized_for(self, device: "torch.device") -> Self:
         """Let the device choose the sizes that the user has not set."""
-        from outrider.models.devices import sizes
+        from outrider.devices import sizes
 
         chosen = {"concurrency": sizes(device).replies, "pass_tokens": sizes(device).pass_tokens}
         return self.model_copy(update={k: v for k, v in chosen.items() if k not in self.model_fields_set})
@@ -234,7 +234,7 @@ class TrainConfig(Settings):
         return self.limits.model_copy(update={"candidates": DEFAULT_CANDIDATES})
 
     def yarn_setting(self) -> "Yarn | None":
-        from outrider.models.origin import Yarn
+        from outrider.models.loading import Yarn
 
         return Yarn(self.yarn.factor, self.yarn.original_window) if self.yarn.factor > 1 else None
 

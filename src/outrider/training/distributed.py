@@ -12,8 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from outrider.core.errors import OutriderError
-from outrider.models.devices import open_device
-from outrider.precision import named_device
+from outrider.devices import named_device, open_device
 
 logger = logging.getLogger(__name__)
 # Followers wait for orders through all the sampling. A process that dies closes its connections at once.

@@ -8,13 +8,11 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 
+from outrider.devices import choose_dtype, is_present, named_device, open_device, total_memory
 from outrider.inference.endpoint import Endpoint
 from outrider.inference.judge import EndpointJudge
 from outrider.models import DEFAULT_MODEL
-from outrider.models.blueprint import ModelInfo
-from outrider.models.devices import is_present, open_device, total_memory
-from outrider.models.origin import Origin
-from outrider.precision import choose_dtype, named_device
+from outrider.models.loading import ModelInfo, ModelSource
 from outrider.rollouts.identity import inherited_options
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.runs.store import RUN, check_same_run, has_work
@@ -92,7 +90,7 @@ def _weigh(
     is_here = not card_gib and is_present(device)
     # A card that is described is taken to have bf16.
     precision = "bf16" if config.precision != "fp32" and not is_here else config.precision
-    origin, dtype = Origin(model, config.yarn_setting()), choose_dtype(precision, device)
+    origin, dtype = ModelSource(model, config.yarn_setting()), choose_dtype(precision, device)
     memory = total_memory(device) if is_here else int((card_gib or 0) * GIB)
     estimate = estimate_memory(origin.skeleton(), config, device, dtype, processes, memory or sys.maxsize)
     if memory:

@@ -15,8 +15,8 @@ from pydantic import BaseModel
 from outrider.core.errors import OutriderError
 from outrider.corpus.answering.pipeline import PIPELINE
 from outrider.models.chat.export import export_template
+from outrider.models.loading import ModelSource
 from outrider.models.model import LanguageModel
-from outrider.models.origin import Origin
 from outrider.rollouts.identity import EXPORT, inherited_options
 from outrider.runs.store import Run, has_work
 from outrider.search.asking import open_trained_search
@@ -58,7 +58,7 @@ def export(run: str | Path, out: str | Path, *, merged: bool = False) -> Export:
     with _claimed(stored, folder, {"model": model.fingerprint(), "merged": merged}):
         if merged:
             del model  # Two copies of the weights may not fit.
-            _save_merged(Origin(stored.folder), end_ids, folder)
+            _save_merged(ModelSource(stored.folder), end_ids, folder)
         else:
             model.save_adapter(folder)
         tokenizer.chat_template = template
@@ -99,7 +99,7 @@ def _interface(run: Run) -> dict[str, Any]:
     return interface
 
 
-def _save_merged(origin: Origin, end_ids: list[int], folder: Path) -> None:
+def _save_merged(origin: ModelSource, end_ids: list[int], folder: Path) -> None:
     """Merge into fresh fp32 weights, and keep fp32: bf16 would round a small update away."""
     merged = origin.load(torch.float32)
     if origin.adapter:

@@ -13,10 +13,9 @@ from torch import Tensor
 from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError
 from outrider.inference.check import check_sampling
-from outrider.models import shards
+from outrider.models import sharding
 from outrider.models.model import LanguageModel
 from outrider.training import checkpoint, grpo
-from outrider.training.check import check_training
 from outrider.training.config import TrainConfig
 from outrider.training.distributed import ProcessGroup
 from outrider.training.loss import imitate
@@ -25,7 +24,7 @@ from outrider.training.optimizer import Optimizer
 from outrider.training.packing import Pack
 from outrider.training.passes import Passes
 from outrider.training.state import TrainState
-from outrider.training.tree_pass import target_logprobs
+from outrider.training.tree_pass import check_training, target_logprobs
 
 logger = logging.getLogger(__name__)
 Arguments = ParamSpec("Arguments")
@@ -68,7 +67,7 @@ class Learner:
             for_servers = config.sampler.kind != "embedded"
             model.add_adapter(config.lora.rank, config.lora.alpha, config.seed, for_servers=for_servers)
         if model.is_sharded:
-            from outrider.training.sharding import shard
+            from outrider.models.sharding import shard
 
             shard(model, processes.size)
         else:
@@ -91,7 +90,7 @@ class Learner:
             self.model.save_weights(folder)
         else:
             for weight in self.model.trained_weights().values():
-                shards.gathered(weight)
+                sharding.gathered(weight)
 
     @_together
     def imitate(self, packs: Sequence[Pack], episodes: int, learning_rate: float) -> float:

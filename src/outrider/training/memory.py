@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from outrider.core.errors import OutriderError
+from outrider.devices import CACHE_SHARE, can_hold_twice, sizes, total_memory
 from outrider.models import architectures, quantised
-from outrider.models.blueprint import linear_layers
-from outrider.models.devices import CACHE_SHARE, can_hold_twice, sizes, total_memory
+from outrider.models.loading import linear_layers
 from outrider.models.model import LanguageModel
 from outrider.training.config import TrainConfig
 

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from outrider.models import shards
+from outrider.models import sharding
 from outrider.models.model import LanguageModel
 from outrider.training.distributed import ProcessGroup
 
@@ -51,7 +51,7 @@ class Optimizer:
         for index, (weight, master) in enumerate(zip(self._weights, self._masters, strict=True)):
             named = moments.get(index, {}) | ({_MASTER: master} if master.dtype != weight.dtype else {})
             for name, value in named.items():
-                state[f"{index}.{name}"] = shards.as_shard_of(value, weight) if value.dim() else value
+                state[f"{index}.{name}"] = sharding.as_shard_of(value, weight) if value.dim() else value
         return state
 
     def set_state(self, state: Mapping[str, Tensor]) -> None:
@@ -59,10 +59,10 @@ class Optimizer:
         moments: dict[int, dict[str, Tensor]] = {}
         for key, value in state.items():
             index, name = key.split(".")
-            own = shards.own_rows(value, self._weights[int(index)]) if value.dim() else value
+            own = sharding.own_rows(value, self._weights[int(index)]) if value.dim() else value
             moments.setdefault(int(index), {})[name] = own
         for number, (weight, master) in enumerate(zip(self._weights, self._masters, strict=True)):
-            master.detach().copy_(moments.get(number, {}).pop(_MASTER, shards.own_shard(weight)))
+            master.detach().copy_(moments.get(number, {}).pop(_MASTER, sharding.own_shard(weight)))
         copies = {
             n: {name: own.clone() for name, own in named.items()} for n, named in moments.items() if named
         }
@@ -87,18 +87,18 @@ class Optimizer:
     def _copy_masters(self) -> None:
         for weight, master in zip(self._weights, self._masters, strict=True):
             if master is not weight:
-                shards.own_shard(weight).copy_(master)
+                sharding.own_shard(weight).copy_(master)
         self._model.weights_changed()
 
 
 def _master_of(weight: Tensor) -> Tensor:
-    if weight.dtype == torch.float32 and not shards.is_sharded(weight):
+    if weight.dtype == torch.float32 and not sharding.is_sharded(weight):
         return weight
-    master = shards.own_shard(weight).to(torch.float32, copy=True)
+    master = sharding.own_shard(weight).to(torch.float32, copy=True)
     weight.register_post_accumulate_grad_hook(partial(_move_gradient, master))
     return master
 
 
 def _move_gradient(master: Tensor, weight: Tensor) -> None:
-    gradient, weight.grad = shards.own_shard(weight.grad), None
+    gradient, weight.grad = sharding.own_shard(weight.grad), None
     master.grad = gradient.to(torch.float32, copy=True) if master.grad is None else master.grad.add_(gradient)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from outrider.core.errors import OutriderError
-from outrider.models.devices import is_out_of_memory
+from outrider.devices import is_out_of_memory
 from outrider.models.model import LanguageModel
 from outrider.training.optimizer import Optimizer
 from outrider.training.packing import Pack, Row, Target, count_tokens, pack_rows, split_packs
@@ -25,8 +25,8 @@ class Passes:
 
     def __init__(self, model: LanguageModel, optimizer: Optimizer, packs: Sequence[Pack]) -> None:
         self._model, self._optimizer, processes = model, optimizer, optimizer.processes
-        # Dealing comes first, and is the same everywhere. A process's own limit may differ from the others'.
-        own = deal(packs, processes.size)[processes.rank]
+        # Balancing comes first, and is the same everywhere. A process's own limit may differ from others'.
+        own = balance(packs, processes.size)[processes.rank]
         # The plain path takes one row at a time, since a model's positions may depend on its padded length.
         if longest := model.longest_pass if model.is_fast else 1:
             own = split_packs(own, longest)
@@ -39,7 +39,7 @@ class Passes:
         while True:
             try:
                 result = work(self._packs)
-                self._keep_company()
+                self._run_idle_passes()
                 return result
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
@@ -60,7 +60,7 @@ class Passes:
         total, *sums = self._optimizer.processes.totals(targets, *(targets * figure for figure in figures))
         return [each / max(1, total) for each in sums]
 
-    def _keep_company(self) -> None:
+    def _run_idle_passes(self) -> None:
         for _ in range(self._idle):
             if (logprobs := target_logprobs(self._model, _IDLE_PASS)).requires_grad:
                 (0 * logprobs).sum().backward()
@@ -93,13 +93,13 @@ def _cheaper(pack: Pack, recompute_above: int) -> list[Pack]:
     return min([pack], split_packs([pack], recompute_above), key=cost)
 
 
-def deal(packs: Sequence[Pack], processes: int) -> list[list[Pack]]:
+def balance(packs: Sequence[Pack], processes: int) -> list[list[Pack]]:
     """Give each process about as many tokens. Finer cuts balance better, and repeat more shared tokens."""
     if processes == 1:
         return [list(packs)]
     even = count_tokens(packs) // processes
-    deals = [_longest_first(split_packs(packs, even // cuts), processes) for cuts in (1, 2, 4)]
-    return min(deals, key=lambda shares: max(map(count_tokens, shares)))
+    ways = [_longest_first(split_packs(packs, even // cuts), processes) for cuts in (1, 2, 4)]
+    return min(ways, key=lambda shares: max(map(count_tokens, shares)))
 
 
 def _longest_first(packs: Sequence[Pack], processes: int) -> list[list[Pack]]:

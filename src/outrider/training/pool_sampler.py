@@ -11,13 +11,14 @@ from typing import Any
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
 from outrider.core.messages import Message
+from outrider.devices import Precision
 from outrider.inference.backend import Backend, Weights
-from outrider.inference.embedded import Embedded
+from outrider.inference.engine import Embedded
 from outrider.inference.policy import Completion, Sampling
 from outrider.inference.pool.backends import BackendSpec, build_token_backend
 from outrider.inference.pool.pool import Pool
-from outrider.models.blueprint import ModelInfo
-from outrider.models.model import LanguageModel, Precision
+from outrider.models.loading import ModelInfo
+from outrider.models.model import LanguageModel
 from outrider.rollouts.cluster import Workers
 from outrider.rollouts.event_loop import run_to_end
 from outrider.rollouts.loading import OpenEnvironment

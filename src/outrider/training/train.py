@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from outrider.core.progress import Progress, no_progress
+from outrider.devices import named_device
 from outrider.inference.endpoint import Endpoint
-from outrider.precision import named_device
 from outrider.rollouts.identity import inherited_options
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.runs.spending import open_judge

@@ -14,7 +14,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from outrider.devices import sizes, to_device
+from outrider.inference.check import check_fast_path, probe_tokens
 from outrider.models import cuda
+from outrider.models.architectures import decoder_layers
 from outrider.models.attention import (
     Attended,
     Layer,
@@ -24,10 +27,24 @@ from outrider.models.attention import (
     causal_weights,
     on_card,
 )
-from outrider.models.devices import sizes
 from outrider.models.model import LanguageModel, Numbers, take_rows
-from outrider.models.native import Pieces
-from outrider.training.packing import Chain, Pack
+from outrider.models.native import NativeAttention
+from outrider.training.packing import Chain, Pack, Row, Target, pack_rows
+
+_COMPARED_WEIGHTS = 8
+
+
+_Inputs = tuple[Numbers, Numbers, Numbers, "TreePlan"]
+
+
+def target_logprobs(model: LanguageModel, pack: Pack, temperature: float = 1.0) -> Tensor:
+    """Return each target's log-probability. Logits are computed only where there is a target."""
+    return model.run_pass(lambda: _target_logprobs(model, pack, temperature))
+
+
+def check_training(model: LanguageModel) -> None:
+    """Before a run's first update, check this pass against the plain path, and take that if they differ."""
+    check_fast_path(model, "log-probabilities or gradients", lambda: _gap_from_plain_path(model))
 
 
 class TreePlan:
@@ -41,12 +58,12 @@ class TreePlan:
         ends, positions = described = np.empty((2, self._chains[-1].end), dtype=np.int64)
         for start, end, path in self._chains:
             ends[path], positions[start:end] = end, np.arange(len(path) - (end - start), len(path))
-        return cuda.attention.Tree(*cuda.sent(described, self._device))
+        return cuda.attention.Tree(*to_device(described, self._device))
 
     @cached_property
-    def _pieces(self) -> Pieces:
+    def _native(self) -> NativeAttention:
         firsts = accumulate((len(chain.path) for chain in self._chains), initial=0)
-        return Pieces(
+        return NativeAttention(
             [
                 (start, end, first, len(path))
                 for (start, end, path), first in zip(self._chains, firsts, strict=False)
@@ -56,15 +73,15 @@ class TreePlan:
 
     @cached_property
     def _paths(self) -> list[tuple[int, int, Tensor]]:
-        return [(start, end, cuda.sent(path, self._device)) for start, end, path in self._chains]
+        return [(start, end, to_device(path, self._device)) for start, end, path in self._chains]
 
     def attend(
         self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, output: Tensor
     ) -> Tensor | None:
         if on_card(query, value):
             return self._tree.attend(layer, query, key, value, output)
-        if Pieces.can_serve(layer, query, value):
-            self._pieces.attend(layer, query, key, value, output)
+        if NativeAttention.can_serve(layer, query, value):
+            self._native.attend(layer, query, key, value, output)
         else:
             for start, end, path in self._paths:
                 keys, values = key.index_select(1, path), value.index_select(1, path)
@@ -75,8 +92,8 @@ class TreePlan:
         query, key, value = saved[:3]
         if on_card(query, value):
             return self._tree.attend_backward(layer, saved, grad)
-        if Pieces.can_serve(layer, query, value):
-            return self._pieces.attend_backward(layer, query, key, value, grad)
+        if NativeAttention.can_serve(layer, query, value):
+            return self._native.attend_backward(layer, query, key, value, grad)
         grad, grad_query = grad.contiguous(), torch.empty_like(query)
         grad_key, grad_value = _zeros(key), _zeros(value)
         for start, end, path in self._paths:
@@ -99,24 +116,11 @@ class TreePlan:
         return grad_query, grad_key.to(key.dtype), grad_value.to(value.dtype)
 
 
-def _zeros(like: Tensor) -> Tensor:
-    """A shared prefix collects from many chains, which bf16 would round away."""
-    return like.new_zeros(like.shape, dtype=torch.float32)
-
-
-_Inputs = tuple[Numbers, Numbers, Numbers, TreePlan]
-
-
-def target_logprobs(model: LanguageModel, pack: Pack, temperature: float = 1.0) -> Tensor:
-    """Return each target's log-probability. Logits are computed only where there is a target."""
-    return model.run_pass(lambda: _target_logprobs(model, pack, temperature))
-
-
 def _target_logprobs(model: LanguageModel, pack: Pack, temperature: float) -> Tensor:
     distinct, repeats = np.unique(
         [each.source << 32 | each.token for each in pack.targets], return_inverse=True
     )
-    sources, tokens = distinct >> 32, cuda.sent(distinct & 0xFFFFFFFF, model.device)
+    sources, tokens = distinct >> 32, to_device(distinct & 0xFFFFFFFF, model.device)
     if model.shares_prefixes:
         inputs: _Inputs = pack.ids, pack.positions, sources, TreePlan(pack.chains, model.device)
     else:
@@ -125,7 +129,7 @@ def _target_logprobs(model: LanguageModel, pack: Pack, temperature: float) -> Te
         logprobs = _in_chunks(model.hidden(*inputs), model.network.lm_head.weight, tokens, temperature)
     else:
         logprobs = _pick(model.logits(*inputs), tokens, temperature)
-    return take_rows(logprobs, cuda.sent(repeats, model.device))
+    return take_rows(logprobs, to_device(repeats, model.device))
 
 
 def _as_batch(pack: Pack, sources: np.ndarray, device: torch.device) -> _Inputs:
@@ -180,3 +184,49 @@ class _FrozenHead(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         [direction] = ctx.saved_tensors
         return (grad[:, None] * direction).to(direction.dtype), None, None, None
+
+
+def _gap_from_plain_path(model: LanguageModel) -> float:
+    """Train on two rows that part halfway. The first weights' gradient has come through every layer."""
+    ids = probe_tokens(model)
+    half = len(ids) // 2
+    sequences = sorted([ids, ids[:half] + ids[: len(ids) - half]])  # As they are packed.
+    rows = [
+        Row(each[:-1], [Target(at, token, None, 0, 0) for at, token in enumerate(each[1:])])
+        for each in sequences
+    ]
+    [pack] = pack_rows(rows, 2 * len(ids), model.shares_prefixes)
+    layers = decoder_layers(model.network.get_decoder()) or [model.network]
+    inner = [
+        weight
+        for layer in layers
+        for weight in layer.parameters()
+        if weight.requires_grad and weight.dim() > 1
+    ]
+
+    def with_gradient(logprobs: Tensor) -> tuple[Tensor, list[Tensor]]:
+        parts = torch.autograd.grad(logprobs.mean(), inner[:_COMPARED_WEIGHTS], materialize_grads=True)
+        return logprobs.detach(), [part.float() for part in parts]
+
+    found, gradients = with_gradient(target_logprobs(model, pack))
+    with model.plainly():
+        inputs = (torch.tensor([each], device=model.device) for each in sequences)
+        plain = [
+            model.network(input_ids=each, use_cache=False)
+            .logits[0, :-1]
+            .float()
+            .log_softmax(-1)
+            .gather(1, each.T[1:])
+            for each in inputs
+        ]
+        expected, wanted = with_gradient(torch.cat(plain)[:, 0])
+    errors = torch.stack([(one - other).norm() for one, other in zip(gradients, wanted, strict=True)])
+    norms = torch.stack([each.norm() for each in wanted])
+    # Rounding moves a gradient more than it does a probability, and most of all a small one.
+    slip = (errors / norms.clamp(min=0.01 * norms.max() + 1e-30)).max() / 3
+    return torch.maximum((found - expected).abs().mean(), slip).nan_to_num(torch.inf).item()
+
+
+def _zeros(like: Tensor) -> Tensor:
+    """A shared prefix collects from many chains, which bf16 would round away."""
+    return like.new_zeros(like.shape, dtype=torch.float32)

@@ -18,14 +18,12 @@ from pathlib import Path
 import torch
 
 from outrider.core.errors import OutriderError, PolicyError
+from outrider.devices import open_device
 from outrider.inference.backend import Weights
 from outrider.inference.connection import Connection, PassingError
 from outrider.inference.policy import Completion, Sampling
-from outrider.inference.servers.lora_server import LOAD_TIMEOUT
-from outrider.inference.servers.vllm import Vllm
-from outrider.models.blueprint import ModelInfo
-from outrider.models.devices import open_device
-from outrider.models.origin import Origin
+from outrider.inference.servers import LOAD_TIMEOUT, Vllm
+from outrider.models.loading import ModelInfo, ModelSource
 from outrider.training.config import TrainConfig
 from outrider.training.learner import Learner
 from outrider.training.memory import GIB
@@ -182,7 +180,7 @@ class OwnVllm(Vllm):
                 raise OutriderError(f"vLLM takes adapters up to rank {RANKS[-1]}: lower lora.rank")
             flags += ["--enable-lora", f"--max-lora-rank={min(each for each in RANKS if each >= rank)}"]
         if model.yarn:
-            text = (whole := Origin(model.base, model.yarn).config).get_text_config()
+            text = (whole := ModelSource(model.base, model.yarn).config).get_text_config()
             changes = {"rope_parameters": text.rope_parameters, "max_position_embeddings": model.window}
             flags.append(
                 f"--hf-overrides={json.dumps(changes if text is whole else {'text_config': changes})}"

@@ -12,7 +12,7 @@ from outrider.inference.backend import Backend, Weights
 from outrider.inference.connection import Connection
 
 if TYPE_CHECKING:
-    from outrider.models.blueprint import ModelInfo
+    from outrider.models.loading import ModelInfo
 
 Kind = Literal["embedded", "vllm", "sglang", "llama.cpp", "chat"]
 
@@ -95,11 +95,9 @@ def build_token_backend(
     template: Mapping[str, Any] | None = None,
 ) -> tuple[Backend, "ModelInfo"]:
     """Return the back end and the model's blueprint. This imports torch and reads files, so it blocks."""
-    from outrider.inference.embedded import Embedded
-    from outrider.inference.servers.llama_cpp import LlamaCpp
-    from outrider.inference.servers.sglang import Sglang
-    from outrider.inference.servers.vllm import Vllm
-    from outrider.models.blueprint import ModelInfo
+    from outrider.inference.engine import Embedded
+    from outrider.inference.servers import LlamaCpp, Sglang, Vllm
+    from outrider.models.loading import ModelInfo
     from outrider.models.model import LanguageModel
 
     model = model or ModelInfo(source, template=template)

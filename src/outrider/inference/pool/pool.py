@@ -11,20 +11,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from outrider.core.errors import OutriderError, PolicyError
-from outrider.inference.backend import Backend, Weights
-from outrider.inference.budget import TokenBudget
+from outrider.inference.backend import Backend, Chat, Weights
 from outrider.inference.connection import PassingError
+from outrider.inference.endpoint import TokenBudget
 from outrider.inference.policy import Completion, Policy, PolicySource, Sampling
 from outrider.inference.pool.backends import BackendSpec, BackendStatus, Member, build_token_backend, identify
 from outrider.inference.pool.health import Health
 from outrider.inference.pool.lease import ChatLease, TokenLease
 from outrider.inference.pool.publishing import ask_each, switch_weights, unload
 from outrider.inference.pool.router import Placement, Router
-from outrider.inference.servers.chat import Chat
 
 if TYPE_CHECKING:
-    from outrider.models.blueprint import ModelInfo
     from outrider.models.chat.template import ChatFormat
+    from outrider.models.loading import ModelInfo
 
 __all__ = ["BackendSpec", "BackendStatus", "Pool"]
 
@@ -182,7 +181,7 @@ class Pool(PolicySource):
         if (folder / "config.json").is_file() and not (folder / "adapter_config.json").exists():
             return Weights(version, replaced=True, folder=folder.resolve())
         from outrider.models.adapter import read_adapter
-        from outrider.models.blueprint import ModelInfo
+        from outrider.models.loading import ModelInfo
 
         adapter = read_adapter(folder, self._blueprint or ModelInfo(self._model))
         return Weights(version, adapter, self._router.weights.replaced)

@@ -23,7 +23,7 @@ _SPARE_TURNS = 12
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class PromptExcerpt:
     """`text` renders the turns at `places`. `marks` count among those, and not among all `turns`."""
 
     format: ChatFormat

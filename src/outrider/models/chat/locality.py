@@ -12,7 +12,7 @@ the loop may look at the last turns, or at whether a reply is to be opened.
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from jinja2 import TemplateError, nodes
 
@@ -50,6 +50,21 @@ def _require(condition: object) -> None:
         raise _UnprovenError
 
 
+_Kind = Literal[
+    "plain",  # It depends on no turn but those in reach.
+    "turn",  # One message in reach, which is plain.
+    "text",  # Its content, which is plain too.
+    "number",  # It may depend on a turn's place.
+    "turns",  # The list of messages, or a slice of it.
+    "loop",  # Jinja's `loop`, over the turns.
+    "ending",  # `add_generation_prompt`, which only the text after the turns may read.
+    "new",  # A namespace that has no name yet. A second name would hide writes to it.
+    "namespace",
+    "macro",
+    "unknown",  # Any use of it ends the proof.
+]
+
+
 @dataclass(frozen=True)
 class _Value:
     """A number is the sum of its `terms` (`here`, `end` and marks, each with a sign), give or take `slack`.
@@ -57,10 +72,11 @@ class _Value:
     A list of turns, and a loop over it, have the terms of the loop's count.
     """
 
-    kind: str
+    kind: _Kind
     terms: dict[str, int] = field(default_factory=dict)
     slack: int = 0
     holds: Any = None
+    """A namespace's fields, or a macro's node."""
 
     @property
     def is_plain(self) -> bool:

@@ -4,24 +4,28 @@ Transformers' response parser does the reading. It first cuts a reply into parts
 alone, so that a bad call carries its error and spares the rest.
 """
 
+import ast
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from outrider.core.messages import Message, ToolCall
 from outrider.core.tools import Tool
-from outrider.models.chat.arguments import typed_arguments
 from outrider.models.chat.calls import call_from_json, parse_compact, unreadable
 
 SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 """The only ids that Mistral's templates take. Its models write their own."""
 _REASONING_FIELDS = "reasoning_content", "thinking", "reasoning"
 _BAD_TEXT = ValueError, KeyError, TypeError, RecursionError
+_KINDS = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string"}
+_KINDS |= {list: "array", dict: "object"}
+_MAX_SCHEMA_DEPTH = 8
 
 
-class Thoughts(NamedTuple):
+class ReasoningMarks(NamedTuple):
     """Reasoning lies between `open` and `close`. A template or a vocabulary with the `sign` uses them."""
 
     sign: str
@@ -33,30 +37,30 @@ class Thoughts(NamedTuple):
     """A pattern for the marks around an answer that are no part of it."""
 
 
-THOUGHTS = (
-    Thoughts(
+REASONING_MARKS = (
+    ReasoningMarks(
         "<|channel|>",
         "<|channel|>analysis<|message|>",
         "<|end|>",
         r"<\|channel\|>(?:analysis|commentary)\s*<\|message\|>",
         r"<\|start\|>assistant|<\|channel\|>final[^\n]{0,40}?<\|message\|>|<\|end\|>",
     ),
-    Thoughts(
+    ReasoningMarks(
         "to=self<|message|>",
         "to=self<|message|>",
         "<|eom|>",
         r"to=self<\|message\|>",
         r"<\|start\|>assistant|to=[\w.-]+<\|message\|>|<\|eom\|>",
     ),
-    Thoughts("<channel|>", "<|channel>thought", "<channel|>", r"<\|channel>(?:thought)?"),
-    Thoughts("</think>", "<think>", "</think>", r"\A\s*<think>"),
-    Thoughts("<think>", "<think>", "</think>", r"\A\s*<think>"),
-    Thoughts("[/THINK]", "[THINK]", "[/THINK]", r"\A\s*\[THINK\]"),
+    ReasoningMarks("<channel|>", "<|channel>thought", "<channel|>", r"<\|channel>(?:thought)?"),
+    ReasoningMarks("</think>", "<think>", "</think>", r"\A\s*<think>"),
+    ReasoningMarks("<think>", "<think>", "</think>", r"\A\s*<think>"),
+    ReasoningMarks("[/THINK]", "[THINK]", "[/THINK]", r"\A\s*\[THINK\]"),
 )
 
 
 @dataclass(frozen=True)
-class Syntax:
+class CallSyntax:
     """A call runs from the pattern `start` to the pattern `close`, or if there is none, to the next call.
 
     If `start` has the group `name`, the body holds the arguments. Otherwise it holds whole calls.
@@ -94,50 +98,50 @@ def _lines_as_list(body: str) -> str:
 
 _GEMMA_JSON = {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]}
 _TOOL_NAMES = "TOOL_NAMES"
-TAGGED_JSON = Syntax("<tool_call>", "</tool_call>")
+TAGGED_JSON = CallSyntax("<tool_call>", "</tool_call>")
 SYNTAXES = (
     # Qwen2.5, Qwen3, SmolLM3 and Hermes.
     TAGGED_JSON,
     # Qwen3.5, Qwen3-Coder and Nemotron. The outer tags are often forgotten.
-    Syntax(
+    CallSyntax(
         rf"<tool_call>(?:\s*<function=(?P<name>[^>\n]*)>)?|<function=(?P<name>{_TOOL_NAMES})>",
         r"(?:</function>\s*)?</tool_call>|</function>(?=\s*(?:\Z|<function=|<tool_call>))",
         _tags(r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>(?:(?!<parameter=).)*?)\n?</parameter>"),
     ),
     # GLM and Laguna.
-    Syntax(
+    CallSyntax(
         r"<tool_call>\s*(?P<name>[^<\s]*)",
         "</tool_call>",
         _tags(r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>(?:(?!<arg_key>).)*?)</arg_value>"),
     ),
     # Llama 3 has no mark, so after prose only an object that names a tool is a call.
-    Syntax(
+    CallSyntax(
         r'\A\s*(?:<\|python_tag\|>\s*)?\{(?=\s*"(?:name"|type":\s*"function").*"parameters")'
         r'|(?:<\|python_tag\|>\s*)?\{(?=\s*(?:"type":\s*"function",\s*)?'
         rf'"name":\s*"(?:{_TOOL_NAMES})",\s*"(?:parameters|arguments)")',
         tidy=lambda body: _first_value("{" + body),
     ),
     # Mistral up to Nemo, and since.
-    Syntax(r"\[TOOL_CALLS\]", tidy=_first_value),
-    Syntax(r"\[TOOL_CALLS\](?:\s*(?P<name>[^\[\s]*)(?:\[CALL_ID\](?P<id>\w*))?\[ARGS\])?"),
+    CallSyntax(r"\[TOOL_CALLS\]", tidy=_first_value),
+    CallSyntax(r"\[TOOL_CALLS\](?:\s*(?P<name>[^\[\s]*)(?:\[CALL_ID\](?P<id>\w*))?\[ARGS\])?"),
     # gpt-oss names the tool before the channel or after it.
-    Syntax(
+    CallSyntax(
         r"(?:(?:\A|<\|start\|>assistant)\s*|<\|channel\|>\w+\s+)"
         r"to=(?:functions\.)?(?P<name>[^\s<]+)[^\n]{0,80}?<\|message\|>",
         tidy=_without_end,
     ),
     # Gemma 4.
-    Syntax(
+    CallSyntax(
         r"<\|tool_call>(?:call:(?P<name>[^{\s]*))?",
         r"<tool_call\|>",
         {"content": "json", "content_args": _GEMMA_JSON},
         _none_as_null,
     ),
     # LFM2 and OLMo 3.
-    Syntax(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", {"content": "python-call-list"}),
-    Syntax("<function_calls>", "</function_calls>", {"content": "python-call-list"}, _lines_as_list),
+    CallSyntax(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", {"content": "python-call-list"}),
+    CallSyntax("<function_calls>", "</function_calls>", {"content": "python-call-list"}, _lines_as_list),
     # DeepSeek V4, MiniCPM and Muse.
-    Syntax(
+    CallSyntax(
         r'<(?:[^<>]{0,12}invoke|function) name="(?P<name>[^"]*)">',
         r"</(?:[^<>]{0,12}invoke|function)>",
         _tags(
@@ -150,11 +154,11 @@ SYNTAXES = (
 
 
 @dataclass(frozen=True)
-class Reader:
+class ReplyReader:
     """Reads replies by these marks. With no `syntax`, calls are compact."""
 
-    thoughts: Thoughts | None = None
-    syntax: Syntax | None = None
+    thoughts: ReasoningMarks | None = None
+    syntax: CallSyntax | None = None
 
     @property
     def has_reasoning(self) -> bool:
@@ -196,7 +200,7 @@ class Reader:
 
 
 @dataclass(frozen=True)
-class ShippedReader(Reader):
+class ShippedReader(ReplyReader):
     """Reads replies by the `response_template` that came with the tokenizer."""
 
     template: dict[str, Any] = field(default_factory=dict)
@@ -236,7 +240,7 @@ def _text_field(**marks: str) -> dict[str, Any]:
     return {"repeats": True, "join": "", "content_args": {"strip": False}, **marks}
 
 
-def _calls_field(syntax: Syntax, tools: Sequence[Tool]) -> dict[str, Any]:
+def _calls_field(syntax: CallSyntax, tools: Sequence[Tool]) -> dict[str, Any]:
     start = syntax.start.replace(_TOOL_NAMES, "|".join(re.escape(tool.name) for tool in tools))
     following = re.sub(r"\?P<\w+>", "?:", start)
     return {
@@ -248,7 +252,7 @@ def _calls_field(syntax: Syntax, tools: Sequence[Tool]) -> dict[str, Any]:
     }
 
 
-def _calls(syntax: Syntax, part: dict[str, str], tools: Sequence[Tool]) -> Iterator[ToolCall]:
+def _calls(syntax: CallSyntax, part: dict[str, str], tools: Sequence[Tool]) -> Iterator[ToolCall]:
     name = part["name"]
     if syntax.close and not part["end"]:
         yield unreadable("the call was not closed")
@@ -273,3 +277,42 @@ def _whole_call(call: object) -> ToolCall:
     id = call.get("id")
     id = id if isinstance(id, str) and SHORT_ID.fullmatch(id) else ""
     return call_from_json(call.get("name"), call.get("arguments", call.get("parameters", {})), id)
+
+
+def typed_arguments(texts: dict[str, str], parameters: dict[str, Any]) -> dict[str, Any]:
+    """Read arguments that were written between tags, with no quotes. Only the schema tells 5 from "5".
+
+    Transformers' own casting leaves out Python's lists, `$ref`, and parameters of any type.
+    """
+    typed = {}
+    for name, text in texts.items():
+        kinds = set(_kinds(parameters.get("properties", {}).get(name), parameters.get("$defs", {})))
+        value = _typed_value(text)
+        is_meant = "string" not in kinds or _KINDS[type(value)] in kinds
+        typed[name] = value if is_meant and not isinstance(value, str) else text
+    return typed
+
+
+def _kinds(schema: Any, definitions: dict[str, Any], depth: int = 0) -> Iterator[str]:
+    if not isinstance(schema, dict) or depth > _MAX_SCHEMA_DEPTH:
+        return
+    declared = schema.get("type", [])
+    yield from [declared] if isinstance(declared, str) else declared
+    yield from ["integer"] * ("number" in declared)
+    yield from (_KINDS.get(type(choice), "") for choice in schema.get("enum", ()))
+    named = definitions.get(schema.get("$ref", "").rpartition("/")[2])
+    for option in named, *schema.get("anyOf", ()), *schema.get("oneOf", ()), *schema.get("allOf", ()):
+        yield from _kinds(option, definitions, depth + 1)
+
+
+def _typed_value(text: str) -> Any:
+    """Templates write a value as JSON or as Python does, and models follow them."""
+    for read in json.loads, ast.literal_eval:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                value = read(text.strip())
+            if read is json.loads or value is None or isinstance(value, bool | list | dict):
+                return json.loads(json.dumps(value, allow_nan=False))
+        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            continue
+    return text

@@ -12,7 +12,7 @@ from outrider.core.environment import Grammar
 from outrider.core.errors import OutriderError, explain, suggest
 from outrider.core.messages import Message
 from outrider.core.tools import Tool
-from outrider.models.chat import calls, turns
+from outrider.models.chat import calls
 from outrider.models.chat.dialect import (
     AGAIN,
     ANSWER,
@@ -22,11 +22,16 @@ from outrider.models.chat.dialect import (
     SYSTEM,
     THOUGHT,
     TOOL,
-    Probe,
+    TemplateProbe,
+    compact_turns,
     gist,
     lost_word,
+    native_turn,
+    one_call_a_turn,
     refusal,
     reply_text,
+    user_first,
+    with_listing,
 )
 
 if TYPE_CHECKING:
@@ -67,7 +72,9 @@ class ChatFormat:
         self._control = _any_of(controls)
         self._control_start = re.compile(f"(?={self._control.pattern})(.)", re.DOTALL)
         given = {*end_ids, *([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])}
-        probe = Probe(self.apply, self._control, {text for text, id in controls.items() if id in given})
+        probe = TemplateProbe(
+            self.apply, self._control, {text for text, id in controls.items() if id in given}
+        )
         self._dialect = dialect = probe.dialect(source, getattr(tokenizer, "response_template", None))
         self.end_id = controls[dialect.end]
         self.end_ids = frozenset({self.end_id, controls[dialect.call_end], *given})
@@ -97,13 +104,13 @@ class ChatFormat:
     def turns(self, messages: Sequence[Message], tools: Sequence[Tool], *, opening: bool = True) -> list[Any]:
         """Return messages as the template takes them. If not the `opening`, they start with a reply."""
         if self._dialect.has_own_calls:
-            found = [turns.native_turn(message) for message in messages]
+            found = [native_turn(message) for message in messages]
         else:
-            found = turns.compact_turns(turns.with_listing(messages, tools) if opening else messages, tools)
+            found = compact_turns(with_listing(messages, tools) if opening else messages, tools)
         found = self.escape(found)
-        for mend in self._dialect.mends:
-            if opening or mend is not turns.user_first:
-                found = mend(found)
+        for rewrite in self._dialect.rewrites:
+            if opening or rewrite is not user_first:
+                found = rewrite(found)
         return found
 
     def schemas(self, tools: Sequence[Tool]) -> list[Any] | None:
@@ -141,7 +148,7 @@ class ChatFormat:
         is_call = dialect.has_own_calls and reply.tool_calls
         if end is None or not (is_call or self._controls[dialect.past_end] in self.end_ids):
             return None
-        is_split = len(reply.tool_calls) > 1 and turns.one_call_a_turn in dialect.mends
+        is_split = len(reply.tool_calls) > 1 and one_call_a_turn in dialect.rewrites
         if is_split or self.escape(reply.reasoning) not in rendered[: end.start()]:
             return None
         end_id, rest = self._controls[end[0]], rendered[end.end() :]

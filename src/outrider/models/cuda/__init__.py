@@ -7,7 +7,7 @@ import logging
 import os
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from outrider.core.errors import explain
 if TYPE_CHECKING:
     from outrider.models.cuda import attention, elementwise
 
-__all__ = ["attention", "elementwise", "has_kernels", "sent"]
+__all__ = ["attention", "elementwise", "has_kernels"]
 logger = logging.getLogger(__name__)
 DEVICE_TYPES = ("cuda",)
 """Tests add the CPU, where Triton's interpreter runs the same kernels."""
@@ -28,11 +28,19 @@ def has_kernels(device: torch.device) -> bool:
     return device.type in DEVICE_TYPES and os.environ.get("OUTRIDER_NATIVE") != "0" and _can_launch(device)
 
 
-def sent(numbers: object, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
-    """Put numbers on a device, without waiting for the work that is queued there."""
-    if not isinstance(numbers, Tensor):
-        numbers = torch.as_tensor(numbers, dtype=dtype, device="cpu")
-    return numbers.to(device, non_blocking=True)
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any) -> None:
+    """Triton uses the thread's current card, which need not be the one that holds the tensors."""
+    with torch.cuda.device(first.get_device()):
+        kernel[grid](first, *arguments, **constants)
+
+
+def padded(size: int, least: int = 1) -> int:
+    """A block's sides are powers of two."""
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def parts(size: int, each: int) -> int:
+    return -(-size // each)
 
 
 @cache

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.models.attention import Attended, Layer
-from outrider.models.cuda.launching import launch, padded, parts
+from outrider.models.cuda import launch, padded, parts
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _SMALLEST_SIDE = 16

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.models.cuda.launching import launch, padded, parts
+from outrider.models.cuda import launch, padded, parts
 
 _GATE_BLOCK, _TURN_BLOCK, _LOGITS_BLOCK = 1024, 1024, 8192
 

@@ -1,4 +1,4 @@
-/* Causal attention along paths, forward and backward. `policies/attention.py` has it in PyTorch.
+/* Causal attention along paths, forward and backward. `models/attention.py` has it in PyTorch.
 
 A task is one piece of a chain and one key-value head. Its queries lie along the vector lanes, a tile at a
 time, so every product has one form and the softmax never sums across a vector. */

@@ -88,7 +88,7 @@ def learn(
         baseline.check("--baseline-url")
 
     # Only now, since importing torch takes longer than all the checks above.
-    from outrider.precision import named_device
+    from outrider.devices import named_device
     from outrider.search.learn.ladder import Ladder
     from outrider.training.distributed import ProcessGroup
     from outrider.training.dry_run import choose_model, require_memory

@@ -8,8 +8,7 @@ from pathlib import Path
 from outrider.core.digest import digest
 from outrider.core.errors import ContextFullError, OutriderError
 from outrider.core.messages import Message
-from outrider.inference.budget import TokenBudget
-from outrider.inference.endpoint import Endpoint, FilteredError
+from outrider.inference.endpoint import Endpoint, FilteredError, TokenBudget
 from outrider.inference.policy import Sampling
 from outrider.rollouts.event_loop import run_to_end
 from outrider.storage import write_atomically

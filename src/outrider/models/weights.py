@@ -15,32 +15,35 @@ from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 from torch import Tensor
 
 from outrider.core.errors import OutriderError, explain
-from outrider.models import shards
-from outrider.models.blueprint import linear_layers
-from outrider.models.origin import (
+from outrider.models import sharding
+from outrider.models.fused.projections import use_fused_linear
+from outrider.models.loading import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     MODEL_CONFIG,
-    Origin,
+    ModelSource,
     adapter_metadata,
+    linear_layers,
     loading,
 )
 from outrider.storage import PARTIAL, claims, write_atomically
 
 
 class TunableModel:
-    def __init__(self, origin: Origin, dtype: torch.dtype) -> None:
-        self.dtype, self.window, self.yarn = dtype, origin.window, origin.yarn
-        self.base = str(Path(origin.base).resolve()) if Path(origin.base).exists() else origin.base
+    """Holds, saves and replaces weights. `LanguageModel` adds the passes over them."""
+
+    def __init__(self, source: ModelSource, dtype: torch.dtype) -> None:
+        self.dtype, self.window, self.yarn = dtype, source.window, source.yarn
+        self.base = str(Path(source.base).resolve()) if Path(source.base).exists() else source.base
         self.version = 0
         """The policy version that sampled spans record: the number of updates so far."""
         self.revision = 0
         """Counts every change of weights in this process. No cache may outlive it."""
         self.is_fully_trained = False
-        self.network: Any = origin.load(dtype)
-        self.skeleton = origin.skeleton
+        self.network: Any = source.load(dtype)
+        self.skeleton = source.skeleton
         self._peft: PeftModel | None = None
-        self.format = origin.chat_format(self.network.generation_config.eos_token_id)
+        self.format = source.chat_format(self.network.generation_config.eos_token_id)
         template = str(self.format.tokenizer.chat_template)
         self.base_fingerprint = _fingerprint(self.network.parameters(), template)
 
@@ -89,7 +92,7 @@ class TunableModel:
 
     def adapter_state(self) -> dict[str, Tensor]:
         """Return a whole copy of what is trained, on the CPU."""
-        return {name: shards.gathered(w).to("cpu", copy=True) for name, w in self.trained_weights().items()}
+        return {name: sharding.gathered(w).to("cpu", copy=True) for name, w in self.trained_weights().items()}
 
     def set_adapter_state(self, state: Mapping[str, Tensor]) -> None:
         """Replace what is trained. PEFT alone would skip weights that fit no layer, and say little."""
@@ -97,9 +100,9 @@ class TunableModel:
         expected, given = ({name: w.shape for name, w in each.items()} for each in (weights, state))
         if misfits := expected.items() ^ given.items():
             raise OutriderError(f"the adapter does not fit {self.base}: see its weight {min(misfits)[0]}")
-        if self._peft is None or any(map(shards.is_sharded, weights.values())):
+        if self._peft is None or any(map(sharding.is_sharded, weights.values())):
             for name, weight in weights.items():
-                shards.overwrite(weight, state[name])
+                sharding.overwrite(weight, state[name])
         else:
             set_peft_model_state_dict(self._peft, dict(state))
         self.weights_changed()
@@ -113,13 +116,13 @@ class TunableModel:
 
     @contextmanager
     def using_weights(self, state: Mapping[str, Tensor]) -> Iterator[None]:
-        current = [shards.own_shard(weight).to("cpu", copy=True) for weight in self.trainable().values()]
+        current = [sharding.own_shard(weight).to("cpu", copy=True) for weight in self.trainable().values()]
         self.set_adapter_state(state)
         try:
             yield
         finally:
             for weight, kept in zip(self.trainable().values(), current, strict=True):
-                shards.own_shard(weight).copy_(kept)
+                sharding.own_shard(weight).copy_(kept)
             self.weights_changed()
 
     def weights_changed(self) -> None:
@@ -152,7 +155,7 @@ class TunableModel:
         if not self.is_fully_trained:
             return self.read_adapter(folder)
         with loading(folder):
-            return dict(Origin(folder).load(self.dtype).named_parameters())
+            return dict(ModelSource(folder).load(self.dtype).named_parameters())
 
     def load_weights(self, folder: Path) -> None:
         if self.is_fully_trained:
@@ -187,6 +190,7 @@ class TunableModel:
 
     def _attach(self, config: LoraConfig) -> None:
         config.inference_mode = False
+        use_fused_linear(config)
         self._peft = get_peft_model(self.network, config)
         self.network.eval()
         self._layout_changed()

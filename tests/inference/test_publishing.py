@@ -19,7 +19,7 @@ from outrider import OutriderError
 from outrider.inference.policy import Sampling
 from outrider.inference.pool import health
 from outrider.inference.pool.pool import BackendSpec
-from outrider.models.model import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from outrider.models.loading import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from outrider.rollouts.event_loop import run_to_end
 
 PROMPT = list(range(100))

@@ -1,25 +1,25 @@
-"""What a model's name stands for: base weights, perhaps an adapter, and perhaps a stretched window."""
+"""What a model's name stands for: base weights, a chat format, perhaps an adapter and a stretched window."""
 
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import disable_progress_bar
 
 from outrider.core.errors import OutriderError, explain
 from outrider.models.chat.template import ChatFormat
+from outrider.process import set_library_defaults
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODEL_CONFIG = (
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "config.json",
-)
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+MODEL_CONFIG = "config.json"
 
 
 class Yarn(NamedTuple):
@@ -29,7 +29,7 @@ class Yarn(NamedTuple):
     original_window: int | None = None
 
 
-class Origin:
+class ModelSource:
     """Reads a hub name, a model folder, an adapter's folder or a run.
 
     What was trained remembers its `yarn` and its `template` options. Those given here win.
@@ -38,15 +38,15 @@ class Origin:
     def __init__(
         self, source: str | Path, yarn: Yarn | None = None, template: Mapping[str, Any] | None = None
     ) -> None:
+        set_library_defaults()  # Every language model is fetched through here, so telemetry is off for all.
         folder = _trained_folder(Path(source))
         self.adapter = folder if folder and (folder / ADAPTER_CONFIG).is_file() else None
         self.base, self.yarn = str(folder or source), yarn
         with loading(source):
             metadata = adapter_metadata(self.adapter) if self.adapter else {}
             if self.adapter:
-                self.base = json.loads((self.adapter / ADAPTER_CONFIG).read_bytes())[
-                    "base_model_name_or_path"
-                ]
+                settings = json.loads((self.adapter / ADAPTER_CONFIG).read_bytes())
+                self.base = settings["base_model_name_or_path"]
             if not yarn and "yarn" in metadata:
                 self.yarn = Yarn(**json.loads(metadata["yarn"]))
             self.config: Any = AutoConfig.from_pretrained(self.base, trust_remote_code=False)
@@ -101,6 +101,37 @@ class Origin:
         config.max_position_embeddings = int(yarn.factor * original)
         stretched = {"rope_type": "yarn", "factor": yarn.factor, "original_max_position_embeddings": original}
         config.rope_parameters = rope | stretched
+
+
+class ModelInfo(ModelSource):
+    """All that is known of a model without its weights, for one that a server runs."""
+
+    def __init__(
+        self, source: str, yarn: Yarn | None = None, template: Mapping[str, Any] | None = None
+    ) -> None:
+        super().__init__(source, yarn, template)
+        with loading(source):
+            try:
+                generation = GenerationConfig.from_pretrained(self.base)
+            except OSError:
+                generation = GenerationConfig.from_model_config(self.config)
+            self.format = self.chat_format(generation.eos_token_id)
+            self.vocabulary_size: int = self.config.get_text_config().vocab_size
+
+    @cached_property
+    def linear_layers(self) -> dict[str, tuple[int, int]]:
+        return linear_layers(self.skeleton())
+
+
+def linear_layers(network: torch.nn.Module) -> dict[str, tuple[int, int]]:
+    """Return the widths in and out of each layer that LoRA can adapt."""
+    layers = {}
+    for name, module in network.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            layers[name] = module.in_features, module.out_features
+        elif isinstance(module, Conv1D):
+            layers[name] = module.nx, module.nf
+    return layers
 
 
 def adapter_metadata(folder: Path) -> dict[str, str]:

@@ -10,8 +10,9 @@ from support.models import randomise_adapter, save_tiny_model, with_random_adapt
 from outrider import OutriderError
 from outrider.inference.engine import Engine
 from outrider.inference.policy import Sampling
-from outrider.models.fused.projection import Merged
-from outrider.models.model import ADAPTER_WEIGHTS, LanguageModel
+from outrider.models.fused.projections import Merged
+from outrider.models.loading import ADAPTER_WEIGHTS
+from outrider.models.model import LanguageModel
 
 
 @pytest.mark.parametrize(
@@ -65,16 +66,3 @@ def test_merging_in_bf16_keeps_an_update_that_is_smaller_than_a_rounding_step():
         projection.refresh()
         change, update = (projection.matrix.weight - layer.weight).float(), layer.get_delta_weight("default")
     assert ((change * update).sum() / update.square().sum()).item() == pytest.approx(1, abs=0.1)
-
-
-def test_what_is_not_a_model_is_refused_in_one_line(tiny, tmp_path):
-    (tmp_path / "empty").mkdir()
-    damaged = shutil.copytree(tiny(), tmp_path / "damaged")
-    (damaged / "model.safetensors").write_bytes(b"cut off")
-    pickled = shutil.copytree(tiny(), tmp_path / "pickled")
-    torch.save(safetensors.torch.load_file(tiny() / "model.safetensors"), pickled / "pytorch_model.bin")
-    (pickled / "model.safetensors").unlink()
-    for source in tmp_path / "missing", tmp_path / "empty", damaged, pickled:
-        with pytest.raises(OutriderError, match=f"can't load the model '{source}'") as caught:
-            LanguageModel(source)
-        assert "\n" not in str(caught.value)

@@ -4,18 +4,53 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor, nn
 
 from outrider.models import quantised
-from outrider.models.fused.matrix import Matrix
 
 Gradients = dict[Tensor, Tensor]
 """The gradient of each of the adapter's factors."""
+_FEATURES = torch.cpu.get_capabilities()
+_ONEDNN = torch.backends.mkldnn.is_available() and _FEATURES.get("avx2", False)
+_ONEDNN_BF16 = _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+# MKL is the faster on Intel's processors, and runs at under half of oneDNN's rate on AMD's.
+_MKL = _ONEDNN and torch.backends.mkl.is_available() and "intel" in _FEATURES.get("cpu_name", "").lower()
+_FEW_ROWS = 256
+
+
+class Matrix:
+    """A weight matrix, multiplied by whichever library is fastest for the job and the processor.
+
+    For few rows, as in decoding, a copy in the library's blocked layout is about twice as fast.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+        self._packed: Tensor | None = None
+
+    def drop_packed(self) -> None:
+        self._packed = None
+
+    def multiply_few(self, x: Tensor) -> Tensor | None:
+        """Return `x @ weight.T` if packing pays for so few rows."""
+        can_pack = _ONEDNN_BF16 if x.dtype == torch.bfloat16 else _ONEDNN
+        if not can_pack or len(x) > _FEW_ROWS or not self.weight.is_cpu:
+            return None
+        if _MKL and x.dtype == torch.float32:
+            if self._packed is None:
+                self._packed = torch.ops.mkl._mkl_reorder_linear_weight(self.weight, 32)
+            product = torch.ops.mkl._mkl_linear(x, self._packed, self.weight, None, len(x))
+        else:
+            if self._packed is None:
+                self._packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, 32)
+            product = torch.ops.mkldnn._linear_pointwise(x, self._packed, None, "none", [], "")
+        return cast(Tensor, product)
 
 
 class _Adapter(NamedTuple):
@@ -173,6 +208,74 @@ class Projections:
         return has_turned
 
 
+class FusedLinear(lora.Linear):
+    """PEFT's layer, whose own forward pass takes six more kernels and keeps a copy of each input in fp32."""
+
+    projection: Projection | None = None
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if (projection := self.projection) is None:
+            return super().forward(x, *args, **kwargs)
+        rows = x.reshape(-1, x.shape[-1]).contiguous()
+        if torch.is_grad_enabled():
+            product: Tensor = _Adapted.apply(projection, rows, *projection.factors)
+        else:
+            product = projection.apply(rows, rows.new_empty(len(rows), projection.width), sampling=True)
+        return product.view(*x.shape[:-1], projection.width)
+
+
+def use_fused_linear(config: LoraConfig) -> None:
+    """Have PEFT adapt linear layers with ours, by its documented hook for custom LoRA layers."""
+
+    def make(layer: nn.Module, adapter: str, **settings: Any) -> FusedLinear | None:
+        if settings.get("parameter_name"):  # A weight that is adapted by name, as an expert's is.
+            return None
+        config.fan_in_fan_out = False  # As PEFT does for a linear layer.
+        return FusedLinear(layer, adapter, **settings)
+
+    config._register_custom_module({nn.Linear: make})  # type: ignore[dict-item]
+
+
+class FusedAdapters:
+    """LoRA for stock layers of any architecture: each adapted linear layer becomes one projection."""
+
+    def __init__(self, network: Any, merged: bool) -> None:
+        self._layers = [
+            each for each in network.modules() if isinstance(each, FusedLinear) and is_plain_lora(each)
+        ]
+        self.projections = Projections([(Merged if merged else Unmerged)([layer]) for layer in self._layers])
+
+    def switch(self, is_on: bool) -> None:
+        """It stays on between passes, since a recomputed layer runs again during the backward one."""
+        for layer, projection in zip(self._layers, self.projections.members, strict=True):
+            layer.projection = projection if is_on else None
+
+
+def is_plain_lora(layer: nn.Module) -> bool:
+    """Say whether this is a frozen linear layer, with at most a plain LoRA adapter."""
+    base = getattr(layer, "base_layer", layer)
+    is_linear = type(base) is nn.Linear or quantised.is_quantised(base)
+    if not is_linear or any(weight.requires_grad for weight in base.parameters()):
+        return False
+    is_ours = isinstance(layer, FusedLinear) and not (layer.lora_variant or layer.lora_bias["default"])
+    return is_ours or layer is base
+
+
+class _Adapted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, projection: Projection, x: Tensor, *_: Tensor) -> Tensor:
+        ctx.projection = projection
+        ctx.save_for_backward(x)
+        return projection.apply(x, x.new_empty(len(x), projection.width), sampling=False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        projection, [x], grad = ctx.projection, ctx.saved_tensors, grad.contiguous()
+        gradients = projection.adapter_gradients(x, grad)
+        grad_x = projection.input_gradient(grad, x.new_empty(x.shape)) if ctx.needs_input_grad[1] else None
+        return None, grad_x, *(gradients[factor] for factor in projection.factors)
+
+
 def _round_without_bias(matrix: Tensor) -> None:
     """Round to bf16, up or down by a fixed dither.
 
@@ -186,17 +289,6 @@ def _round_without_bias(matrix: Tensor) -> None:
 def _dither(rows: int, columns: int, device: torch.device) -> tuple[Tensor, ...]:
     numbers = np.random.default_rng(0).integers(1 << 16, size=rows + columns, dtype=np.int32)
     return tuple(torch.from_numpy(numbers).to(device).split([rows, columns]))
-
-
-def is_plain_lora(layer: nn.Module) -> bool:
-    """Say whether this is a frozen linear layer, with at most a plain LoRA adapter."""
-    base = getattr(layer, "base_layer", layer)
-    is_linear = type(base) is nn.Linear or quantised.is_quantised(base)
-    if not is_linear or any(weight.requires_grad for weight in base.parameters()):
-        return False
-    return layer is base or (
-        type(layer) is lora.Linear and not layer.lora_variant and not layer.lora_bias["default"]
-    )
 
 
 def _factors(layer: Any) -> tuple[Tensor, Tensor]:

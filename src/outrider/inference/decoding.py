@@ -9,11 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outrider.inference.plans import DecodePlan, Fill, PrefillPlan
-from outrider.models.cache import SlotCache
-from outrider.models.cuda import sent
+from outrider.devices import sizes, to_device
+from outrider.inference.cache import DecodePlan, Fill, PrefillPlan, SlotCache
 from outrider.models.cuda.graphs import Graphs
-from outrider.models.devices import sizes
 from outrider.models.model import LanguageModel
 
 
@@ -27,7 +25,9 @@ class Stream:
     plain_cache: dict[str, Any] | None = None
 
 
-class Runner(Protocol):
+class Decoder(Protocol):
+    """Runs the model for the engine, and keeps what the streams have cached."""
+
     computed_tokens: int
 
     def room(self, joining: Sequence[Stream], running: Sequence[Stream], slots: int) -> int:
@@ -40,13 +40,13 @@ class Runner(Protocol):
         """Return the logits after each stream's newest token."""
 
 
-def make_runner(model: LanguageModel, cache_bytes: int, graphs: Graphs | None = None) -> Runner:
+def make_decoder(model: LanguageModel, cache_bytes: int, graphs: Graphs | None = None) -> Decoder:
     if not model.is_fast:
-        return PlainRunner(model)
-    return (RecurrentRunner if model.is_recurrent else FastRunner)(model, cache_bytes, graphs)
+        return PlainDecoder(model)
+    return (RecurrentDecoder if model.is_recurrent else FastDecoder)(model, cache_bytes, graphs)
 
 
-class FastRunner:
+class FastDecoder:
     """Computes each distinct prefix once, and decodes all streams in one pass.
 
     Streams with the same tokens share a slot and a row of the pass, until they sample different ones.
@@ -74,7 +74,7 @@ class FastRunner:
         self._choose_slots(leaders, running)
         for stream, row in zip(joining, rows, strict=True):
             stream.slot = leaders[row].slot
-        return self._read_prompts(leaders)[sent(rows, self._model.device)]
+        return self._read_prompts(leaders)[to_device(rows, self._model.device)]
 
     def decode(self, running: Sequence[Stream]) -> Tensor:
         leaders, rows = _distinct(running, lambda stream: (stream.slot, stream.tokens[-1]))
@@ -91,8 +91,8 @@ class FastRunner:
             padded[:, : len(leaders)] = table
             logits = self._graphs.run(self._step, torch.from_numpy(padded))
         else:
-            logits = self._step(sent(table.copy(), self._model.device))
-        return logits[sent(rows, self._model.device)]
+            logits = self._step(to_device(table.copy(), self._model.device))
+        return logits[to_device(rows, self._model.device)]
 
     def _step(self, table: Tensor) -> Tensor:
         ids, positions, slots = table
@@ -161,7 +161,7 @@ class FastRunner:
         return self._model.logits(ids, positions, ends or [0], plan)[: len(ends)]
 
 
-class RecurrentRunner(FastRunner):
+class RecurrentDecoder(FastDecoder):
     """For a model with recurrent layers, whose pass is a batch of rows of one length.
 
     A state can't be wound back, so a prompt goes on from a slot only if it begins with all of it.
@@ -209,29 +209,17 @@ class RecurrentRunner(FastRunner):
 
     def _read_stretch(self, streams: Sequence[Stream], starts: np.ndarray, length: int) -> Tensor:
         device, pairs = self._model.device, list(zip(streams, starts.tolist(), strict=True))
-        ids = sent([stream.tokens[start : start + length] for stream, start in pairs], device)
+        ids = to_device([stream.tokens[start : start + length] for stream, start in pairs], device)
         plan = PrefillPlan(
             self._cache, [Fill(each.slot, each.slot, start, start + length) for each, start in pairs]
         )
-        with self._cache.states_of(sent([stream.slot for stream in streams], device)) as states:
+        with self._cache.states_of(to_device([stream.slot for stream in streams], device)) as states:
             return self._model.last_logits(
-                ids, sent(starts[:, None] + np.arange(length), device), plan, states
+                ids, to_device(starts[:, None] + np.arange(length), device), plan, states
             )
 
 
-def _graph_rows(rows: int) -> int:
-    """Round up to one of a few sizes, each with its graph. The spare rows cost little beside the weights."""
-    return next(size for size in (1, 8, 32, 64, -(-rows // 128) * 128) if size >= rows)
-
-
-def _distinct(streams: Sequence[Stream], key: Callable[[Stream], Hashable]) -> tuple[list[Stream], list[int]]:
-    """Return the first stream of each key, and each stream's place among those."""
-    places: dict[Hashable, tuple[int, Stream]] = {}
-    rows = [places.setdefault(key(stream), (len(places), stream))[0] for stream in streams]
-    return [stream for _, stream in places.values()], rows
-
-
-class PlainRunner:
+class PlainDecoder:
     """One stream at a time on Transformers' own cache, which is kept for one reply only."""
 
     def __init__(self, model: LanguageModel) -> None:
@@ -258,3 +246,15 @@ class PlainRunner:
         self.computed_tokens += len(ids)
         logits: Tensor = output.logits[:, -1]
         return logits
+
+
+def _graph_rows(rows: int) -> int:
+    """Round up to one of a few sizes, each with its graph. The spare rows cost little beside the weights."""
+    return next(size for size in (1, 8, 32, 64, -(-rows // 128) * 128) if size >= rows)
+
+
+def _distinct(streams: Sequence[Stream], key: Callable[[Stream], Hashable]) -> tuple[list[Stream], list[int]]:
+    """Return the first stream of each key, and each stream's place among those."""
+    places: dict[Hashable, tuple[int, Stream]] = {}
+    rows = [places.setdefault(key(stream), (len(places), stream))[0] for stream in streams]
+    return [stream for _, stream in places.values()], rows

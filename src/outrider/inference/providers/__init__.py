@@ -1,1 +1,0 @@
-"""What differs between the providers of "OpenAI-compatible" chat, learnt from their replies."""
