@@ -19,7 +19,7 @@ from outrider.corpus import build_index
 from outrider.evaluation.summary import summarise
 from outrider.runs.store import Run
 from outrider.training.config import TrainConfig
-from outrider.viewer.app import viewer
+from outrider.viewer.app import open_server
 
 MARKUP = "\"'><img src=//outside.invalid/x onerror=alert(1)></textarea><script>alert(2)</script>{{7*7}}"
 
@@ -31,7 +31,7 @@ def markup():
 
 @contextmanager
 def viewing(*folders, indexes=(), questions=(), port=0):
-    with viewer(folders, indexes, questions, port) as (server, listener):
+    with open_server(folders, {"index": indexes, "questions": questions}, port) as (server, listener):
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"

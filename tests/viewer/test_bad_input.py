@@ -1,8 +1,10 @@
 """Foreign requests, odd addresses, paths that lead elsewhere, and damaged runs."""
 
 import json
+import os
 import shutil
 import signal
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -14,7 +16,7 @@ import pytest
 from outrider import OutriderError
 from outrider.runs.store import RUN, Run
 from outrider.viewer.report import write_report
-from outrider.viewer.shelf import Shelf
+from outrider.viewer.state import Viewer
 
 EPISODE = "/runs/training/episode?phase=rl&at=1&id=mixed"
 
@@ -165,8 +167,8 @@ def test_a_damaged_row_is_named_by_the_store(made, tmp_path):
 def test_a_run_that_is_preparing_is_not_damaged_and_one_that_resumed_is_not_finished(made, tmp_path):
     RUN.write(tmp_path / "preparing", {"kind": "learn", "identity": {}})
     shutil.copytree(made / "runs/strong", tmp_path / "resumed")
-    with Shelf([tmp_path]) as shelf:
-        preparing, resumed = shelf.runs["preparing"], shelf.runs["resumed"]
+    with Viewer([tmp_path]) as viewer:
+        preparing, resumed = viewer.runs["preparing"], viewer.runs["resumed"]
         assert (preparing.problems, resumed.is_finished) == ([], True)
         with RUN.lock(resumed.folder):
             assert not resumed.is_finished
@@ -184,15 +186,15 @@ def test_a_run_that_has_moved_finds_its_questions_and_says_if_its_index_changed(
     manifest["paths"]["index"] = [str(made / "index")]
     manifest["identity"] |= {"fingerprints": {"index": "old"}, "options": {"url": "key=secret", "hits": 7}}
     (run / "run.json").write_text(json.dumps(manifest))
-    report = write_report(run, **given).read_text()
+    report = write_report(run, paths={"index": given["indexes"], "questions": given["questions"]}).read_text()
     assert "index has changed" in report and "options.hits" in report and "secret" not in report
 
 
 def test_mistakes_in_the_arguments_are_named(made):
     for attempt, words in [
-        (lambda: Shelf([made / "nowhere"]), "does not exist"),
-        (lambda: Shelf([made / "leases"]), "holds no run"),
-        (lambda: Shelf([made / "runs"], [made / "leases"]), "not an outrider index"),
+        (lambda: Viewer([made / "nowhere"]), "does not exist"),
+        (lambda: Viewer([made / "leases"]), "holds no run"),
+        (lambda: Viewer([made / "runs"], {"index": [made / "leases"]}), "not an outrider index"),
         (lambda: write_report(made / "runs", made / "report.html"), "a report is of one run"),
         (lambda: write_report(made / "runs/weak", made / "runs/weak/run.json"), "ends in .html"),
     ]:
@@ -221,3 +223,19 @@ print({"torch", "transformers"} & set(sys.modules))"""
         finally:
             process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=120) == ("set()\n", "")
+
+
+@pytest.mark.skipif(os.geteuid(), reason="only root can open a socket as another account")
+def test_another_account_is_refused(made, viewing):
+    with viewing(made / "runs/weak") as http:
+        os.seteuid(65534)
+        try:
+            others = socket.socket()
+        finally:
+            os.seteuid(0)
+        with others:
+            others.connect(("127.0.0.1", http.base_url.port))
+            others.sendall(b"GET /runs/weak HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n")
+            reply = others.makefile().read()
+        assert reply.startswith("HTTP/1.1 403") and reply.endswith("only the account that started it.")
+        assert http.get("/runs/weak").status_code == 200

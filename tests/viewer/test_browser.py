@@ -255,8 +255,8 @@ def test_four_rollouts_stand_side_by_side_on_a_laptop(page, site):
 
 
 def test_the_report_is_one_file_that_needs_nothing_else(page, folder, tmp_path, markup):
-    given = {"indexes": [folder / "index"], "questions": [folder / "asked.jsonl"]}
-    search = write_report(folder / "runs/strong", tmp_path / "search.html", **given)
+    given = {"index": [folder / "index"], "questions": [folder / "asked.jsonl"]}
+    search = write_report(folder / "runs/strong", tmp_path / "search.html", given)
     training = write_report(folder / "runs/training", tmp_path / "training.html")
     page.own[:1] = search.as_uri(), training.as_uri()
     page.goto(search.as_uri())

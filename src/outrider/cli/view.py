@@ -28,12 +28,13 @@ def command(
 ) -> None:
     """Read runs and their episodes in a browser."""
     runs, index, questions = runs or [], index or [], questions or []
+    paths = {"index": index, "questions": questions}
     if report:
         if len(runs) != 1:
             raise OutriderError("a report is of one run: name exactly one")
         from outrider.viewer.report import write_report
 
-        say(f"Wrote {write_report(runs[0], report, indexes=index, questions=questions)}")
+        say(f"Wrote {write_report(runs[0], report, paths)}")
         return
     if not runs and not (index and questions):
         raise OutriderError("name a run, or give --questions with their --index")
@@ -44,7 +45,7 @@ def command(
         sys.stdout.flush()
 
     with suppress(KeyboardInterrupt):
-        view(runs, index, questions, port, announce)
+        view(runs, paths, port, announce)
 
 
 def leave_report(run: Path) -> Path | None:

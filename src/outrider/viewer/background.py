@@ -14,7 +14,7 @@ _MOST_KEPT = 64
 
 
 @dataclass(frozen=True)
-class Result(Generic[Value]):
+class BackgroundResult(Generic[Value]):
     """While the work is `pending`, any value or problem is that of the revision before."""
 
     value: Value | None = None
@@ -28,7 +28,7 @@ class Background:
     def __init__(self, patience: float | None = 0.12) -> None:
         self._patience = patience
         self._changed, self._pages = threading.Condition(), 0
-        self._work: dict[Hashable, tuple[Hashable, Future[Result[Any]], Result[Any]]] = {}
+        self._work: dict[Hashable, tuple[Hashable, Future[BackgroundResult[Any]], BackgroundResult[Any]]] = {}
 
     @contextmanager
     def serving_a_page(self) -> Iterator[None]:
@@ -46,10 +46,12 @@ class Background:
         with self._changed:
             self._changed.wait_for(lambda: not self._pages, timeout=1)
 
-    def recall(self, name: Hashable, revision: Hashable, work: Callable[[], Value]) -> Result[Value]:
+    def recall(
+        self, name: Hashable, revision: Hashable, work: Callable[[], Value]
+    ) -> BackgroundResult[Value]:
         """Do work once for each revision. Until it ends, give the last revision's result, if there is one."""
         with self._changed:
-            known, future, last = self._work.pop(name, (None, None, Result(pending=True)))
+            known, future, last = self._work.pop(name, (None, None, BackgroundResult(pending=True)))
             if started := future is None or (future.done() and known != revision):
                 last = future.result() if future else last
                 known, future = revision, _start(work)
@@ -61,16 +63,16 @@ class Background:
         return future.result() if future.done() and known == revision else replace(last, pending=True)
 
 
-def _start(work: Callable[[], Value]) -> Future[Result[Value]]:
-    future: Future[Result[Value]] = Future()
+def _start(work: Callable[[], Value]) -> Future[BackgroundResult[Value]]:
+    future: Future[BackgroundResult[Value]] = Future()
 
     def run() -> None:
         try:
-            future.set_result(Result(work()))
+            future.set_result(BackgroundResult(work()))
         except (
             Exception
         ) as error:  # The run may be damaged in any way. The page says how, and shows the rest.
-            future.set_result(Result(problem=explain(error)))
+            future.set_result(BackgroundResult(problem=explain(error)))
 
     # An executor's threads would hold up Ctrl-C.
     threading.Thread(target=run, daemon=True).start()

@@ -8,10 +8,9 @@ from outrider.core.settings import flattened
 from outrider.evaluation.diagnoses import Diagnosis, diagnose
 from outrider.evaluation.intervals import wilson
 from outrider.evaluation.summary import Slice
-from outrider.viewer.background import Background, Result
-from outrider.viewer.charts import Chart
-from outrider.viewer.curves import curves
-from outrider.viewer.listing import STAGES, Totals
+from outrider.viewer.background import Background, BackgroundResult
+from outrider.viewer.charts import Chart, curves
+from outrider.viewer.episode_index import STAGES, Totals
 from outrider.viewer.runs import PHASES, ShownRun
 
 
@@ -20,7 +19,7 @@ class Overview:
     """`so_far` stands in for the summary of an evaluation that has not ended."""
 
     charts: list[Chart]
-    diagnoses: Result[list[Diagnosis]]
+    diagnoses: BackgroundResult[list[Diagnosis]]
     error_causes: list[tuple[str, int]]
     totals: dict[str, Totals]
     so_far: Slice | None
@@ -32,7 +31,7 @@ class Overview:
 
 
 def overview(run: ShownRun, background: Background) -> Overview:
-    contents, found = run.contents, run.catalogue.totals()
+    contents, found = run.contents, run.episodes.totals()
     totals = {phase: found[phase] for phase in (*PHASES, *found) if phase in found}
     rl, manifest = contents.metrics.get("rl", []), contents.manifest
     trained = [row.get("trained_tokens", 0) for row in (*contents.metrics.get("warm_start", []), *rl)]
@@ -55,10 +54,10 @@ def overview(run: ShownRun, background: Background) -> Overview:
     )
 
 
-def _diagnoses(run: ShownRun, background: Background) -> Result[list[Diagnosis]]:
+def _diagnoses(run: ShownRun, background: Background) -> BackgroundResult[list[Diagnosis]]:
     if run.problems:
         # The store would stop at the damage, or would write to the run to mend it.
-        return Result(problem="part of the run is missing")
+        return BackgroundResult(problem="part of the run is missing")
     return background.recall(("diagnoses", run.slug), run.stamps, lambda: diagnose(run.folder))
 
 

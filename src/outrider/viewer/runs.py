@@ -1,21 +1,23 @@
 """A run as the pages see it: finished, going or damaged."""
 
 import json
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, ValidationError
+
+from outrider.core.errors import OutriderError, explain
 from outrider.evaluation.intervals import Interval
 from outrider.evaluation.summary import Summary
 from outrider.runs.store import DATABASE, RUN
-from outrider.search.learn.report import REPORT, LearnReport
 from outrider.storage import claims
-from outrider.viewer.catalogue import Catalogue
-from outrider.viewer.listing import Totals
-from outrider.viewer.manifest import Manifest, read_manifest
-from outrider.viewer.records import Records, Stamp, stamp_of
+from outrider.viewer.database import RunDatabase, Stamp, stamp_of
+from outrider.viewer.episode_index import EpisodeIndex, Totals
 
+REPORT = "report.json"
 PHASES = {
     "eval": "Evaluation",
     "rl": "RL",
@@ -26,6 +28,56 @@ PHASES = {
 _LARGEST = 1e100
 """A chart's arithmetic would overflow on more. NaN fails this test too."""
 Figures = dict[str, float]
+
+
+class _Identity(BaseModel, extra="allow"):
+    environment: str = ""
+    fingerprints: dict[str, str] = {}
+    options: dict[str, Any] = {}
+    samples: int = 1
+
+
+class ShownManifest(BaseModel):
+    """What the pages need of `run.json`."""
+
+    kind: str = ""
+    model: str = ""
+    dtype: str | None = None
+    identity: _Identity = _Identity()
+    config: dict[str, Any] = {}
+    paths: dict[str, list[str]] = {}
+    packages: dict[str, str] = {}
+    later_packages: dict[str, str] | None = None
+
+    @property
+    def model_name(self) -> str:
+        """An endpoint's model, or the end of a path. A checkpoint's name says nothing without its run's."""
+        if served := re.fullmatch(r"(.+) at https?://\S+", self.model):
+            return served[1]
+        parts = self.model.rstrip("/").split("/")
+        return "/".join(parts[-3:]) if parts[-2:-1] == ["checkpoints"] else parts[-1]
+
+
+class _Evaluations(BaseModel):
+    """What `report.json` says of the evaluations under a run. The rest of it is for a panel to show."""
+
+    class Row(BaseModel):
+        evaluation: str | None = None
+
+    rows: list[Row]
+    kept_evaluation: str
+
+
+@dataclass
+class RunContents:
+    """All of a run but its episodes. `kept` is the step and summary of its evaluation or best dev check."""
+
+    manifest: ShownManifest
+    problems: list[str]
+    metrics: dict[str, list[Figures]] = field(default_factory=lambda: defaultdict(list))
+    dev_intervals: dict[int, Interval] = field(default_factory=dict)
+    kept: tuple[int, Summary] | None = None
+    report: _Evaluations | None = None
 
 
 @dataclass(frozen=True)
@@ -44,10 +96,10 @@ class HeldOut:
     @property
     def progress(self) -> tuple[int, int]:
         """Count the episodes that are stored, and those that there will be."""
-        [(tasks,)] = self.run.records.select(
+        [(tasks,)] = self.run.database.select(
             "SELECT count(*) FROM tasks WHERE split = ?", self.split
         ).rows or [(0,)]
-        stored = self.run.catalogue.totals().get(self.phase, Totals()).steps[self.step]
+        stored = self.run.episodes.totals().get(self.phase, Totals()).steps[self.step]
         return stored, tasks * self.run.manifest.identity.samples
 
     @property
@@ -55,60 +107,36 @@ class HeldOut:
         return f"dev at step {self.step}" if self.phase == "dev" else self.split
 
 
-@dataclass
-class Contents:
-    """All of a run but its episodes. `kept` is the step and summary of its evaluation or best dev check."""
-
-    manifest: Manifest
-    problems: list[str]
-    metrics: dict[str, list[Figures]] = field(default_factory=lambda: defaultdict(list))
-    dev_intervals: dict[int, Interval] = field(default_factory=dict)
-    kept: tuple[int, Summary] | None = None
-    report: LearnReport | None = None
-
-
 class ShownRun:
     def __init__(self, folder: Path, name: str, slug: str, parent: "ShownRun | None") -> None:
         self.folder, self.name, self.slug, self.parent = folder, name, slug, parent
         self.evaluations: dict[str, ShownRun] = {}
         """Those of a run of `learn`, by their path under it."""
-        self.records = Records(folder / DATABASE)
-        self.catalogue = Catalogue(self.records)
-        self._contents: tuple[tuple[Stamp, ...], Contents] | None = None
+        self.database = RunDatabase(folder / DATABASE)
+        self.episodes = EpisodeIndex(self.database)
+        self._contents: tuple[tuple[Stamp, ...], RunContents] | None = None
 
     @property
     def stamps(self) -> tuple[Stamp, ...]:
-        return stamp_of(RUN.manifest_path(self.folder)), stamp_of(self.folder / REPORT), self.records.stamp()
+        return stamp_of(RUN.manifest_path(self.folder)), stamp_of(self.folder / REPORT), self.database.stamp()
 
     @property
-    def contents(self) -> Contents:
+    def contents(self) -> RunContents:
         stamps = self.stamps
         if self._contents is None or self._contents[0] != stamps:
-            contents = Contents(*read_manifest(self.folder))
+            contents = RunContents(*_read_manifest(self.folder))
             self._read_metrics(contents)
             self._read_report(contents)
             self._contents = stamps, contents
         return self._contents[1]
 
     @property
-    def manifest(self) -> Manifest:
+    def manifest(self) -> ShownManifest:
         return self.contents.manifest
 
     @property
-    def is_search(self) -> bool:
-        """The baselines, and a user's own subclass of `search`, go by other names."""
-        identity = self.manifest.identity
-        return identity.environment == "search" or {"index", "questions"} <= identity.fingerprints.keys()
-
-    @property
-    def can_answer(self) -> bool:
-        return self.manifest.identity.environment == "search" and (
-            self.holds("adapter") or self.holds("evaluations")
-        )
-
-    @property
     def main_phase(self) -> str:
-        present = self.catalogue.totals()
+        present = self.episodes.totals()
         return next((phase for phase in (*PHASES, *present) if phase in present), "eval")
 
     @property
@@ -145,20 +173,20 @@ class ShownRun:
     @property
     def problems(self) -> list[str]:
         """Say what is missing."""
-        contents, catalogue = self.contents, self.catalogue
+        contents, index = self.contents, self.episodes
         problems = list(contents.problems)
-        stamp = self.records.stamp()
+        stamp = self.database.stamp()
         is_preparing = contents.manifest.kind == "learn" and not contents.manifest.identity.environment
         if stamp is None and not is_preparing:
             problems.append(f"It has no {DATABASE}, so no episodes or metrics.")
         if stamp and not stamp[1] and not self.is_claimed:
             problems.append(f"{DATABASE} is empty, so it has no episodes or metrics.")
-        if self.records.interrupted:
+        if self.database.interrupted:
             problems.append("A write was cut short, so the last episodes may be wrong. Resuming mends that.")
-        if catalogue.damage:
-            problems.append(f"Some episodes are lost: {DATABASE} is damaged ({catalogue.damage}).")
-        if catalogue.unreadable:
-            problems.append(f"Episodes that can't be read, and are left out: {catalogue.unreadable:,}.")
+        if index.damage:
+            problems.append(f"Some episodes are lost: {DATABASE} is damaged ({index.damage}).")
+        if index.unreadable:
+            problems.append(f"Episodes that can't be read, and are left out: {index.unreadable:,}.")
         named = {row.evaluation for row in contents.report.rows} if contents.report else set()
         absent = sorted(name for name in named if name and name not in self.evaluations)
         problems += [f"The evaluation {name} is missing." for name in absent]
@@ -171,8 +199,8 @@ class ShownRun:
         path = self.folder / name
         return path.exists() and path.resolve().is_relative_to(self.folder)
 
-    def _read_metrics(self, contents: Contents) -> None:
-        rows, damage = self.records.select("SELECT phase, step, metrics FROM metrics")
+    def _read_metrics(self, contents: RunContents) -> None:
+        rows, damage = self.database.select("SELECT phase, step, metrics FROM metrics")
         unreadable, kept = 0, None
         for phase, step, stored in sorted(rows, key=lambda row: row[1] if isinstance(row[1], int) else -1):
             try:
@@ -196,12 +224,29 @@ class ShownRun:
         if unreadable:
             contents.problems.append(f"Rows of metrics that can't be read, and are left out: {unreadable:,}.")
 
-    def _read_report(self, contents: Contents) -> None:
+    def _read_report(self, contents: RunContents) -> None:
         try:
             if self.holds(REPORT):
-                contents.report = LearnReport.model_validate_json((self.folder / REPORT).read_bytes())
+                contents.report = _Evaluations.model_validate_json((self.folder / REPORT).read_bytes())
         except (ValueError, OSError):
             contents.problems.append(f"{REPORT} is damaged. Running `learn` again writes it anew.")
+
+
+def _read_manifest(folder: Path) -> tuple[ShownManifest, list[str]]:
+    """Also return what is wrong with it. A field that is damaged is named, and takes its default."""
+    if RUN.manifest_path(folder).is_symlink():
+        return ShownManifest(), ["run.json is a link, which is not followed."]
+    try:
+        fields = RUN.read(folder)
+    except (OutriderError, OSError, RecursionError) as error:
+        cause = explain(error).replace(f"{folder}/", "").replace(str(folder), "this")
+        return ShownManifest(), [f"The run's settings are missing ({cause})."]
+    try:
+        return ShownManifest.model_validate(fields), []
+    except ValidationError as error:
+        damaged = sorted({str(problem["loc"][0]) for problem in error.errors()})
+    whole = {name: value for name, value in fields.items() if name not in damaged}
+    return ShownManifest.model_validate(whole), [f"run.json has a damaged {name!r}." for name in damaged]
 
 
 def _figures(metrics: dict[str, Any]) -> Figures:

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from outrider.core.episode import Span
-from outrider.viewer.background import Background, Result
+from outrider.viewer.background import Background, BackgroundResult
 from outrider.viewer.runs import ShownRun
 
 MOST_SINGLE_TOKENS = 6000
@@ -32,7 +32,7 @@ class Token(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stretch:
+class ShownSpan:
     """A span, at index `at`. One that was `passed_over` is a candidate that the episode did not play."""
 
     at: int
@@ -43,34 +43,34 @@ class Stretch:
 
 
 @dataclass
-class Branch:
+class TokenBranch:
     """It goes on from the first `shared` tokens of branch number `source`, or from nothing."""
 
     source: int | None
     shared: int
-    stretches: list[Stretch] = field(default_factory=list)
+    stretches: list[ShownSpan] = field(default_factory=list)
 
 
-def branches(spans: Sequence[Span], tokenizer: Tokenizer | None) -> list[Branch]:
+def branches(spans: Sequence[Span], tokenizer: Tokenizer | None) -> list[TokenBranch]:
     """Show each span once. With no tokenizer, ids stand for the text."""
-    found: list[Branch] = []
+    found: list[TokenBranch] = []
     places: list[tuple[int, int]] = []
     room = MOST_SINGLE_TOKENS
     for at, span in enumerate(spans):
         source, shared = (None, 0) if span.parent is None else places[span.parent]
         if span.parent is None or (span.parent != at - 1 and not _are_rivals(spans[at - 1], span)):
-            found.append(Branch(source, shared))
+            found.append(TokenBranch(source, shared))
         places.append((len(found), shared + len(span.ids)))
         room -= span.sampled * len(span.ids)
         known = tokenizer if all(0 <= id < 2**32 for id in span.ids) else None
         tokens = _tokens(span, known) if span.sampled and room >= 0 else []
         text = "" if tokens else known.decode(span.ids, False) if known else " ".join(map(str, span.ids))
         passed_over = at + 1 < len(spans) and _are_rivals(span, spans[at + 1])
-        found[-1].stretches.append(Stretch(at, span, passed_over, text, tokens))
+        found[-1].stretches.append(ShownSpan(at, span, passed_over, text, tokens))
     return found
 
 
-def tokenizer_of(run: ShownRun, background: Background) -> Result[Tokenizer | None]:
+def tokenizer_of(run: ShownRun, background: Background) -> BackgroundResult[Tokenizer | None]:
     model = _base_model(run.parent or run)
     return background.recall(("tokenizer", model), None, lambda: _load(model))
 

@@ -12,29 +12,12 @@ function moveAlongRows(by) {
   rows[at < 0 ? 0 : at + by]?.focus();
 }
 
-function press(target) {
-  if (target.matches("input")) return target.focus();
-  if (target.matches("summary")) return startMending(target.parentElement);
-  target.click();
+// A panel's script may take a key over, by cancelling the event "shortcut".
+function press(target, event) {
+  if (!target.dispatchEvent(new CustomEvent("shortcut", { cancelable: true, detail: event }))) return;
+  if (target.matches("input")) target.focus();
+  else target.click();
 }
-
-// Whatever is typed next must reach the question, where "a" and "d" are only letters.
-function startMending(details) {
-  details.open = true;
-  details.querySelector("textarea").focus();
-}
-
-document.querySelector(".mend summary")?.addEventListener("click", (event) => {
-  if (event.currentTarget.parentElement.open && event.detail < 2) return;
-  event.preventDefault();
-  startMending(event.currentTarget.parentElement);
-});
-
-// The style sheet holds a new question's buttons from the pointer for a moment. A key waits as long, if it
-// is the one that led here.
-const lastKey = sessionStorage.getItem("key");
-sessionStorage.removeItem("key");
-const isBounce = (event, button) => event.repeat || (event.key === lastKey && button.getAnimations().length > 0);
 
 document.addEventListener("keydown", (event) => {
   const field = event.target.closest("input, textarea, select");
@@ -45,25 +28,16 @@ document.addEventListener("keydown", (event) => {
     }
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
       event.preventDefault();
-      if (!event.repeat) field.form.requestSubmit(field.form.querySelector("[value=mended]"));
+      if (!event.repeat) field.form.requestSubmit(field.form.querySelector("[data-default]"));
     }
     return;
   }
   if (event.ctrlKey || event.metaKey || event.altKey) return;
   const target = [...document.querySelectorAll("[data-key]")].find((each) => each.dataset.key === event.key);
-  if (target?.matches("[name=verdict]")) {
-    if (isBounce(event, target) || document.querySelector("#keys:popover-open")) return;
-    sessionStorage.setItem("key", event.key);
-  }
-  if (target) press(target);
+  if (target) press(target, event);
   else if (event.key === "j" || event.key === "k") moveAlongRows(event.key === "j" ? 1 : -1);
   else return;
   event.preventDefault();
-});
-
-// A double click may be slower than the hold, and the system still counts it as one.
-document.addEventListener("click", (event) => {
-  if (event.detail > 1 && event.target.closest("[name=verdict]")) event.preventDefault();
 });
 
 // Following the server
@@ -155,17 +129,8 @@ document.addEventListener("input", ({ target }) => {
   });
 });
 
-// A long list of files holds only those that fit what has been typed.
-document.addEventListener("input", async ({ target }) => {
-  if (!target.list?.matches("[data-partial]")) return;
-  const typed = target.value;
-  const { page } = await fetchPage(`${target.form.action}?${new URLSearchParams({ like: typed })}`);
-  if (page && typed === target.value) target.list.replaceChildren(...page.getElementById(target.list.id).children);
-});
-
 // What was typed is not left behind without a warning, and is sent once, to a viewer that is there.
 
-document.addEventListener("input", ({ target }) => target.closest(".deciding")?.setAttribute("data-unsaved", ""));
 let sending = null;
 addEventListener("beforeunload", (event) => {
   if (sending !== "sent" && document.querySelector("[data-unsaved]")) event.preventDefault();

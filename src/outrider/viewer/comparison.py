@@ -8,7 +8,7 @@ from statistics import fmean
 from outrider.core.episode import Episode, Reward
 from outrider.evaluation.compare import Comparison, check_same_tasks, other_differences, pair
 from outrider.viewer.background import Background
-from outrider.viewer.listing import Entry, Filter
+from outrider.viewer.episode_index import Filter, IndexEntry
 from outrider.viewer.runs import HeldOut
 
 _AT_ONCE = 500
@@ -44,7 +44,7 @@ def pairing(first: HeldOut, second: HeldOut, background: Background) -> Pairing:
 
 
 def _tasks(side: HeldOut) -> dict[str, str]:
-    return dict(side.run.records.select("SELECT id, digest FROM tasks WHERE split = ?", side.split).rows)
+    return dict(side.run.database.select("SELECT id, digest FROM tasks WHERE split = ?", side.split).rows)
 
 
 def _outcomes(side: HeldOut, rates: dict[str, float], background: Background) -> Iterator[Episode]:
@@ -58,10 +58,10 @@ def _outcomes(side: HeldOut, rates: dict[str, float], background: Background) ->
         yield from episodes
 
 
-def _entries(side: HeldOut, background: Background) -> Iterator[Entry]:
-    catalogue = side.run.catalogue
-    ids = catalogue.find(Filter(phase=side.phase, step=side.step))
+def _entries(side: HeldOut, background: Background) -> Iterator[IndexEntry]:
+    index = side.run.episodes
+    ids = index.find(Filter(phase=side.phase, step=side.step))
     for start in range(0, len(ids), _AT_ONCE):
         if start:
             background.give_way()
-        yield from catalogue.entries(ids[start : start + _AT_ONCE])
+        yield from index.entries(ids[start : start + _AT_ONCE])

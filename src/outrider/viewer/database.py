@@ -28,7 +28,7 @@ def stamp_of(path: Path) -> Stamp:
     return status.st_mtime_ns, status.st_size
 
 
-class Records:
+class RunDatabase:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.interrupted = False

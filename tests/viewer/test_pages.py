@@ -1,6 +1,7 @@
 """The figures and structures behind the pages."""
 
 import json
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -9,40 +10,34 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outrider import OutriderError, compare, read_episodes
-from outrider.core.episode import Episode, Event, Reward, Span
+from outrider import compare, read_episodes
+from outrider.core.episode import Episode, Event, Reward, Span, Stop
 from outrider.core.messages import Message
-from outrider.corpus import Index
-from outrider.corpus.questions import read_questions, read_splits, write_splits
 from outrider.runs.store import Run
-from outrider.viewer.background import Background, Result
-from outrider.viewer.charts import BOTTOM, TOP, Point, line_chart
-from outrider.viewer.curves import curves
-from outrider.viewer.groups import rollouts
-from outrider.viewer.listing import Filter
+from outrider.viewer.background import Background
+from outrider.viewer.charts import BOTTOM, TOP, ChartPoint, curves, line_chart
+from outrider.viewer.comparison import pairing
+from outrider.viewer.episode_index import Filter
 from outrider.viewer.overview import overview
-from outrider.viewer.pairing import pairing
-from outrider.viewer.review import Review
-from outrider.viewer.shelf import Shelf
-from outrider.viewer.sources import Sources, mark
+from outrider.viewer.state import Viewer
 from outrider.viewer.tokens import branches
-from outrider.viewer.transcript import transcript
+from outrider.viewer.transcript import rollouts, transcript, why_it_failed
 
 
 @pytest.fixture
-def shelf(made, tmp_path):
-    with Shelf([shutil.copytree(made / "runs", tmp_path / "runs")], background=Background(None)) as shelf:
-        shelf.read_all()
-        yield shelf
+def viewer(made, tmp_path):
+    with Viewer([shutil.copytree(made / "runs", tmp_path / "runs")], background=Background(None)) as viewer:
+        viewer.read_all()
+        yield viewer
 
 
 def found(run, **filter):
-    entries = run.catalogue.entries(run.catalogue.find(Filter(phase="rl", **filter)))
+    entries = run.episodes.entries(run.episodes.find(Filter(phase="rl", **filter)))
     return [(entry.step, entry.task_id, entry.sample) for entry in entries]
 
 
-def test_filters_combine_and_no_text_is_query_syntax(shelf):
-    run = shelf.runs["training"]
+def test_filters_combine_and_no_text_is_query_syntax(viewer):
+    run = viewer.runs["training"]
     assert found(run, outcome="success") == [(step, "mixed", 0) for step in (4, 3, 2, 1)]
     assert found(run, outcome="failure", topic="refunds", step=2) == [(2, "mixed", 1), (2, "mixed", 2)]
     assert found(run, stop="score_error") == found(run, text="JUDGE") == [(4, "broken", 0)]
@@ -54,50 +49,50 @@ def test_filters_combine_and_no_text_is_query_syntax(shelf):
         assert found(run, text=text) == [], text
 
 
-def test_the_catalogue_follows_rows_that_are_added_replaced_or_forgotten(shelf):
-    run = shelf.runs["training"]
+def test_the_catalogue_follows_rows_that_are_added_replaced_or_forgotten(viewer):
+    run = viewer.runs["training"]
     store = Run(run.folder)
     mended = Episode(task_id="broken", reward=Reward(value=1, success=True), prompt_tokens=7)
     store.add("rl", 4, [mended])
     store.add("rl", 5, [mended.model_copy(update={"task_id": str(number)}) for number in range(150)])
-    shelf.read_all()
-    totals = run.catalogue.totals()["rl"]
+    viewer.read_all()
+    totals = run.episodes.totals()["rl"]
     assert totals.outcomes == {"success": 155, "failure": 20}
     assert (totals.stops, totals.prompt_tokens) == ({"answered": 175}, 2400 + 151 * 7)
     assert found(run, text="judge") == []
-    with closing(sqlite3.connect(run.records.path)) as database, database:
+    with closing(sqlite3.connect(run.database.path)) as database, database:
         database.execute("DELETE FROM episodes")
     store.add("rl", 1, [mended])
-    shelf.read_all()
+    viewer.read_all()
     assert found(run) == [(1, "broken", 0)]
 
 
-def test_a_runs_time_and_tokens_add_up(shelf):
-    figures = overview(shelf.runs["training"], shelf.background)
+def test_a_runs_time_and_tokens_add_up(viewer):
+    figures = overview(viewer.runs["training"], viewer.background)
     assert (figures.stage_seconds, figures.step_seconds) == ({"model": 52, "tool": 13}, {"sampling": 12})
     assert (figures.trained_tokens, figures.totals["rl"].completion_tokens) == (4000, 240)
     assert "sampler_gap" in [diagnosis.name for diagnosis in figures.diagnoses.value]
 
 
-def test_an_unfinished_evaluation_shows_its_rate_so_far(shelf):
-    run = shelf.runs["strong"]
-    with closing(sqlite3.connect(run.records.path)) as database, database:
+def test_an_unfinished_evaluation_shows_its_rate_so_far(viewer):
+    run = viewer.runs["strong"]
+    with closing(sqlite3.connect(run.database.path)) as database, database:
         database.execute("DELETE FROM metrics")
-    so_far = overview(run, shelf.background).so_far
+    so_far = overview(run, viewer.background).so_far
     assert not run.is_finished
     assert (so_far.success_rate, *so_far.interval) == pytest.approx((2 / 3, 0.2077, 0.9385), abs=1e-4)
 
 
-def test_a_long_training_is_pooled_into_a_hundred_points(shelf):
-    contents = shelf.runs["training"].contents
+def test_a_long_training_is_pooled_into_a_hundred_points(viewer):
+    contents = viewer.runs["training"].contents
     contents.metrics = {"rl": [{"step": step, "reward": step % 2} for step in range(1, 2001)]}
     [chart] = curves(contents)
     assert [dot.label for dot in chart.dots] == [f"Step {step:,}: 0.5" for step in range(20, 2001, 20)]
 
 
-def test_the_pairing_is_that_of_the_compare_command(shelf):
-    weak, strong = shelf.runs["weak"], shelf.runs["strong"]
-    paired = pairing(weak.held_out, strong.held_out, shelf.background)
+def test_the_pairing_is_that_of_the_compare_command(viewer):
+    weak, strong = viewer.runs["weak"], viewer.runs["strong"]
+    paired = pairing(weak.held_out, strong.held_out, viewer.background)
     expected = compare(weak.folder, strong.folder)
     assert (paired.comparison.difference, paired.comparison.interval) == (
         expected.difference,
@@ -106,18 +101,18 @@ def test_the_pairing_is_that_of_the_compare_command(shelf):
     assert paired.ahead == (["q3"], ["q1", "q2"])
 
 
-def test_only_sampled_spans_with_an_advantage_count_as_trained(shelf):
-    run = shelf.runs["training"]
+def test_only_sampled_spans_with_an_advantage_count_as_trained(viewer):
+    run = viewer.runs["training"]
 
     def trained(*key):
-        return [(each.advantage, each.trained) for each in rollouts(run, run.catalogue.group(*key))]
+        return [(each.advantage, each.trained) for each in rollouts(run, run.episodes.group(*key))]
 
     assert trained("rl", 1, "mixed") == [(2, {1, 3}), (-1, {1, 3}), (-1, {1, 3})]
     assert trained("rl", 1, "equal") == [(0, set())] * 3
     assert trained("rl", 4, "broken") == trained("dev", 4, "mixed") == [(None, set())]
 
 
-def test_a_state_groups_candidates_stay_in_their_branch_and_train_only_if_they_differ(shelf, viewing):
+def test_a_state_groups_candidates_stay_in_their_branch_and_train_only_if_they_differ(viewer, viewing):
     def move(parent, reward):
         return Span(parent=parent, ids=[5], sampled=True, logprobs=[-1], reward=reward)
 
@@ -136,10 +131,10 @@ def test_a_state_groups_candidates_stay_in_their_branch_and_train_only_if_they_d
     _, first, _, second = transcript(episode).turns
     assert (first.span.reward, first.candidates, first.changes) == (2, [-1, 2], [{"place": 1}])
     assert (first.starts_branch, second.starts_branch) == (False, True)
-    run = shelf.runs["training"]
+    run = viewer.runs["training"]
     Run(run.folder).add("rl", 9, [episode])
-    shelf.read_all()
-    [rollout] = rollouts(run, run.catalogue.group("rl", 9, "walk"))
+    viewer.read_all()
+    [rollout] = rollouts(run, run.episodes.group("rl", 9, "walk"))
     assert (rollout.advantage, rollout.trained) == (None, {1, 2})
     with viewing(run.folder) as http:
         assert "passed over −1.00" in http.settled("/runs/training/tokens?phase=rl&at=9&id=walk").text
@@ -152,8 +147,8 @@ def reconfigure(run, model=None, **rl):
     path.write_text(json.dumps(manifest | {"model": model or manifest["model"]}))
 
 
-def test_the_overview_says_what_its_figures_are_of(shelf, viewing):
-    run = shelf.runs["training"]
+def test_the_overview_says_what_its_figures_are_of(viewer, viewing):
+    run = viewer.runs["training"]
     reconfigure(run, "/home/me/first/checkpoints/last", process_rewards=True)
     with viewing(run.folder) as http:
         page = http.settled("/runs/training").text
@@ -162,23 +157,16 @@ def test_the_overview_says_what_its_figures_are_of(shelf, viewing):
     assert page.index("In replies") < page.index("replies together") < page.index("the training pass")
 
 
-def test_an_equal_group_that_the_kl_term_trained_on_says_so(shelf, viewing):
-    run, group = shelf.runs["training"], "/runs/training/group?phase=rl&at=1&id=equal"
+def test_an_equal_group_that_the_kl_term_trained_on_says_so(viewer, viewing):
+    run, group = viewer.runs["training"], "/runs/training/group?phase=rl&at=1&id=equal"
     with viewing(run.folder) as http:
         assert "none of these rollouts was trained on" in http.settled(group).text
         reconfigure(run, kl=0.01, drop_equal_groups=False)
         assert "only the KL term" in http.settled(group).text
 
 
-def test_a_groups_page_waits_for_documents_that_are_still_opening(shelf, viewing, monkeypatch):
-    monkeypatch.setattr("outrider.viewer.library.Library.sources", lambda *_: Result(pending=True))
-    with viewing(shelf.runs["strong"].folder) as http:
-        http.settled("/runs/strong/episodes")
-        assert 'data-live="300"' in http.get("/runs/strong/group?phase=eval&at=0&id=q1").text
-
-
-def test_a_board_of_three_rows_keeps_its_columns(shelf, viewing):
-    run, board = shelf.runs["training"], Message(role="user", content="# O _\n_ X #\n_ _ P")
+def test_a_board_of_three_rows_keeps_its_columns(viewer, viewing):
+    run, board = viewer.runs["training"], Message(role="user", content="# O _\n_ X #\n_ _ P")
     Run(run.folder).add("rl", 9, [Episode(task_id="push", messages=[board], reward=Reward(value=0))])
     with viewing(run.folder) as http:
         assert 'drawn"># O _' in http.settled("/runs/training/episode?phase=rl&at=9&id=push").text
@@ -197,61 +185,52 @@ def test_a_real_episodes_results_sit_under_their_calls(made):
     assert made_call.result == episode.messages[-2].content
 
 
-def test_evidence_is_marked_across_passages_whatever_its_case_and_quotes():
-    pieces = list(
-        mark(
-            ["Pay the “Rent” in", "full. Then go.", "準拠法は日本法とする"], ['THE "rent" in full', "日本法"]
-        )
-    )
-    quoted = [[text for text, is_quoted in passage if is_quoted] for passage in pieces]
-    assert quoted == [["the “Rent” in"], ["full"], ["日本法"]]
-
-
-@given(
-    st.lists(st.text("ab .(\n法", max_size=12), max_size=4),
-    st.lists(st.text("ab (*法", max_size=4), max_size=2),
-)
-def test_marking_never_changes_a_passage(texts, quotes):
-    assert ["".join(text for text, _ in pieces) for pieces in mark(texts, quotes)] == texts
-
-
 @given(st.lists(st.floats(-1e30, 1e30), min_size=1, max_size=6))
 def test_every_point_lies_inside_its_chart(values):
-    chart = line_chart("", "", [Point(step, value) for step, value in enumerate(values)])
+    chart = line_chart("", "", [ChartPoint(step, value) for step, value in enumerate(values)])
     assert all(TOP <= dot.y <= BOTTOM for dot in chart.dots)
     assert 2 <= len(chart.y_ticks) <= 6
 
 
-def test_a_review_of_splits_survives_a_restart_and_never_overwrites_anothers_files(made, tmp_path):
-    first, second, third = read_questions(made / "asked.jsonl")
-    write_splits(tmp_path / "set", {"train": [first, second], "test": [third]})
-    with Index(made / "index") as index:
-        review = Review(tmp_path / "set", Sources(index))
-        review.decide(review.items[2], "dropped", {})
-        assert read_splits(review.out) == {"train": [first, second]}
-        review = Review(tmp_path / "set", Sources(index))
-        assert (review.counts(), review.next_open(2)) == ({"open": 2, "dropped": 1}, 1)
-        review.decide(review.items[2], "open", {})
-        assert read_splits(review.out) == read_splits(tmp_path / "set")
-        with pytest.raises(OutriderError, match="is not one date"):
-            review.decide(review.items[0], "mended", {"question": "When?", "answer": "soon", "kind": "date"})
-        (review.out / "review.json").unlink()
-        with pytest.raises(OutriderError, match="is not empty"):
-            review.decide(review.items[0], "accepted", {})
+def test_any_environment_says_why_by_its_stop_and_the_parts_of_its_reward():
+    for stop in Stop:
+        episode = Episode(task_id="t", stop=stop, reward=Reward(value=0))
+        assert len(why_it_failed(episode)) == (1 if stop in ("answered", "finished") else 2), stop
+    broken = Episode(task_id="t", stop=Stop.SCORE_ERROR, error="No judge.")
+    assert why_it_failed(broken)[0] == "The grader broke down."
+    episode = Episode(task_id="t", reward=Reward(value=0, parts={"on_time": 0, "cost": -1, "tone": 1}))
+    assert why_it_failed(episode)[1:] == ["It lost reward for “cost”.", "It earned nothing for “on time”."]
 
 
-@pytest.mark.parametrize("way_back", ["open", "accepted"])
-def test_a_mended_question_comes_back_from_a_drop_as_it_was_mended(made, tmp_path, way_back):
-    asked = tmp_path / "asked.jsonl"
-    shutil.copy(made / "asked.jsonl", asked)
-    with Index(made / "index") as index:
-        review = Review(asked, Sources(index))
-        item, kept = review.items[0], review.out / "questions.jsonl"
-        review.decide(item, "mended", item.original.row() | {"question": "Whose law?"})
-        review.decide(item, "dropped", {})
-        assert [question.id for question in read_questions(kept)] == ["q2", "q3"]
-        review = Review(asked, Sources(index))
-        review.decide(item, way_back, {})
-        assert (review.verdict(item), read_questions(kept)[0].question) == ("mended", "Whose law?")
-        review.decide(item, "open", {})
-        assert read_questions(kept)[0] == item.original
+def test_each_count_in_the_filters_is_what_that_choice_lists(made):
+    with Viewer([made / "runs/training"]) as viewer:
+        viewer.read_all()
+        index = viewer.runs["training"].episodes
+        for chosen in (
+            {},
+            {"outcome": "failure", "topic": "refunds"},
+            {"text": "mixed", "step": 4},
+            {"text": "%"},
+        ):
+            filter = Filter(phase="rl", **chosen)
+            tally, totals = index.tally(filter), index.totals()["rl"]
+            for name, values in (
+                ("outcome", totals.outcomes),
+                ("stop", totals.stops),
+                ("topic", totals.topics),
+            ):
+                listed = {value: len(index.find(filter.model_copy(update={name: value}))) for value in values}
+                assert {value: getattr(tally, name)[value] for value in values} == listed, (chosen, name)
+        assert index.find(Filter(phase="rl", text="refund " * 12 + "nowhere")) == []
+
+
+def test_going_up_keeps_the_page_and_no_filter_is_applied_unseen(made, viewing, tmp_path):
+    run = Run(shutil.copytree(made / "runs/training", tmp_path / "run"))
+    run.add("rl", 9, [Episode(task_id=f"t{n:02}", reward=Reward(value=0)) for n in range(60)])
+    with viewing(run.folder) as http:
+        page = http.settled("/runs/run/episode?phase=rl&at=9&id=t55&outcome=failure").text
+        assert re.search(
+            r'data-key="u" href="[^"]*phase=rl&amp;outcome=failure&amp;page=2#row-\d+">56 of', page
+        )
+        page = http.settled("/runs/run/episodes?phase=eval&step=0&topic=a_b").text
+        assert 'name="step" min="0" value="0"' in page and '"a_b" selected>a_b (0)' in page

@@ -14,11 +14,10 @@ from openpyxl import Workbook
 from outrider import OutriderError
 from outrider.core.digest import digest
 from outrider.corpus import Index
-from outrider.corpus.questions import read_questions, write_rows
-from outrider.viewer.mending import changed_cells, texts_of
-from outrider.viewer.review import Review
-from outrider.viewer.review_folder import REVIEW
-from outrider.viewer.sources import Sources
+from outrider.corpus.questions import read_questions, read_splits, write_rows, write_splits
+from outrider.viewer.search.review import REVIEW, Review
+from outrider.viewer.search.review_pages import changed_cells, texts_of
+from outrider.viewer.search.sources import Sources
 
 FIRST = "/questions/mine-jsonl/1"
 
@@ -157,3 +156,38 @@ def test_a_form_that_is_sent_as_it_was_shown_changes_nothing(question, quotes):
     row = {"question": question, "evidence": quotes}
     sent = {name: re.sub(r"\r\n?|\n", "\r\n", text) for name, text in texts_of(row).items()}
     assert changed_cells(sent, texts_of(row), row) == {}
+
+
+def test_a_review_of_splits_survives_a_restart_and_never_overwrites_anothers_files(made, tmp_path):
+    first, second, third = read_questions(made / "asked.jsonl")
+    write_splits(tmp_path / "set", {"train": [first, second], "test": [third]})
+    with Index(made / "index") as index:
+        review = Review(tmp_path / "set", Sources(index))
+        review.decide(review.items[2], "dropped", {})
+        assert read_splits(review.out) == {"train": [first, second]}
+        review = Review(tmp_path / "set", Sources(index))
+        assert (review.counts(), review.next_open(2)) == ({"open": 2, "dropped": 1}, 1)
+        review.decide(review.items[2], "open", {})
+        assert read_splits(review.out) == read_splits(tmp_path / "set")
+        with pytest.raises(OutriderError, match="is not one date"):
+            review.decide(review.items[0], "mended", {"question": "When?", "answer": "soon", "kind": "date"})
+        (review.out / "review.json").unlink()
+        with pytest.raises(OutriderError, match="is not empty"):
+            review.decide(review.items[0], "accepted", {})
+
+
+@pytest.mark.parametrize("way_back", ["open", "accepted"])
+def test_a_mended_question_comes_back_from_a_drop_as_it_was_mended(made, tmp_path, way_back):
+    asked = tmp_path / "asked.jsonl"
+    shutil.copy(made / "asked.jsonl", asked)
+    with Index(made / "index") as index:
+        review = Review(asked, Sources(index))
+        item, kept = review.items[0], review.out / "questions.jsonl"
+        review.decide(item, "mended", item.original.row() | {"question": "Whose law?"})
+        review.decide(item, "dropped", {})
+        assert [question.id for question in read_questions(kept)] == ["q2", "q3"]
+        review = Review(asked, Sources(index))
+        review.decide(item, way_back, {})
+        assert (review.verdict(item), read_questions(kept)[0].question) == ("mended", "Whose law?")
+        review.decide(item, "open", {})
+        assert read_questions(kept)[0] == item.original

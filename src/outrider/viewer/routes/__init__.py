@@ -1,1 +1,0 @@
-"""The pages' addresses, one module for each part of the site."""
