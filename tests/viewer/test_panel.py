@@ -107,7 +107,7 @@ def test_a_panel_adds_to_its_own_environments_episodes_and_no_others(install, ru
 def test_a_panel_brings_its_own_pages_and_style_and_its_plain_text_is_escaped(install, run, viewing):
     files = {
         "boards/__init__.py": BOARD_PANEL,
-        "boards/templates/board.html": '{% extends "base.html" %}{% block main %}Of {{ run.name }}{% endblock %}',
+        "boards/templates/board.html": '{% extends "base.html" %}{% block main %}A grid{% endblock %}',
         "boards/static/panel.css": ".board { color: red; }",
     }
     install("boards = boards:BoardPanel", files)
@@ -116,7 +116,7 @@ def test_a_panel_brings_its_own_pages_and_style_and_its_plain_text_is_escaped(in
             ("/", "All boards"),
             ("/runs/run", "Board for a page"),
             ("/runs/run", 'href="/runs/run/board"'),
-            ("/runs/run/board", "Of run"),
+            ("/runs/run/board", "A grid"),
             ("/runs/run/board", 'href="/static/boards/panel.css"'),
             ("/static/boards/panel.css", ".board {"),
             ("/runs/run/episodes", ">Guess my number.</a>"),
