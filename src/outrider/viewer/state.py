@@ -45,7 +45,7 @@ class Viewer:
         self.runs: dict[str, ShownRun] = {}
         self.panels = {name: cls(self) for name, cls in installed_panels()}
         self.panel_folders = {name: panel.folder for name, panel in self.panels.items() if panel.folder}
-        self._closing, self._looking = threading.Event(), threading.Lock()
+        self._closing = threading.Event()
         self._follower: threading.Thread | None = None
         self._look_for_runs()
         for given, folder in zip(folders, map(Path.resolve, folders), strict=True):
@@ -105,25 +105,6 @@ class Viewer:
         """Say whether a path lies in what was given, once links are followed."""
         return any(map(path.resolve().is_relative_to, self._allowed))
 
-    def _look_for_runs(self) -> None:
-        with self._looking:
-            # Pages may be reading the old table.
-            runs = {slug: run for slug, run in self.runs.items() if run.folder.exists()}
-            for run in runs.values():
-                run.evaluations = {path: each for path, each in run.evaluations.items() if each.slug in runs}
-            by_folder = {run.folder: run for run in runs.values()}
-            for root in self._folders:
-                for folder in _runs_under(root, _DEEPEST):
-                    if folder not in by_folder:
-                        is_inner = folder.parent.name == "evaluations"
-                        parent = by_folder.get(folder.parent.parent) if is_inner else None
-                        name = f"{parent.name}/{folder.name}" if parent else self._name(folder, root)
-                        run = ShownRun(folder, name, free_slug(name, runs), parent)
-                        runs[run.slug] = by_folder[folder] = run
-                        if parent:
-                            parent.evaluations = parent.evaluations | {f"evaluations/{folder.name}": run}
-            self.runs = runs
-
     def read_more(self, run: ShownRun) -> bool:
         """Index one batch of a run's episodes, and say whether there may be more."""
         return run.episodes.read_more(self.panel_of(run))
@@ -146,6 +127,24 @@ class Viewer:
         self._follower = threading.Thread(target=keep_up, daemon=True)
         self._follower.start()
 
+    def _look_for_runs(self) -> None:
+        # Pages may be reading the old table.
+        runs = {slug: run for slug, run in self.runs.items() if run.folder.exists()}
+        for run in runs.values():
+            run.evaluations = {path: each for path, each in run.evaluations.items() if each.slug in runs}
+        by_folder = {run.folder: run for run in runs.values()}
+        for root in self._folders:
+            for folder in _runs_under(root, _DEEPEST):
+                if folder not in by_folder:
+                    is_inner = folder.parent.name == "evaluations"
+                    parent = by_folder.get(folder.parent.parent) if is_inner else None
+                    name = f"{parent.name}/{folder.name}" if parent else self._name(folder, root)
+                    run = ShownRun(folder, name, free_slug(name, runs), parent)
+                    runs[run.slug] = by_folder[folder] = run
+                    if parent:
+                        parent.evaluations = parent.evaluations | {f"evaluations/{folder.name}": run}
+        self.runs = runs
+
     def _name(self, folder: Path, root: Path) -> str:
         """Use as little of a run's path as tells it from those in the other folders given."""
         if folder != root and len(self._folders) == 1:
@@ -155,8 +154,8 @@ class Viewer:
 
     def _take_turn(self, run: ShownRun) -> bool:
         self.background.give_way()
-        # A run that is busy writing is tried again at the next look.
-        with suppress(OutriderError):
+        # A run that is busy writing, or can't be read, is tried again at the next look.
+        with suppress(OutriderError, OSError):
             return self.read_more(run)
         return False
 
