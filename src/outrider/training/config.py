@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, ValidationError, field_serializer, 
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
 from outrider.core.settings import Settings, TemplateOptions, explain_setting, merge
+from outrider.inference.kinds import SamplerKind
 from outrider.rollouts.cluster import Cluster
 from outrider.rollouts.limits import Limits
 from outrider.runs.store import Run
@@ -118,7 +119,7 @@ class Rl(Settings):
 class SamplerConfig(Settings):
     """What samples the model's replies during training."""
 
-    kind: Literal["embedded", "vllm", "sglang"] = "embedded"
+    kind: SamplerKind = "embedded"
     """`embedded` is outrider's own engine. `vllm` with no `urls` starts vLLM on the trainer's GPU."""
     urls: Annotated[tuple[Annotated[str, Field(max_length=2048)], ...], BeforeValidator(_split_commas)] = ()
     """The addresses of running servers."""
