@@ -2,36 +2,27 @@
 
 import re
 import socket
-from collections.abc import Callable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
 import uvicorn
-from fastapi import FastAPI
-from fastapi import Request
-from fastapi import Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.staticfiles import StaticFiles
 from pydantic import ValidationError
-from starlette.datastructures import Headers
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse
-from starlette.types import ASGIApp
-from starlette.types import Message
-from starlette.types import Receive
-from starlette.types import Scope
-from starlette.types import Send
-from outrider.core.errors import OutriderError
-from outrider.core.errors import explain
-from outrider.service.accounts import is_same_account
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from outrider.core.errors import OutriderError, explain
+from outrider.service.app import listen
+from outrider.service.guards import is_same_account
 from outrider.viewer.background import Background
 from outrider.viewer.pages import router
 from outrider.viewer.rendering import STATIC
 from outrider.viewer.state import Viewer
-from outrider.service.app import listen
 
 HOST = "127.0.0.1"
 _MAX_BODY_BYTES = 1 << 20
