@@ -5,22 +5,29 @@ import json
 import shutil
 from contextlib import ExitStack
 from types import SimpleNamespace
-
 import pytest
 import safetensors.torch
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig
+from peft import PeftModel
+from peft import get_peft_model
 from support.engine_servers import STAND_INS
-from support.models import assert_close, save_tiny_model, stock_logprobs, with_random_adapter
-from support.pools import generate, open_pool, publish, until
+from support.models import assert_close
+from support.models import save_tiny_model
+from support.models import stock_logprobs
+from support.models import with_random_adapter
+from support.pools import generate
+from support.pools import open_pool
+from support.pools import publish
+from support.pools import until
 from transformers import AutoModelForCausalLM
-
 from outrider import OutriderError
 from outrider.inference.policy import Sampling
-from outrider.inference.pool import health
-from outrider.inference.pool.pool import BackendSpec
-from outrider.models.loading import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from outrider.models.loading import ADAPTER_CONFIG
+from outrider.models.loading import ADAPTER_WEIGHTS
 from outrider.rollouts.event_loop import run_to_end
+from outrider.inference.pool import routing
+from outrider.inference.pool.backends import BackendSpec
 
 PROMPT = list(range(100))
 servers = pytest.mark.parametrize("served", list(STAND_INS), indirect=True)
@@ -40,7 +47,7 @@ def adapters(tiny, tmp_path_factory):
 
 @pytest.fixture(params=["embedded", *STAND_INS])
 def served(request, tiny, monkeypatch):
-    monkeypatch.setattr(health, "TICK", 0.02)
+    monkeypatch.setattr(routing, "TICK", 0.02)
     with ExitStack() as stack:
         kind = request.param
         server = stack.enter_context(STAND_INS[kind](tiny())) if kind in STAND_INS else None
@@ -214,7 +221,7 @@ def test_a_restarted_server_gets_the_adapter_again(served, adapters):
 
 @servers
 def test_a_server_that_may_have_lost_replaced_weights_waits_to_be_added_again(served, monkeypatch):
-    monkeypatch.setattr(health, "OUTAGE_SECONDS", 0.2)
+    monkeypatch.setattr(routing, "OUTAGE_SECONDS", 0.2)
     publish(served.pool, 1, None)
     generate(served.pool, PROMPT)
     served.server.__exit__()
