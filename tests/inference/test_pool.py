@@ -5,28 +5,25 @@ import functools
 import inspect
 import subprocess
 import sys
-from contextlib import AsyncExitStack
-from contextlib import ExitStack
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, ExitStack, contextmanager, nullcontext
+
 import pytest
 from aiohttp import web
 from pydantic import ValidationError
 from support.chat_server import completion
 from support.pools import until
-from outrider import Message
-from outrider import OutriderError
+
+from outrider import Message, OutriderError
 from outrider.core.errors import PolicyError
+from outrider.inference.backend import Weights
 from outrider.inference.connection import PassingError
 from outrider.inference.endpoint import TokenBudget
-from outrider.inference.policy import Sampling
-from outrider.inference.pool.pool import Pool
-from contextlib import nullcontext
-from outrider.inference.backend import Weights
 from outrider.inference.kinds import SERVERS
+from outrider.inference.policy import Sampling
 from outrider.inference.pool import routing
-from outrider.inference.pool.backends import BackendSpec
-from outrider.inference.pool.backends import build_token_backend
-from outrider.inference.pool.pool import ATTEMPTS
+from outrider.inference.pool.backends import BackendSpec, build_token_backend
+from outrider.inference.pool.pool import ATTEMPTS, Pool
+
 
 class Server:
     """Answers with its name. While `thawed` is clear it answers nothing, and `gate` holds only chats."""

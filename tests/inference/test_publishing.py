@@ -5,29 +5,22 @@ import json
 import shutil
 from contextlib import ExitStack
 from types import SimpleNamespace
+
 import pytest
 import safetensors.torch
 import torch
-from peft import LoraConfig
-from peft import PeftModel
-from peft import get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from support.engine_servers import STAND_INS
-from support.models import assert_close
-from support.models import save_tiny_model
-from support.models import stock_logprobs
-from support.models import with_random_adapter
-from support.pools import generate
-from support.pools import open_pool
-from support.pools import publish
-from support.pools import until
+from support.models import assert_close, save_tiny_model, stock_logprobs, with_random_adapter
+from support.pools import generate, open_pool, publish, until
 from transformers import AutoModelForCausalLM
+
 from outrider import OutriderError
 from outrider.inference.policy import Sampling
-from outrider.models.loading import ADAPTER_CONFIG
-from outrider.models.loading import ADAPTER_WEIGHTS
-from outrider.rollouts.event_loop import run_to_end
 from outrider.inference.pool import routing
 from outrider.inference.pool.backends import BackendSpec
+from outrider.models.loading import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from outrider.rollouts.event_loop import run_to_end
 
 PROMPT = list(range(100))
 servers = pytest.mark.parametrize("served", list(STAND_INS), indirect=True)

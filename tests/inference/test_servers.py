@@ -3,23 +3,20 @@
 import itertools
 import math
 import shutil
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.engine_servers import STAND_INS
-from support.engine_servers import SglangServer
-from support.engine_servers import VllmServer
+from support.engine_servers import STAND_INS, SglangServer, VllmServer
 from support.models import with_random_adapter
-from support.pools import generate
-from support.pools import open_pool
-from support.pools import publish
+from support.pools import generate, open_pool, publish
+
 from outrider import OutriderError
-from outrider.core.errors import ContextFullError
-from outrider.core.errors import PolicyError
+from outrider.core.errors import ContextFullError, PolicyError
 from outrider.inference.connection import PassingError
+from outrider.inference.pool.backends import BackendSpec
 from outrider.inference.servers import align
 from outrider.rollouts.event_loop import run_to_end
-from outrider.inference.pool.backends import BackendSpec
 
 PROMPT = list(range(20))
 

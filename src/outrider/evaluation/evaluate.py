@@ -64,7 +64,7 @@ class EvalSettings(Settings):
             return self
         if isinstance(model, Policy):
             return self.model_copy(update={"concurrency": episodes_at_once(model)})
-        from outrider.precision import named_device
+        from outrider.devices import named_device
 
         return self.model_copy(update={"concurrency": episodes_at_once(named_device())})
 
@@ -73,7 +73,7 @@ def episodes_at_once(player: "Policy | torch.device") -> int:
     """Return the default concurrency of a policy, or of a model on a device."""
     if isinstance(player, Policy):
         return (isinstance(player, NoModel) and player.concurrency) or CONCURRENCY
-    from outrider.models.devices import sizes
+    from outrider.devices import sizes
 
     return sizes(player).replies if player.type == "cuda" else CONCURRENCY
 

@@ -14,9 +14,9 @@ class ServerKind(NamedTuple):
 
 
 SERVERS = {
-    "vllm": ServerKind("outrider.inference.servers.vllm:Vllm", takes_weights=True),
-    "sglang": ServerKind("outrider.inference.servers.sglang:Sglang", takes_weights=True),
-    "llama.cpp": ServerKind("outrider.inference.servers.llama_cpp:LlamaCpp", takes_weights=False),
+    "vllm": ServerKind("outrider.inference.servers:Vllm", takes_weights=True),
+    "sglang": ServerKind("outrider.inference.servers:Sglang", takes_weights=True),
+    "llama.cpp": ServerKind("outrider.inference.servers:LlamaCpp", takes_weights=False),
 }
 TRAINING_SERVERS = tuple(name for name, kind in SERVERS.items() if kind.takes_weights)
 

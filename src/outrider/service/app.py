@@ -2,58 +2,46 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
-from contextlib import suppress
+import signal
+import socket
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from importlib.metadata import version
+from ipaddress import ip_address
 from pathlib import Path
-from typing import Any
-from fastapi import APIRouter
-from fastapi import FastAPI
-from fastapi import Request
-from fastapi import Response
+from typing import Any, Literal, Self
+
+import uvicorn
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exception_handlers import http_exception_handler
 from fastapi.exceptions import RequestValidationError
+from pydantic import Field, SecretStr, model_validator
 from starlette.exceptions import HTTPException
+
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
+from outrider.core.settings import Settings, TemplateOptions
 from outrider.inference.endpoint import TokenBudget
+from outrider.inference.pool.backends import BackendSpec
 from outrider.inference.pool.pool import Pool
-from outrider.rollouts.cluster import Workers
+from outrider.rollouts.clock import Stage
+from outrider.rollouts.cluster import Cluster, Workers
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.runs.migrations import with_later_settings
 from outrider.runs.store import differences
 from outrider.service import routes
 from outrider.service.catalog import Catalog
-from outrider.service.guards import refusal
+from outrider.service.control import PolicyControl
+from outrider.service.guards import RequestGuard, refusal
 from outrider.service.gym import gym_router
 from outrider.service.jobs import Jobs
-from outrider.service.recordings import Recordings
-from outrider.service.recordings import recording_router
+from outrider.service.recordings import Recordings, recording_router
 from outrider.service.scheduler import Scheduler
 from outrider.service.schema import RequestError
-from outrider.service.state import State
-import signal
-import socket
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from ipaddress import ip_address
-from typing import Literal
-from typing import Self
-import uvicorn
-from pydantic import Field
-from pydantic import SecretStr
-from pydantic import model_validator
-from outrider.core.settings import Settings
-from outrider.core.settings import TemplateOptions
-from outrider.inference.pool.backends import BackendSpec
-from outrider.rollouts.clock import Stage
-from outrider.rollouts.cluster import Cluster
-from outrider.service.control import PolicyControl
-from outrider.service.guards import RequestGuard
-from outrider.service.state import Database
+from outrider.service.state import Database, State
 
 logger = logging.getLogger(__name__)
 MIN_TOKEN_LENGTH = 16

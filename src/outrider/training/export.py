@@ -14,8 +14,8 @@ from pydantic import BaseModel
 
 from outrider.core.errors import OutriderError
 from outrider.models.chat.export import export_template
+from outrider.models.loading import ModelSource
 from outrider.models.model import LanguageModel
-from outrider.models.origin import Origin
 from outrider.rollouts.application import ExportExtras, application_of
 from outrider.rollouts.identity import EXPORT
 from outrider.runs.store import Run, has_work
@@ -59,7 +59,7 @@ def export(run: str | Path, out: str | Path, *, merged: bool = False) -> Export:
     with _claimed(folder, extras, {"model": model.fingerprint(), "merged": merged}):
         if merged:
             del model  # Two copies of the weights may not fit.
-            _save_merged(Origin(stored.folder), end_ids, folder)
+            _save_merged(ModelSource(stored.folder), end_ids, folder)
         else:
             model.save_adapter(folder)
         tokenizer.chat_template = template
@@ -86,7 +86,7 @@ def _files(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.iterdir() if path.suffix != ".lock")
 
 
-def _save_merged(origin: Origin, end_ids: list[int], folder: Path) -> None:
+def _save_merged(origin: ModelSource, end_ids: list[int], folder: Path) -> None:
     """Merge into fresh fp32 weights, and keep fp32: bf16 would round a small update away."""
     merged = origin.load(torch.float32)
     if origin.adapter:

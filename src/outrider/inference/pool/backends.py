@@ -12,7 +12,7 @@ from outrider.inference.connection import Connection
 from outrider.inference.kinds import SERVERS, BackendKind
 
 if TYPE_CHECKING:
-    from outrider.models.blueprint import ModelInfo
+    from outrider.models.loading import ModelInfo
 
 
 class BackendSpec(BaseModel):
@@ -70,8 +70,8 @@ def build_token_backend(
     template: Mapping[str, Any] | None = None,
 ) -> tuple[Backend, "ModelInfo"]:
     """Return the back end and the model's description. This imports torch and reads files, so it blocks."""
-    from outrider.inference.embedded import Embedded
-    from outrider.models.blueprint import ModelInfo
+    from outrider.inference.engine import Embedded
+    from outrider.models.loading import ModelInfo
     from outrider.models.model import LanguageModel
 
     model = model or ModelInfo(source, template=template)

@@ -5,47 +5,29 @@ Torch and Transformers are imported only when a token back end or an adapter nee
 
 import asyncio
 import sys
-from collections.abc import Callable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from contextlib import contextmanager
-from contextlib import nullcontext
-from pathlib import Path
-from typing import TYPE_CHECKING
-from typing import Any
-from typing import Literal
-from outrider.core.errors import OutriderError
-from outrider.core.errors import PolicyError
-from outrider.inference.backend import Backend
-from outrider.inference.backend import Chat
-from outrider.inference.backend import Weights
-from outrider.inference.connection import PassingError
-from outrider.inference.endpoint import TokenBudget
-from outrider.inference.policy import Completion
-from outrider.inference.policy import Policy
-from outrider.inference.policy import PolicySource
-from outrider.inference.policy import Sampling
-from outrider.inference.pool.backends import BackendSpec
-from outrider.inference.pool.backends import BackendStatus
-from outrider.inference.pool.backends import build_token_backend
-from outrider.inference.pool.backends import identify
 import time
-from collections.abc import Awaitable
-from contextlib import suppress
-from typing import TypeVar
-from outrider.core.errors import explain
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from outrider.core.errors import OutriderError, PolicyError, explain
 from outrider.core.messages import Message
 from outrider.core.tools import Tool
-from outrider.inference.backend import TokenBackend
-from outrider.inference.policy import ChatPolicy
-from outrider.inference.policy import Reply
-from outrider.inference.policy import TokenPolicy
-from outrider.inference.pool.routing import Health
-from outrider.inference.pool.routing import Placement
-from outrider.inference.pool.routing import PooledBackend
-from outrider.inference.pool.routing import Router
+from outrider.inference.backend import Backend, Chat, TokenBackend, Weights
+from outrider.inference.connection import PassingError
+from outrider.inference.endpoint import TokenBudget
+from outrider.inference.policy import (
+    ChatPolicy,
+    Completion,
+    Policy,
+    PolicySource,
+    Reply,
+    Sampling,
+    TokenPolicy,
+)
+from outrider.inference.pool.backends import BackendSpec, BackendStatus, build_token_backend, identify
+from outrider.inference.pool.routing import Health, Placement, PooledBackend, Router
 
 if TYPE_CHECKING:
     from outrider.models.chat.template import ChatFormat
