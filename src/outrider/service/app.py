@@ -23,7 +23,7 @@ from starlette.exceptions import HTTPException
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
 from outrider.core.settings import Settings, TemplateOptions
-from outrider.inference.budget import TokenBudget
+from outrider.inference.endpoint import TokenBudget
 from outrider.inference.pool.backends import BackendSpec
 from outrider.inference.pool.pool import Pool
 from outrider.rollouts.clock import Stage

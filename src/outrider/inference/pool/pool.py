@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from outrider.core.errors import OutriderError, PolicyError, explain
 from outrider.core.messages import Message
 from outrider.core.tools import Tool
-from outrider.inference.backend import Backend, TokenBackend, Weights
-from outrider.inference.budget import TokenBudget
+from outrider.inference.backend import Backend, Chat, TokenBackend, Weights
 from outrider.inference.connection import PassingError
+from outrider.inference.endpoint import TokenBudget
 from outrider.inference.policy import (
     ChatPolicy,
     Completion,
@@ -26,19 +26,12 @@ from outrider.inference.policy import (
     Sampling,
     TokenPolicy,
 )
-from outrider.inference.pool.backends import (
-    BackendSpec,
-    BackendStatus,
-    build_token_backend,
-    identify,
-)
+from outrider.inference.pool.backends import BackendSpec, BackendStatus, build_token_backend, identify
 from outrider.inference.pool.routing import Health, Placement, PooledBackend, Router
-from outrider.inference.servers.chat import Chat
 
 if TYPE_CHECKING:
-    from outrider.models.blueprint import ModelInfo
     from outrider.models.chat.template import ChatFormat
-
+    from outrider.models.loading import ModelInfo
 
 ATTEMPTS = 6
 DRAIN_SECONDS = 300.0
@@ -200,7 +193,7 @@ class Pool(PolicySource):
         if (folder / "config.json").is_file() and not (folder / "adapter_config.json").exists():
             return Weights(version, replaced=True, folder=folder.resolve())
         from outrider.models.adapter import read_adapter
-        from outrider.models.blueprint import ModelInfo
+        from outrider.models.loading import ModelInfo
 
         adapter = read_adapter(folder, self._blueprint or ModelInfo(self._model))
         return Weights(version, adapter, self._router.weights.replaced)
