@@ -1,28 +1,22 @@
 """A run as the pages see it: finished, going or damaged."""
 
 import json
+import re
 from collections import defaultdict
-from dataclasses import dataclass
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from outrider.core.errors import OutriderError, explain
 from outrider.evaluation.intervals import Interval
 from outrider.evaluation.summary import Summary
-from outrider.runs.store import DATABASE
-from outrider.runs.store import RUN
+from outrider.runs.store import DATABASE, RUN
 from outrider.search.report import REPORT
-from outrider.search.report import LearnReport
 from outrider.storage import claims
-import re
-from pydantic import BaseModel
-from pydantic import ValidationError
-from outrider.core.errors import OutriderError
-from outrider.core.errors import explain
-from outrider.viewer.database import RunDatabase
-from outrider.viewer.database import Stamp
-from outrider.viewer.database import stamp_of
-from outrider.viewer.episode_index import EpisodeIndex
-from outrider.viewer.episode_index import Totals
+from outrider.viewer.database import RunDatabase, Stamp, stamp_of
+from outrider.viewer.episode_index import EpisodeIndex, Totals
 
 REPORT = "report.json"
 PHASES = {

@@ -22,8 +22,7 @@ from outrider.corpus.questions.rows import parse_row
 from outrider.envs.search.grading import copy_answer
 from outrider.envs.search.results import document_of
 from outrider.envs.search.wording import naming_query, sought_words
-from outrider.inference.budget import TokenBudget
-from outrider.inference.endpoint import Endpoint, FilteredError
+from outrider.inference.endpoint import Endpoint, FilteredError, TokenBudget
 from outrider.inference.policy import Sampling
 from outrider.rollouts.event_loop import run_to_end
 from outrider.search.questions.checks import finds_document, gives_itself_away

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Response
 from markupsafe import Markup
 
 from outrider.core.errors import OutriderError
-from outrider.search.learn.report import read_report
+from outrider.search.report import read_report
 from outrider.viewer.panel import Annotation, Panel, Tab
 from outrider.viewer.privacy import without_addresses
 from outrider.viewer.runs import REPORT, ShownRun

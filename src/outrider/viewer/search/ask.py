@@ -13,8 +13,8 @@ from fastapi.responses import RedirectResponse
 
 from outrider.core.errors import OutriderError, explain
 from outrider.core.messages import Message
+from outrider.envs.search.serving import Answer
 from outrider.runs.store import RUN
-from outrider.search.asking import Answer
 from outrider.viewer.database import Stamp, stamp_of
 from outrider.viewer.runs import ShownRun
 from outrider.viewer.search.episodes import Links
