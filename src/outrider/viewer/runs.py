@@ -13,7 +13,6 @@ from outrider.core.errors import OutriderError, explain
 from outrider.evaluation.intervals import Interval
 from outrider.evaluation.summary import Summary
 from outrider.runs.store import DATABASE, RUN
-from outrider.search.report import REPORT
 from outrider.storage import claims
 from outrider.viewer.database import RunDatabase, Stamp, stamp_of
 from outrider.viewer.episode_index import EpisodeIndex, Totals
