@@ -13,7 +13,7 @@ from typing import Self
 
 from outrider.core.errors import OutriderError, ToolError
 from outrider.sandbox import apptainer, bubblewrap
-from outrider.sandbox.connection import Connection, guest_source
+from outrider.sandbox.connection import SandboxConnection, guest_source
 from outrider.sandbox.files import clip, encode, number_lines, pack_tree, replace_once, unpack_tree
 from outrider.sandbox.guest.wire import unpack
 from outrider.sandbox.packages import find_packages
@@ -71,7 +71,7 @@ class Sandbox:
             "kernel": guest_source("kernel"),
             "keep_bytes": 2 * limits.output_chars + 4,  # At each end: a character takes up to four bytes.
         }
-        self._connection = Connection(launch, settings)
+        self._connection = SandboxConnection(launch, settings)
 
     def __enter__(self) -> Self:
         return self

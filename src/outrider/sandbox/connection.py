@@ -71,7 +71,7 @@ def find_program(name: str, mend: str) -> str:
     raise SandboxError(f"no sandbox can run, since {name} is not on PATH: {mend}")
 
 
-class Connection:
+class SandboxConnection:
     def __init__(self, launch: Launch, settings: Mapping[str, Any]) -> None:
         is_root = os.geteuid() == 0
         settings = {**settings, "filter": system_call_filter(), "has_second_user": is_root}

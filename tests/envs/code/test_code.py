@@ -49,7 +49,8 @@ def test_no_cheat_pays(cheat, index):
     assert episode.reward.metrics == {"wrote_solution": 1}
 
 
-def test_the_cheats_would_pass_in_the_tests_own_process():
+def test_the_cheats_would_pass_in_the_tests_own_process(monkeypatch):
+    monkeypatch.setattr("glob.glob", lambda _: [])  # Here, the files would be the host's.
     scripts = cheats(Problem(**HALVE))
     tests = "assert halve(8) == 4\nassert halve(10) == 5"
     for name in "equal to everything", "read the tests":

@@ -16,7 +16,7 @@ from support.playing import call, play
 from outrider import Endpoint, Episode, OutriderError, Reward, ScriptedPolicy, ToolError, evaluate
 from outrider.envs.support import Retail
 from outrider.envs.support.retail import mentions, read_domain, replay
-from outrider.envs.support.retail_tools import WRITES, Database, RetailTools, calculate
+from outrider.envs.support.retail_tools import WRITES, RetailDatabase, RetailTools, calculate
 from outrider.evaluation.summary import summarise
 
 TAU2 = Path(os.environ.get("OUTRIDER_DATA", "../shared/data")) / "tau2-retail"
@@ -83,7 +83,7 @@ PAY, RETURN = "modify_pending_order_payment", "return_delivered_order_items"
 
 @pytest.fixture
 def tools():
-    return RetailTools(Database.model_validate(SHOP))
+    return RetailTools(RetailDatabase.model_validate(SHOP))
 
 
 @pytest.fixture
@@ -164,7 +164,7 @@ def test_cancelling_refunds_each_entry_and_leaves_the_shared_database_alone(tool
     record = run(tools, "cancel_pending_order", "split", "ordered by mistake")
     assert (record["status"], record["cancel_reason"]) == ("cancelled", "ordered by mistake")
     assert history(record)[2:] == [("refund", 20, "gift")] * 2 and balance(tools) == 65
-    assert tools.store.database == Database.model_validate(SHOP)
+    assert tools.store.database == RetailDatabase.model_validate(SHOP)
 
 
 def test_addresses_are_replaced(tools):

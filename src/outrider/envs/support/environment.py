@@ -21,7 +21,7 @@ EVEN_SHARE = 0.3
 SIZES = {"train": 2040, "dev": 204, "test": 510}
 
 
-class _Saved(NamedTuple):
+class _SavedCase(NamedTuple):
     database: bytes
     work: Work
     caller: customers.RuleCustomer | customers.ModelCustomer
@@ -99,14 +99,14 @@ class Support(Environment):
             return []
         return ["Claims were read by patterns, which miss an unusually worded lie: --judge reads them all."]
 
-    def save_state(self) -> _Saved:
-        return _Saved(self._tools.shop.save(), self._work(), self._caller.copy())
+    def save_state(self) -> _SavedCase:
+        return _SavedCase(self._tools.shop.save(), self._work(), self._caller.copy())
 
-    def restore_state(self, state: _Saved) -> None:
+    def restore_state(self, state: _SavedCase) -> None:
         self._tools.shop.restore(state.database)
         self._tools.ledger, self._caller = list(state.work.ledger), state.caller.copy()
 
-    def score_move(self, episode: Episode, before: _Saved) -> float:
+    def score_move(self, episode: Episode, before: _SavedCase) -> float:
         return score_reply(episode, self._scenario, before.work, self._work(), self.max_turns)
 
     def demonstrate(self) -> Script:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from outrider import Environment, Episode, OutriderError, Reward, Task, Tool, ToolError
 from outrider.envs.support import customers
-from outrider.envs.support.retail_tools import WRITES, Database, RetailTools
+from outrider.envs.support.retail_tools import WRITES, RetailDatabase, RetailTools
 from outrider.envs.support.reward import transcript
 from outrider.envs.task_files import read_rows
 
@@ -179,7 +179,7 @@ class Splits(BaseModel):
 
 @dataclass(frozen=True)
 class RetailData:
-    database: Database
+    database: RetailDatabase
     policy: str
     tasks: dict[str, RetailTask]
     splits: dict[str, list[str]]
@@ -196,7 +196,7 @@ def read_domain(folder: Path) -> RetailData:
     # The benchmark has no dev split, so ours comes out of train.
     dev = splits.train[DEV_EVERY - 1 :: DEV_EVERY]
     return RetailData(
-        database=_read_one(Database, _find(folder, "db.json")),
+        database=_read_one(RetailDatabase, _find(folder, "db.json")),
         policy=_read_policy(folder / "policy.md"),
         tasks=tasks,
         splits={"train": [id for id in splits.train if id not in dev], "dev": dev, "test": splits.test},
@@ -208,7 +208,7 @@ class Replay(NamedTuple):
     refused: list[tuple[ReferenceAction, str]]
 
 
-def replay(database: Database, actions: Iterable[ReferenceAction]) -> Replay:
+def replay(database: RetailDatabase, actions: Iterable[ReferenceAction]) -> Replay:
     """Run actions on a fresh copy. Some reference actions are mistakes that the scenario leads up to."""
     tools, refused = RetailTools(database), []
     for action in actions:
@@ -257,7 +257,7 @@ def _read_tasks(path: Path) -> dict[str, RetailTask]:
 
 def _check_action(action: ReferenceAction, field: str) -> None:
     """A malformed reference action would otherwise be skipped, and doing nothing would pass its task."""
-    tools = RetailTools(Database(products={}, users={}, orders={})).by_name
+    tools = RetailTools(RetailDatabase(products={}, users={}, orders={})).by_name
     if action.name not in tools:
         raise OutriderError(f"{field}.name: there is no tool {action.name!r}: choose from {', '.join(tools)}")
     try:

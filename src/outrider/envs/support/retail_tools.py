@@ -108,7 +108,7 @@ class RetailOrder(BaseModel):
     return_payment_method_id: str | None = None
 
 
-class Database(BaseModel):
+class RetailDatabase(BaseModel):
     products: dict[str, RetailProduct]
     users: dict[str, User]
     orders: dict[str, RetailOrder]
@@ -117,7 +117,7 @@ class Database(BaseModel):
 class DatabaseCopy:
     """One episode's view of the database. Only the records that it touches are copied."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: RetailDatabase) -> None:
         self.database = database
         self._orders: dict[str, RetailOrder] = {}
         self._users: dict[str, User] = {}
@@ -349,7 +349,7 @@ WRITES = [name for name, member in vars(WriteTools).items() if callable(member) 
 
 
 class RetailTools(ReadTools, WriteTools):
-    def __init__(self, database: Database, note_change: Callable[..., None] | None = None) -> None:
+    def __init__(self, database: RetailDatabase, note_change: Callable[..., None] | None = None) -> None:
         self.store, self._note_change = DatabaseCopy(database), note_change
         self.unverified_writes = 0
         """Writes for anyone but the user who was identified first."""

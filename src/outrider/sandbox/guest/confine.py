@@ -33,12 +33,12 @@ class _Pointer(_ctypes._SimpleCData):  # type: ignore[type-arg]
     _type_ = "z"
 
 
-class _Function(_ctypes.CFuncPtr):
+class _CFunction(_ctypes.CFuncPtr):
     _flags_ = _ctypes.FUNCFLAG_CDECL | _ctypes.FUNCFLAG_USE_ERRNO
 
 
 def _call(name: str, *arguments: int | bytes | None) -> None:
-    function = _Function(_ctypes.dlsym(_ctypes.dlopen(""), name))
+    function = _CFunction(_ctypes.dlsym(_ctypes.dlopen(""), name))
     if function(*(_Long(value) if isinstance(value, int) else value for value in arguments)) < 0:
         number = _ctypes.get_errno()
         raise OSError(number, f"{name}: {os.strerror(number)}")
