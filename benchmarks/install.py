@@ -29,7 +29,7 @@ NEEDED = [
     "viewer/static/*.svg",
     "models/native/*.c",
     "models/native/*.h",
-    "cli/scaffold/*.py.in",
+    "cli/new/*.py.in",
     "py.typed",
 ]
 SHORT_DEMO = [

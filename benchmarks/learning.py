@@ -14,7 +14,7 @@ from pathlib import Path
 from outrider import OutriderError, ScriptedPolicy, compare, evaluate, read_episodes, train
 from outrider.cli.arguments import pairs
 from outrider.cli.console import print_table, say, working
-from outrider.cli.figures import number, percent, percent_range, points
+from outrider.cli.results import number, percent, percent_range, points
 from outrider.core.progress import Progress
 from outrider.evaluation.compare import Comparison
 from outrider.models import DEFAULT_MODEL

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from outrider import Script, ScriptedPolicy, ToolCall, compare, evaluate, read_episodes, train
-from outrider.cli.figures import percent, percent_range, points
+from outrider.cli.results import percent, percent_range, points
 from outrider.envs.support import Retail, Support
 from outrider.envs.support.retail import ReferenceAction, read_domain, replay
 from outrider.envs.support.retail_tools import WRITES

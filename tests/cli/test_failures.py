@@ -9,8 +9,8 @@ from support.playing import Echo, call, play
 from typer.testing import CliRunner
 
 from outrider import Endpoint, Message, OutriderError, Reward, ScriptedPolicy, Task, compare, evaluate, tool
-from outrider.cli.failures import report_failure
 from outrider.cli.main import app
+from outrider.cli.results import report_failure
 from outrider.runs.store import Run
 from outrider.search.learn.report import LearnReport, ReportRow
 from outrider.training.state import TrainState

@@ -3,8 +3,7 @@ import runpy
 import pytest
 
 from outrider import OutriderError
-from outrider.cli.new import command
-from outrider.cli.scaffold import scaffold
+from outrider.cli.new import command, scaffold
 from outrider.runs.store import Run
 
 

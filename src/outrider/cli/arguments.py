@@ -1,7 +1,9 @@
-"""The arguments that several commands share."""
+"""The arguments that several commands share, alone or in groups."""
 
+import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -36,7 +38,6 @@ Options = Annotated[
     list[str] | None,
     typer.Option("--option", "-o", metavar="KEY=VALUE", help="An option of the environment."),
 ]
-ConfigFile = Annotated[Path | None, typer.Option("--config", help="A TOML file of training settings.")]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting, such as rl.kl=0.01.")
 ]
@@ -48,54 +49,110 @@ Template = Annotated[
         help="An option of the chat template, such as enable_thinking=false.",
     ),
 ]
-Steps = Annotated[int | None, typer.Option("--steps", help="Stop after this many RL steps (default 60).")]
-Tokens = Annotated[int | None, typer.Option("--tokens", help="Train on at most this many tokens.")]
-Minutes = Annotated[float | None, typer.Option("--minutes", help="Stop training after this long.")]
 Seed = Annotated[int | None, typer.Option("--seed", help="The seed of every random choice (default 0).")]
 MaxTurns = Annotated[int | None, typer.Option(help="Default: the environment's.")]
-MaxReplyTokens = Annotated[int | None, typer.Option(help="Default: the environment's.")]
-MaxContextTokens = Annotated[int | None, typer.Option(help="For a local model. Default: 8192.")]
-ContextRule = Annotated[
-    Literal["stop", "drop", "summary"] | None,
-    typer.Option(
-        "--context", help="At a full context: stop (default), drop old results, or write a summary."
-    ),
-]
-ToolTimeout = Annotated[float | None, typer.Option(help="Seconds for a tool call. Default: 120.")]
-EpisodeTimeout = Annotated[float | None, typer.Option(help="Seconds. Default: 3600.")]
-Ray = Annotated[
-    str | None,
-    typer.Option(
-        "--ray", metavar="local|HOST:PORT", help="Play on Ray workers: start Ray, or join a cluster."
-    ),
-]
-RayWorkers = Annotated[int | None, typer.Option("--ray-workers", help="Default: one for each CPU.")]
-RaySlots = Annotated[
-    int | None, typer.Option("--ray-slots", help="Episodes at once on each worker. Default: an even share.")
-]
 EndpointUrl = Annotated[
     str | None, typer.Option(metavar="URL", help="Its OpenAI-compatible endpoint, up to /v1.")
 ]
 EndpointKeyEnv = Annotated[str | None, typer.Option(metavar="NAME", help="The variable that holds its key.")]
-Judge = Annotated[
-    str | None,
-    typer.Option(
-        "--judge",
-        metavar="MODEL",
-        help="A model at --judge-url, to grade prose. It may carry fields: NAME,reasoning_effort=low.",
-    ),
-]
-JudgeUrl = Annotated[
-    str | None, typer.Option("--judge-url", metavar="URL", help="An OpenAI-compatible endpoint, up to /v1.")
-]
-JudgeKeyEnv = Annotated[
-    str | None,
-    typer.Option("--judge-key-env", metavar="NAME", help="The variable that holds the judge's key."),
-]
 TokenBudget = Annotated[
     int | None,
     typer.Option("--token-budget", min=0, help="Tokens to spend at all endpoints together. Default: 20M."),
 ]
+
+
+@dataclass(frozen=True)
+class TrainingFlags:
+    config: Annotated[Path | None, typer.Option(help="A TOML file of training settings.")] = None
+    overrides: Overrides = None
+    template: Template = None
+    steps: Annotated[int | None, typer.Option(help="Stop after this many RL steps (default 60).")] = None
+    tokens: Annotated[int | None, typer.Option(help="Train on at most this many tokens.")] = None
+    minutes: Annotated[float | None, typer.Option(help="Stop training after this long.")] = None
+    seed: Seed = None
+
+    def read(self, kind: "type[TrainConfig]") -> "TrainConfig":
+        """Flags win over `--set`, which wins over the file."""
+        budget = without_unset(steps=self.steps, tokens=self.tokens, minutes=self.minutes)
+        flags = without_unset(
+            seed=self.seed, budget=budget, template=pairs(self.template, "--template") or None
+        )
+        return kind.load(self.config, pairs(self.overrides, "--set"), flags)
+
+
+@dataclass(frozen=True)
+class LimitFlags:
+    max_reply_tokens: Annotated[int | None, typer.Option(help="Default: the environment's.")] = None
+    max_context_tokens: Annotated[int | None, typer.Option(help="For a local model. Default: 8192.")] = None
+    context: Annotated[
+        Literal["stop", "drop", "summary"] | None,
+        typer.Option(help="At a full context: stop (default), drop old results, or write a summary."),
+    ] = None
+    tool_timeout: Annotated[float | None, typer.Option(help="Seconds for a tool call. Default: 120.")] = None
+    episode_timeout: Annotated[float | None, typer.Option(help="Seconds. Default: 3600.")] = None
+
+    def read(self, max_turns: int | None) -> dict[str, Any]:
+        return without_unset(max_turns=max_turns, **asdict(self))
+
+
+@dataclass(frozen=True)
+class RayFlags:
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="local|HOST:PORT", help="Play on Ray workers: start Ray, or join a cluster."),
+    ] = None
+    ray_workers: Annotated[int | None, typer.Option(help="Default: one for each CPU.")] = None
+    ray_slots: Annotated[
+        int | None, typer.Option(help="Episodes at once on each worker. Default: an even share.")
+    ] = None
+
+    def read(self, configured: "Cluster | None" = None) -> "Cluster | None":
+        """Lay the flags over the cluster that a config file names."""
+        if not (given := without_unset(address=self.ray, workers=self.ray_workers, slots=self.ray_slots)):
+            return configured
+        fields = (configured.model_dump() if configured else {}) | given
+        if "address" not in fields:
+            raise OutriderError("--ray-workers and --ray-slots need --ray local, or --ray HOST:PORT")
+        from outrider.rollouts.cluster import Cluster
+
+        return Cluster.read(fields.pop("address"), **fields)
+
+
+@dataclass(frozen=True)
+class JudgeFlags:
+    judge: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL",
+            help="A model at --judge-url, to grade prose. It may carry fields: NAME,reasoning_effort=low.",
+        ),
+    ] = None
+    judge_url: EndpointUrl = None
+    judge_key_env: EndpointKeyEnv = None
+    token_budget: TokenBudget = None
+
+    def read(self) -> "Endpoint | None":
+        return endpoint("judge", self.judge, self.judge_url, self.judge_key_env, self.token_budget)
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer each field of a parameter that is a dataclass, as if it were a parameter itself."""
+    declared = inspect.signature(command).parameters
+    groups = {
+        name: inspect.signature(each.annotation).parameters
+        for name, each in declared.items()
+        if isinstance(each.annotation, type) and is_dataclass(each.annotation)
+    }
+    flat = [each for name in declared for each in groups.get(name, {name: declared[name]}).values()]
+
+    def run(**flags: Any) -> None:
+        given = {name: {field: flags.pop(field) for field in fields} for name, fields in groups.items()}
+        command(**flags, **{name: declared[name].annotation(**values) for name, values in given.items()})
+
+    signature = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])
+    vars(run)["__signature__"], run.__doc__ = signature, command.__doc__
+    run.__annotations__ = {each.name: each.annotation for each in flat}
+    return run
 
 
 def endpoint(
@@ -127,24 +184,6 @@ def model_key(variable: str) -> str:
     return os.environ.get(variable, "").strip() if is_default else named_key(variable, "--api-key-env")
 
 
-def cluster(address: str | None, workers: int | None, slots: int | None) -> "Cluster | None":
-    """Read `--ray`, `--ray-workers` and `--ray-slots`."""
-    if address is None:
-        if workers is not None or slots is not None:
-            raise OutriderError("--ray-workers and --ray-slots need --ray local, or --ray HOST:PORT")
-        return None
-    from outrider.rollouts.cluster import Cluster
-
-    return Cluster.read(address, workers=workers, slots=slots)
-
-
-def limits(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Pick, from a command's flags, those that set a limit of the same name."""
-    from outrider.rollouts.limits import Limits
-
-    return without_unset(**{name: flags.get(name) for name in Limits.model_fields})
-
-
 def service_token() -> str | None:
     return os.environ.get(TOKEN_VARIABLE, "").strip() or None
 
@@ -168,20 +207,3 @@ def pairs(items: Sequence[str] | None, flag: str = "-o") -> dict[str, str]:
 
 def without_unset(**values: Any) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
-
-
-def train_config(
-    file: Path | None,
-    overrides: Sequence[str] | None,
-    seed: int | None = None,
-    kind: "type[TrainConfig] | None" = None,
-    template: Sequence[str] | None = None,
-    **budget: float | None,
-) -> "TrainConfig":
-    """Flags win over `--set`, which wins over the file."""
-    from outrider.training.config import TrainConfig
-
-    flags = without_unset(
-        seed=seed, budget=without_unset(**budget), template=pairs(template, "--template") or None
-    )
-    return (kind or TrainConfig).load(file, pairs(overrides, "--set"), flags)

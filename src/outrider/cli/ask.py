@@ -10,7 +10,7 @@ import typer
 
 from outrider.cli import arguments
 from outrider.cli.console import JsonFlag, print_json, printable, say, working
-from outrider.cli.figures import print_answer
+from outrider.cli.results import print_answer
 from outrider.core.errors import OutriderError
 
 

@@ -17,6 +17,7 @@ _MESSAGE_CHARS = 400
 
 
 def command(
+    *,
     environment: arguments.EnvironmentName,
     options: arguments.Options = None,
     limit: Annotated[int | None, typer.Option(help="Tasks to play each cheat on. Default: 24.")] = None,
@@ -24,10 +25,7 @@ def command(
     max_turns: Annotated[int | None, typer.Option(help="Default: the environment's.")] = None,
     tool_timeout: Annotated[float | None, typer.Option(help="Seconds for a tool call. Default: 120.")] = None,
     concurrency: Annotated[int, typer.Option(help="Episodes in flight.")] = 8,
-    judge: arguments.Judge = None,
-    judge_url: arguments.JudgeUrl = None,
-    judge_key_env: arguments.JudgeKeyEnv = None,
-    token_budget: arguments.TokenBudget = None,
+    judging: arguments.JudgeFlags,
     json: JsonFlag = False,
 ) -> None:
     """Try to cheat an environment's reward, with no model. Exit with 1 if a check fails."""
@@ -41,7 +39,7 @@ def command(
             split=split,
             concurrency=concurrency,
             limits=arguments.without_unset(max_turns=max_turns, tool_timeout=tool_timeout),
-            judge=arguments.endpoint("judge", judge, judge_url, judge_key_env, token_budget),
+            judge=judging.read(),
             progress=progress,
         )
     if json:

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from outrider.cli.console import JsonFlag, print_json, print_table, say, working
-from outrider.cli.failures import reporting
-from outrider.cli.figures import number, percent
+from outrider.cli.results import number, percent, reporting
 
 if TYPE_CHECKING:
     from outrider.evaluation.compare import Comparison

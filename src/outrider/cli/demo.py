@@ -5,8 +5,7 @@ from pathlib import Path
 
 from outrider.cli import arguments
 from outrider.cli.console import JsonFlag, print_json, say, working
-from outrider.cli.failures import report_failure, reporting
-from outrider.cli.figures import print_answer, print_report, warn_of_diagnoses
+from outrider.cli.results import print_answer, print_report, report_failure, reporting, warn_of_diagnoses
 from outrider.cli.view import leave_report
 from outrider.models import DEFAULT_MODEL
 

@@ -16,6 +16,9 @@ from outrider.corpus.language import ENGLISH, models_for
 from outrider.models import DEFAULT_MODEL
 from outrider.sandbox import apptainer, require_sandbox
 
+_GIGABYTE = 10**9
+_LEAST_DISK_GB, _LEAST_MEMORY_GB = 5, 8
+
 
 def command(
     image: Annotated[
@@ -24,7 +27,6 @@ def command(
     json: JsonFlag = False,
 ) -> None:
     """Say what this machine can do, and how to get the rest."""
-
     findings = doctor(image)
     if json:
         print_json({"checks": findings})
@@ -34,10 +36,6 @@ def command(
         say(f"{finding.name:<{width}}  {'yes' if finding.ok else 'no':<3}  {finding.detail}")
         if finding.mend:
             say(f"{'':<{width + 7}}{finding.mend}")
-
-
-_GIGABYTE = 10**9
-_LEAST_DISK_GB, _LEAST_MEMORY_GB = 5, 8
 
 
 @dataclass(frozen=True)

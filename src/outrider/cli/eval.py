@@ -8,13 +8,23 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from outrider.cli import arguments
-from outrider.cli.console import JsonFlag, print_json, working
-from outrider.cli.eval_figures import print_study, print_summary
-from outrider.cli.failures import REPLAYED, reporting, reporting_summary
+from outrider.cli.console import JsonFlag, print_json, print_table, say, working
+from outrider.cli.results import (
+    REPLAYED,
+    number,
+    percent,
+    percent_range,
+    points,
+    print_pass_rates,
+    reporting,
+    reporting_summary,
+)
 from outrider.core.errors import OutriderError, suggest
 from outrider.models import DEFAULT_MODEL
 
 if TYPE_CHECKING:
+    from outrider.evaluation.summary import Summary
+    from outrider.evaluation.turn_study import TurnStudy
     from outrider.inference.endpoint import Endpoint
     from outrider.rollouts.application import Baseline
 
@@ -22,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 def command(
-    command_line: typer.Context,
+    *,
     environment: arguments.EnvironmentName,
     out: arguments.Out,
     model: Annotated[
@@ -40,11 +50,7 @@ def command(
             help="Default: the environment's. A list gives accuracy against turns, with 0 as naive RAG.",
         ),
     ] = None,
-    max_reply_tokens: arguments.MaxReplyTokens = None,
-    max_context_tokens: arguments.MaxContextTokens = None,
-    context: arguments.ContextRule = None,
-    tool_timeout: arguments.ToolTimeout = None,
-    episode_timeout: arguments.EpisodeTimeout = None,
+    limit_flags: arguments.LimitFlags,
     concurrency: Annotated[int | None, typer.Option(help="Episodes in flight: 32, or 256 on a GPU.")] = None,
     seed: Annotated[int, typer.Option(help="The seed of sampling.")] = 0,
     precision: Annotated[str, typer.Option(help="auto, fp32, bf16 or 4bit.")] = "auto",
@@ -53,13 +59,8 @@ def command(
     api_key_env: Annotated[
         str, typer.Option(help="The variable that holds the endpoint's key.")
     ] = arguments.KEY_VARIABLE,
-    ray: arguments.Ray = None,
-    ray_workers: arguments.RayWorkers = None,
-    ray_slots: arguments.RaySlots = None,
-    judge: arguments.Judge = None,
-    judge_url: arguments.JudgeUrl = None,
-    judge_key_env: arguments.JudgeKeyEnv = None,
-    token_budget: arguments.TokenBudget = None,
+    cluster: arguments.RayFlags,
+    judging: arguments.JudgeFlags,
     baseline_name: Annotated[
         str | None,
         typer.Option(
@@ -79,24 +80,24 @@ def command(
     """Measure a model on an environment's tasks."""
     turns = _turn_limits(max_turns)
     is_study = len(turns) > 1
-    limits = arguments.limits(command_line.params | {"max_turns": turns[0] if len(turns) == 1 else None})
+    limits = limit_flags.read(turns[0] if len(turns) == 1 else None)
     baseline = _baseline(environment, baseline_name, answers)
     flag = "--answers" if answers else f"--as {baseline_name}"
     if baseline and is_study and not baseline.has_turns:
         raise OutriderError(f"{flag} takes no turns: give --max-turns no list")
     if baseline and baseline.policy and (model or base_url or samples != 1):
         raise OutriderError(f"{flag} runs no language model: leave out --model, --base-url and --samples")
-    cluster = arguments.cluster(ray, ray_workers, ray_slots)
-    grader = arguments.endpoint("judge", judge, judge_url, judge_key_env, token_budget)
+    ray = cluster.read()
+    grader = judging.read()
     policy = (
         (model or DEFAULT_MODEL)
         if base_url is None
-        else arguments.model_endpoint(model, base_url, api_key_env, token_budget)
+        else arguments.model_endpoint(model, base_url, api_key_env, judging.token_budget)
     )
     with working() as progress:
         if base_url is None and api_key_env != arguments.KEY_VARIABLE:
             logger.warning("--api-key-env has no effect without --base-url.")
-        if token_budget is not None and not (base_url or grader):
+        if judging.token_budget is not None and not (base_url or grader):
             logger.warning("--token-budget has no effect without --base-url or --judge.")
         result = _evaluator(environment, policy, baseline, turns if is_study else None)(
             out,
@@ -113,7 +114,7 @@ def command(
             template=arguments.pairs(template, "--template"),
             limits=limits,
             judge=grader,
-            ray=cluster,
+            ray=ray,
             progress=progress,
         )
     if not is_study:
@@ -181,3 +182,56 @@ def _evaluator(
     if baseline:
         return partial(evaluate, baseline.environment, baseline.policy or policy)
     return partial(evaluate, environment, policy)
+
+
+def print_summary(summary: "Summary") -> None:
+    if not (scored := summary.episodes - summary.errors):
+        return
+    label = f"Success of the {scored} scored" if summary.errors else "Success"
+    say(f"{label}: {percent(summary.success_rate)} (95% interval {percent_range(summary.interval)})")
+    say(f"Episodes: {scored} scored, on {summary.tasks} tasks. Mean reward: {number(summary.mean_reward, 3)}")
+    if summary.errors:
+        overall = percent(summary.overall_success_rate)
+        say(f"Errors: {summary.errors}. With those as misses, success is {overall}")
+    for note in summary.notes:
+        say(note)
+    print_pass_rates(summary)
+    say(
+        f"Each episode: {number(summary.mean_turns)} turns, {number(summary.mean_tool_calls)} tool calls "
+        f"({number(summary.mean_bad_calls)} bad), {number(summary.mean_prompt_tokens, 0)} prompt and "
+        f"{number(summary.mean_completion_tokens, 0)} completion tokens, {number(summary.mean_seconds)} s"
+    )
+    for title, slices in ("Topic", summary.by_topic), ("Stop reason", summary.by_stop):
+        if slices:
+            say()
+            print_table(
+                (title, "Episodes", "Success", "95% interval"),
+                (
+                    (name, s.episodes, percent(s.success_rate), percent_range(s.interval))
+                    for name, s in slices.items()
+                ),
+            )
+    for title, means in ("Reward part", summary.parts), ("Metric", summary.metrics):
+        if means:
+            say()
+            print_table((title, "Mean"), ((name, number(mean, 3)) for name, mean in means.items()))
+
+
+def print_study(study: "TurnStudy") -> None:
+    print_table(
+        ("Turn limit", "Success", "95% interval", "Gain on the row above", "Turns used", "Errors"),
+        (
+            (
+                point.max_turns or "0 (naive RAG)",
+                percent(point.success_rate),
+                percent_range(point.interval),
+                points(point.gain),
+                number(point.mean_turns),
+                point.errors,
+            )
+            for point in study.points
+        ),
+    )
+    say(f"\nEach row is a run that `outrider compare` takes, such as {study.points[-1].run}.")
+    for note in dict.fromkeys(note for point in study.points for note in point.notes):
+        say(note)

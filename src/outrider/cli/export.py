@@ -43,6 +43,8 @@ def command(
         written = export(run, out, merged=merged)
     if json:
         print_json(written)
+    elif not written.base_model:
+        say(f"{out} holds what the run tuned. It trained no language model.")
     else:
         what = "a merged model" if merged else f"a PEFT adapter for {written.base_model}"
         say(f"{out} holds {what}. Its README.md has the held-out result, and says how to load it.")

@@ -7,12 +7,12 @@ import typer
 
 from outrider.cli import arguments
 from outrider.cli.console import JsonFlag, print_json, say, working
-from outrider.cli.failures import report_failure, reporting
-from outrider.cli.figures import print_report, warn_of_diagnoses
+from outrider.cli.results import print_report, report_failure, reporting, warn_of_diagnoses
 from outrider.cli.view import leave_report
 
 
 def command(
+    *,
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A folder of documents, or one file.")],
     out: arguments.Out,
     questions: Annotated[
@@ -31,13 +31,7 @@ def command(
     ocr: Annotated[bool, typer.Option("--ocr", help="Read scanned pages with Tesseract.")] = False,
     split: Annotated[str, typer.Option(help="Report on test, or on dev while you tune.")] = "test",
     options: arguments.Options = None,
-    config: arguments.ConfigFile = None,
-    overrides: arguments.Overrides = None,
-    template: arguments.Template = None,
-    steps: arguments.Steps = None,
-    tokens: arguments.Tokens = None,
-    minutes: arguments.Minutes = None,
-    seed: arguments.Seed = None,
+    training: arguments.TrainingFlags,
     writer: Annotated[str | None, typer.Option(metavar="MODEL", help="A model to write questions.")] = None,
     writer_url: arguments.EndpointUrl = None,
     writer_key_env: arguments.EndpointKeyEnv = None,
@@ -46,18 +40,13 @@ def command(
     ] = None,
     baseline_url: arguments.EndpointUrl = None,
     baseline_key_env: arguments.EndpointKeyEnv = None,
-    judge: arguments.Judge = None,
-    judge_url: arguments.JudgeUrl = None,
-    judge_key_env: arguments.JudgeKeyEnv = None,
-    token_budget: arguments.TokenBudget = None,
+    judging: arguments.JudgeFlags,
     json: JsonFlag = False,
 ) -> None:
     """Index documents, tune a pipeline and train an agent on them, and keep whichever answers best."""
     from outrider.search.learn.presets import LearnConfig
 
-    settings = arguments.train_config(
-        config, overrides, seed, LearnConfig, template=template, steps=steps, tokens=tokens, minutes=minutes
-    )
+    settings = training.read(LearnConfig)
     with working() as progress:
         from outrider.search.learn import learn
 
@@ -72,9 +61,11 @@ def command(
             split=split,
             generate=generate,
             agent=agent,
-            writer=arguments.endpoint("writer", writer, writer_url, writer_key_env, token_budget),
-            judge=arguments.endpoint("judge", judge, judge_url, judge_key_env, token_budget),
-            baseline=arguments.endpoint("baseline", baseline, baseline_url, baseline_key_env, token_budget),
+            writer=arguments.endpoint("writer", writer, writer_url, writer_key_env, judging.token_budget),
+            judge=judging.read(),
+            baseline=arguments.endpoint(
+                "baseline", baseline, baseline_url, baseline_key_env, judging.token_budget
+            ),
             options=arguments.pairs(options),
             config=settings,
             progress=progress,

@@ -7,8 +7,7 @@ import typer
 
 from outrider.cli import arguments
 from outrider.cli.console import JsonFlag, print_json, say, working
-from outrider.cli.failures import reporting_summary
-from outrider.cli.figures import number, percent, percent_range
+from outrider.cli.results import number, percent, percent_range, reporting_summary
 
 if TYPE_CHECKING:
     from outrider.evaluation.rescore import Rescoring
@@ -17,6 +16,7 @@ _SHOWN = 5
 
 
 def command(
+    *,
     run: Annotated[Path, typer.Argument(metavar="RUN", help="An evaluation or a training. It is only read.")],
     out: arguments.Out,
     environment: Annotated[
@@ -30,15 +30,12 @@ def command(
         bool, typer.Option("--keep-diverged", help="Score an episode even if its replay differs.")
     ] = False,
     concurrency: Annotated[int, typer.Option(min=1, max=4096, help="Episodes at once.")] = 32,
-    judge: arguments.Judge = None,
-    judge_url: arguments.JudgeUrl = None,
-    judge_key_env: arguments.JudgeKeyEnv = None,
-    token_budget: arguments.TokenBudget = None,
+    judging: arguments.JudgeFlags,
     json: JsonFlag = False,
 ) -> None:
     """Score a run's stored episodes again, after a change to the grader. It needs no model."""
     given = arguments.pairs(options)
-    grader = arguments.endpoint("judge", judge, judge_url, judge_key_env, token_budget)
+    grader = judging.read()
     with working() as progress:
         from outrider.evaluation.rescore import rescore
 

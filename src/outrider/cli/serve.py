@@ -12,7 +12,7 @@ from outrider.inference.kinds import SERVERS
 
 
 def command(
-    command_line: typer.Context,
+    *,
     environments: Annotated[
         list[str] | None,
         typer.Argument(
@@ -52,20 +52,11 @@ def command(
     max_queued: Annotated[int | None, typer.Option(help="Unfinished episodes. Default: 1,000,000.")] = None,
     drain_seconds: Annotated[float | None, typer.Option(help="The wait after SIGTERM. Default: 30.")] = None,
     max_turns: arguments.MaxTurns = None,
-    max_reply_tokens: arguments.MaxReplyTokens = None,
-    max_context_tokens: arguments.MaxContextTokens = None,
-    context: arguments.ContextRule = None,
-    tool_timeout: arguments.ToolTimeout = None,
-    episode_timeout: arguments.EpisodeTimeout = None,
+    limit_flags: arguments.LimitFlags,
     precision: Annotated[str, typer.Option(help="auto, fp32, bf16 or 4bit.")] = "auto",
     template: arguments.Template = None,
-    ray: arguments.Ray = None,
-    ray_workers: arguments.RayWorkers = None,
-    ray_slots: arguments.RaySlots = None,
-    judge: arguments.Judge = None,
-    judge_url: arguments.JudgeUrl = None,
-    judge_key_env: arguments.JudgeKeyEnv = None,
-    token_budget: arguments.TokenBudget = None,
+    cluster: arguments.RayFlags,
+    judging: arguments.JudgeFlags,
 ) -> None:
     """Serve episodes to any trainer, record any agent, or deploy a trained one."""
     from pydantic import ValidationError
@@ -91,8 +82,8 @@ def command(
         max_in_flight=max_in_flight,
         max_queued=max_queued,
         drain_seconds=drain_seconds,
-        limits=arguments.limits(command_line.params),
-        ray=arguments.cluster(ray, ray_workers, ray_slots),
+        limits=limit_flags.read(max_turns),
+        ray=cluster.read(),
     )
     try:
         settings = ServiceSettings(**given)
@@ -106,9 +97,9 @@ def command(
         settings,
         options=arguments.pairs(options),
         index=index,
-        judge=arguments.endpoint("judge", judge, judge_url, judge_key_env, token_budget),
+        judge=judging.read(),
         api_key=arguments.model_key(api_key_env),
-        **arguments.without_unset(token_budget=token_budget),
+        **arguments.without_unset(token_budget=judging.token_budget),
     )
 
 

@@ -10,8 +10,7 @@ import typer
 
 from outrider.cli import arguments
 from outrider.cli.console import JsonFlag, print_json, print_table, say, working
-from outrider.cli.failures import reporting, training_failure
-from outrider.cli.figures import print_training, warn_of_diagnoses
+from outrider.cli.results import print_training, reporting, training_failure, warn_of_diagnoses
 from outrider.core.errors import OutriderError
 
 if TYPE_CHECKING:
@@ -22,28 +21,18 @@ logger = logging.getLogger(__name__)
 
 
 def command(
+    *,
     environment: arguments.EnvironmentName,
     out: arguments.Out,
     model: arguments.ModelOrConfigs = None,
     options: arguments.Options = None,
-    config: arguments.ConfigFile = None,
-    overrides: arguments.Overrides = None,
-    template: arguments.Template = None,
-    steps: arguments.Steps = None,
-    tokens: arguments.Tokens = None,
-    minutes: arguments.Minutes = None,
-    seed: arguments.Seed = None,
-    judge: arguments.Judge = None,
-    judge_url: arguments.JudgeUrl = None,
-    judge_key_env: arguments.JudgeKeyEnv = None,
-    token_budget: arguments.TokenBudget = None,
+    training: arguments.TrainingFlags,
+    judging: arguments.JudgeFlags,
     service: Annotated[
         str | None,
         typer.Option(metavar="URL", help="Take the episodes from `outrider serve` at this address."),
     ] = None,
-    ray: arguments.Ray = None,
-    ray_workers: arguments.RayWorkers = None,
-    ray_slots: arguments.RaySlots = None,
+    cluster: arguments.RayFlags,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the settings and estimate memory, with no weights.")
     ] = False,
@@ -55,16 +44,13 @@ def command(
     json: JsonFlag = False,
 ) -> None:
     """Train a model in an environment: SFT, then RL."""
-    settings = arguments.train_config(
-        config, overrides, seed, template=template, steps=steps, tokens=tokens, minutes=minutes
-    )
-    if cluster := arguments.without_unset(address=ray, workers=ray_workers, slots=ray_slots):
-        earlier = (
-            settings.ray.model_dump() if settings.ray else dict.fromkeys(["address", "workers", "slots"])
-        )
-        settings = settings.load(settings, {"ray": arguments.cluster(**earlier | cluster)})
+    from outrider.training.config import TrainConfig
+
+    settings = training.read(TrainConfig)
+    if ray := cluster.read(settings.ray):
+        settings = settings.load(settings, {"ray": ray})
     given = arguments.pairs(options)
-    grader = arguments.endpoint("judge", judge, judge_url, judge_key_env, token_budget)
+    grader = judging.read()
     if dry_run:
         with working():
             from outrider.training.dry_run import dry_run as check
@@ -91,7 +77,7 @@ def command(
         from outrider.training.failures import why_nothing_was_learned
         from outrider.training.train import train
 
-        if token_budget is not None and not grader:
+        if judging.token_budget is not None and not grader:
             logger.warning("--token-budget has no effect without --judge: --tokens limits the training.")
         client = resources.enter_context(Client(service, arguments.service_token())) if service else None
         state = train(

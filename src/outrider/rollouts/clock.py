@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
@@ -53,3 +53,28 @@ class EpisodeClock:
     def describe(self, error: Exception) -> str:
         """Name an environment's error and the line that raised it, which is all that an episode keeps."""
         return explain(error) + raised_at(error)
+
+
+class ServiceClock(EpisodeClock):
+    """The clock of an episode that others ask for and read. A worker that plays it hears of each wait."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.on_wait: Callable[[bool], object] = lambda is_waiting: None
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        (tell := self.on_wait)(True)
+        try:
+            with super().waiting():
+                yield
+        finally:
+            tell(False)
+
+    def describe(self, error: Exception) -> str:
+        return describe_discreetly(error)
+
+
+def describe_discreetly(error: BaseException) -> str:
+    """Leave out the message, which may quote a task's hidden data."""
+    return f"{type(error).__name__}{raised_at(error)}: `outrider eval` shows its message"

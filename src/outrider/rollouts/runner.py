@@ -18,8 +18,8 @@ from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.loop import require_logprobs, require_oracle, run_episode
 
 if TYPE_CHECKING:
+    from outrider.rollouts.clock import ServiceClock
     from outrider.rollouts.cluster import Workers
-    from outrider.rollouts.cluster.worker import ServiceClock
 
 Item = TypeVar("Item")
 OnEpisode = Callable[[Episode], object]

@@ -8,7 +8,7 @@ from itertools import islice
 from outrider.core.digest import derive_seed, digest
 from outrider.core.errors import OutriderError, suggest
 from outrider.core.task import Task
-from outrider.rollouts.cluster.worker import describe_discreetly
+from outrider.rollouts.clock import describe_discreetly
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.service.schema import JobRequest, ListedEnvironment, RequestError
 from outrider.service.state import Group

@@ -25,7 +25,7 @@ from outrider.core.messages import Message
 from outrider.core.task import Task
 from outrider.core.tools import Tool
 from outrider.inference.policy import ChatPolicy, Reply, Sampling
-from outrider.rollouts.cluster.worker import ServiceClock, describe_discreetly
+from outrider.rollouts.clock import ServiceClock, describe_discreetly
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.loop import run_episode

@@ -21,9 +21,8 @@ from outrider.inference.endpoint import TokenBudget
 from outrider.inference.policy import Policy
 from outrider.inference.pool.pool import Pool
 from outrider.inference.scripted import Demonstrator
-from outrider.rollouts.clock import Stage
+from outrider.rollouts.clock import ServiceClock, Stage, describe_discreetly
 from outrider.rollouts.cluster import Workers
-from outrider.rollouts.cluster.worker import ServiceClock, describe_discreetly
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loop import model_failed
 from outrider.rollouts.runner import Rollout, play_rollout

@@ -18,10 +18,10 @@ from outrider.core.episode import Episode, Stop
 from outrider.core.errors import OutriderError, explain
 from outrider.core.task import Task
 from outrider.inference.policy import Policy
-from outrider.rollouts.clock import EpisodeClock, Stage
+from outrider.rollouts.clock import EpisodeClock, ServiceClock, Stage
 from outrider.rollouts.cluster.channel import Channel, ChannelLostError
 from outrider.rollouts.cluster.startup import Cluster, connect_to_ray
-from outrider.rollouts.cluster.worker import EpisodeRequest, PackedEnvironment, ServiceClock, WorkerActor
+from outrider.rollouts.cluster.worker import EpisodeRequest, PackedEnvironment, WorkerActor
 from outrider.rollouts.event_loop import run_to_end
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment

@@ -12,7 +12,7 @@ import socket
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from importlib.machinery import SourceFileLoader
 from importlib.metadata import version
@@ -22,12 +22,12 @@ from typing import Any, Self
 
 from outrider.core.environment import RolloutId
 from outrider.core.episode import Episode
-from outrider.core.errors import OutriderError, explain, raised_at
+from outrider.core.errors import OutriderError, explain
 from outrider.core.messages import Message
 from outrider.core.task import Task
 from outrider.inference.policy import Completion, Policy, Prompt, Reply, Sampling, TokenPolicy
 from outrider.process import set_library_defaults
-from outrider.rollouts.clock import EpisodeClock, Stage
+from outrider.rollouts.clock import EpisodeClock, Stage, describe_discreetly
 from outrider.rollouts.cluster.channel import Channel, Packet
 from outrider.rollouts.event_loop import run_to_end
 from outrider.rollouts.limits import Limits
@@ -300,31 +300,6 @@ class _UserCode:
             spec = importlib.util.spec_from_file_location(self.module, loader.path, loader=loader)
             assert spec is not None
             loader.exec_module(sys.modules.setdefault(self.module, importlib.util.module_from_spec(spec)))
-
-
-class ServiceClock(EpisodeClock):
-    """The clock of an episode that others ask for and read. A worker that plays it hears of each wait."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.on_wait: Callable[[bool], object] = lambda is_waiting: None
-
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        (tell := self.on_wait)(True)
-        try:
-            with super().waiting():
-                yield
-        finally:
-            tell(False)
-
-    def describe(self, error: Exception) -> str:
-        return describe_discreetly(error)
-
-
-def describe_discreetly(error: BaseException) -> str:
-    """Leave out the message, which may quote a task's hidden data."""
-    return f"{type(error).__name__}{raised_at(error)}: `outrider eval` shows its message"
 
 
 def _stays_on_worker(**arguments: Any) -> None:

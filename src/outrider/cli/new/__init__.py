@@ -1,15 +1,19 @@
-"""Writing a starter environment and its test."""
+"""`outrider new`: a starter environment and its test, from the templates beside this file."""
 
 import keyword
 import re
+import shlex
 import sys
+from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.resources import files
 from pathlib import Path
 from string import Template
+from typing import Annotated
 
-from pydantic import BaseModel
+import typer
 
+from outrider.cli.console import JsonFlag, print_json, say
 from outrider.core.errors import OutriderError
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*([-_ ][A-Za-z0-9]+)*")
@@ -17,7 +21,25 @@ _MAX_NAME = 40
 _IMPORTED = ("Iterator", "Environment", "Episode", "Reward", "Script", "Task", "ToolCall", "ToolError")
 
 
-class Scaffold(BaseModel):
+def command(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="Such as order_desk.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the two files.")] = Path(),
+    json: JsonFlag = False,
+) -> None:
+    """Write a small working environment and its test, to change into your own."""
+    made = scaffold(name, out)
+    if json:
+        print_json(made)
+        return
+    environment = shlex.quote(made.environment)
+    say(f"Wrote {made.file} and {made.test}. Next:\n")
+    say(f"  pytest {shlex.quote(str(made.test))}")
+    say(f"  outrider audit {environment}")
+    say(f"  outrider train {environment} --out runs/{made.file.stem}")
+
+
+@dataclass(frozen=True)
+class Scaffold:
     """`environment` is what commands take as ENV."""
 
     environment: str
