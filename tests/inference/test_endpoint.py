@@ -1,9 +1,12 @@
+import asyncio
 import json
 import os
+import socket
 import threading
 import time
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
 
 import pytest
 from support.chat_server import chat_server, completion, in_turn
@@ -158,3 +161,15 @@ def test_a_reply_without_end_is_an_error(monkeypatch):
     with chat_server(lambda body: completion("7" * 2000)) as server:
         [episode] = play(Echo, Endpoint("big", server.url))
     assert "over 1,000 bytes" in episode.error
+
+
+def test_a_check_needs_only_an_answer_and_works_inside_an_event_loop():
+    async def check(url):
+        Endpoint("m", url).check("--judge-url")
+
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as refusing:
+        Thread(target=refusing.handle_request, daemon=True).start()
+        asyncio.run(check(f"http://127.0.0.1:{refusing.server_port}/v1"))
+    with socket.socket() as deaf, pytest.raises(OutriderError, match=r"can't reach .*mend --judge-url"):
+        deaf.bind(("127.0.0.1", 0))
+        asyncio.run(check(f"http://127.0.0.1:{deaf.getsockname()[1]}/v1"))

@@ -16,7 +16,7 @@ from support.pools import until
 from outrider import Message, OutriderError
 from outrider.core.errors import PolicyError
 from outrider.inference.backend import Weights
-from outrider.inference.connection import PassingError
+from outrider.inference.connection import TransientError
 from outrider.inference.endpoint import TokenBudget
 from outrider.inference.kinds import SERVERS
 from outrider.inference.policy import Sampling
@@ -62,7 +62,7 @@ class Server:
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch):
     monkeypatch.setattr(routing, "TICK", 0.01)
-    monkeypatch.setattr(PassingError, "pause", lambda error, attempt: 0)
+    monkeypatch.setattr(TransientError, "pause", lambda error, attempt: 0)
 
 
 def with_pool(servers="a", capacity=256, **settings):

@@ -13,7 +13,7 @@ from support.pools import generate, open_pool, publish
 
 from outrider import OutriderError
 from outrider.core.errors import ContextFullError, PolicyError
-from outrider.inference.connection import PassingError
+from outrider.inference.connection import TransientError
 from outrider.inference.pool.backends import BackendSpec
 from outrider.inference.servers import align
 from outrider.rollouts.event_loop import run_to_end
@@ -23,7 +23,7 @@ PROMPT = list(range(20))
 
 @pytest.fixture(params=STAND_INS)
 def served(request, tiny, monkeypatch):
-    monkeypatch.setattr(PassingError, "pause", lambda error, attempt: 0)
+    monkeypatch.setattr(TransientError, "pause", lambda error, attempt: 0)
     kind = request.param
     with (
         STAND_INS[kind](tiny()) as server,
@@ -67,7 +67,7 @@ def test_a_reply_that_neither_stopped_nor_ran_out_is_a_failure(served, reason):
             reply["meta_info"]["finish_reason"] = reason and {"type": reason}
 
     server.alter = alter
-    with pytest.raises(PassingError, match=rf"gave up in the middle of a reply \({reason}\)"):
+    with pytest.raises(TransientError, match=rf"gave up in the middle of a reply \({reason}\)"):
         generate(pool, PROMPT, max_tokens=1)
 
 

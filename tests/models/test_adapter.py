@@ -7,7 +7,7 @@ from support.models import assert_close, randomise_adapter, save_tiny_model, sto
 
 from outrider import OutriderError
 from outrider.inference.backend import Weights
-from outrider.inference.engine import Embedded
+from outrider.inference.engine import EmbeddedBackend
 from outrider.inference.servers import Vllm
 from outrider.models.adapter import read_adapter
 from outrider.models.loading import ModelInfo
@@ -36,7 +36,7 @@ def test_our_own_adapter_for_a_mixture_of_experts_is_published(base, tmp_path, f
     expected = train(base, tmp_path, for_servers=for_servers)
     adapter = read_adapter(tmp_path, ModelInfo(base))
     assert (adapter.experts is None) == for_servers
-    backend = Embedded(LanguageModel(base, "fp32", "cpu"), capacity=1)
+    backend = EmbeddedBackend(LanguageModel(base, "fp32", "cpu"), capacity=1)
 
     async def served():
         await backend.load(Weights(1, adapter))

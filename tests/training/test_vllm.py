@@ -14,7 +14,7 @@ from support.pools import until
 
 from outrider import OutriderError, Reward, read_episodes, train
 from outrider.inference.backend import Weights
-from outrider.inference.connection import PassingError
+from outrider.inference.connection import TransientError
 from outrider.models.model import LanguageModel
 from outrider.rollouts.event_loop import run_to_end
 from outrider.runs.store import Run
@@ -135,13 +135,13 @@ def test_it_takes_whole_weights(engine, colour_model, tmp_path):
 
 def test_a_probe_of_the_pool_loads_nothing_while_it_sleeps(engine, colour_model, tmp_path):
     config = TrainConfig.load(OWN, {"full": True})
-    server = own_vllm.OwnVllm(
+    server = own_vllm.ManagedVllm(
         Learner(LanguageModel(colour_model), config, ProcessGroup()), config, tmp_path / "log"
     )
     try:
         run_to_end(server.wake())
         run_to_end(server.sleep())
-        with pytest.raises(PassingError, match="is asleep"):
+        with pytest.raises(TransientError, match="is asleep"):
             run_to_end(server.load(Weights(1, replaced=True, folder=colour_model)))
     finally:
         server.stop()

@@ -34,7 +34,7 @@ class Weights:
 
 
 class Backend:
-    """A method raises `PassingError` if the back end is out of reach, and `OutriderError` if it refuses."""
+    """A method raises `TransientError` if it is out of reach, and `OutriderError` if it refuses."""
 
     address: str | None = None
     window: int | None = None
@@ -76,7 +76,7 @@ class TokenBackend(Backend, ABC):
         return replace(sampling, max_tokens=longest)
 
 
-class Chat(Backend):
+class ChatBackend(Backend):
     """A plain chat endpoint, which gives no tokens."""
 
     def __init__(self, url: str, model: str, api_key: str | None, budget: TokenBudget) -> None:

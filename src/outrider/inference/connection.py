@@ -6,9 +6,13 @@ It follows no redirect, and reads no key by itself.
 import asyncio
 import base64
 import json
+import os
 import random
 import re
+import ssl
 import time
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from pathlib import Path
@@ -26,7 +30,7 @@ MAX_REPLY_BYTES = 64 << 20
 MAX_RETRY_AFTER = 120.0
 PROBE_TIMEOUT = 20.0
 UNAVAILABLE = {502, 503, 504}
-_PASSING_STATUSES = {408, 409, 425, 429, *range(500, 600)} - {501, 505}
+_TRANSIENT_STATUSES = {408, 409, 425, 429, *range(500, 600)} - {501, 505}
 _BUSY = {429, 529}
 # A key with its middle starred out, an account's id, a login in a URL, and a socket's address.
 _PRIVATE = re.compile(
@@ -51,7 +55,7 @@ _NO_USE_WAITING = re.compile(
 _BAD_REQUEST = re.compile(r"invalid_(request|api_key|prompt)|authentication|permission|not_found", re.I)
 
 
-class PassingError(PolicyError):
+class TransientError(PolicyError):
     """A failure that may be gone on the next attempt, or at another back end."""
 
     def __init__(self, message: str, status: int | None = None, retry_after: float | None = None) -> None:
@@ -95,7 +99,7 @@ class Response:
         return read_error(self.status, self.text)
 
 
-class Connection:
+class ServerConnection:
     """`suffix` is a route that users often leave on the URL. `address` is the URL without credentials.
 
     With a Unix `socket`, requests go there. No URL can name one, since a service takes URLs from its clients.
@@ -130,20 +134,20 @@ class Connection:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._proxy: str | None = None
 
-    def route(self, name: str) -> URL:
+    def _url(self, name: str) -> URL:
         if name not in self._routes:
             self._routes[name] = URL(urljoin(f"{self.address}/", name) + self._query, encoded=True)
         return self._routes[name]
 
     async def request(self, route: str, body: object = None, seconds: float = PROBE_TIMEOUT) -> Response:
-        """POST the body, or GET if there is none. Raise `PassingError` if no whole answer comes."""
+        """POST the body, or GET if there is none. Raise `TransientError` if no whole answer comes."""
         if self._session is None or self._loop is not asyncio.get_running_loop():
             self._session, self._loop = self._open(), asyncio.get_running_loop()
         data = None if body is None else to_json(body)
         try:
             async with self._session.request(
                 "GET" if data is None else "POST",
-                self.route(route),
+                self._url(route),
                 data=data,
                 allow_redirects=False,
                 proxy=self._proxy,
@@ -155,28 +159,41 @@ class Connection:
                     if len(content) > MAX_REPLY_BYTES:
                         raise PolicyError(f"{self.name} sent a reply of over {MAX_REPLY_BYTES:,} bytes")
         except (aiohttp.ClientError, OSError) as error:
-            raise PassingError(f"{self.name} did not answer: {self.quote(explain(error))}") from None
+            raise TransientError(f"{self.name} did not answer: {self.quote(explain(error))}") from None
         except asyncio.CancelledError:
             # Closing a session cancels its name look-ups, which must not look like our caller's cancelling.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            raise PassingError(f"the connection to {self.name} was closed") from None
+            raise TransientError(f"the connection to {self.name} was closed") from None
         wait = response.headers.get("Retry-After", "")
         return Response(response.status, bytes(content), wait, len(data or b""))
 
+    def request_now(self, route: str, seconds: float) -> Response:
+        """GET on a session and a thread of its own, since this thread may be running an event loop."""
+        apart = copy(self)
+
+        async def once() -> Response:
+            try:
+                return await apart.request(route, None, seconds)
+            finally:
+                await apart.close()
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, once()).result()
+
     def failure(self, response: Response) -> PolicyError:
-        """Return the error for a reply that is no success: a `PassingError` if it is worth another try."""
+        """Return the error for a reply that is no success: a `TransientError` if it is worth another try."""
         error = response.error()
         status = "with an error" if response.ok else response.status
         problem = f"{self.name} answered {status}: {self.quote(error.words)}"
-        if error.status not in _PASSING_STATUSES:
+        if error.status not in _TRANSIENT_STATUSES:
             return PolicyError(problem)
         wait = _retry_after(response.retry_after)
         if wait is None and _NO_USE_WAITING.search(error.words if response.ok else response.text):
             return PolicyError(f"{problem} (a short wait would not help)")
         if wait is not None and wait > MAX_RETRY_AFTER:
             return PolicyError(f"{problem} (it asks to wait {wait:.0f} s)")
-        return PassingError(problem, error.status, wait)
+        return TransientError(problem, error.status, wait)
 
     def quote(self, text: str) -> str:
         """Servers echo a refused key, and errors are stored with the run."""
@@ -205,13 +222,9 @@ class Connection:
         url = URL(self.address)
         # aiohttp's `trust_env` would look for the proxy on every call, and send passwords from .netrc.
         self._proxy = proxy_for(url)
-        trust = None
-        if url.scheme == "https" or (self._proxy or "").startswith("https"):
-            from httpx import create_ssl_context
-
-            trust = create_ssl_context()  # SSL_CERT_FILE, SSL_CERT_DIR, or else certifi's roots.
+        trust = _trusted_roots() if url.scheme == "https" or (self._proxy or "").startswith("https") else True
         # The caller's concurrency is the limit on connections.
-        return aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE, ssl=trust or True)
+        return aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE, ssl=trust)
 
 
 def error_in(body: Any) -> Any:
@@ -270,6 +283,16 @@ def proxy_for(url: URL) -> str | None:
     if not proxy.startswith(("http://", "https://")):
         raise PolicyError(f"only HTTP proxies work: set {url.scheme.upper()}_PROXY to one, or use NO_PROXY")
     return proxy
+
+
+def _trusted_roots() -> ssl.SSLContext:
+    """Some builds of Python find none of the system's, so the default is certifi's."""
+    import certifi
+
+    file, folder = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
+    if folder and not file:
+        return ssl.create_default_context(capath=folder)
+    return ssl.create_default_context(cafile=file or certifi.where())
 
 
 def _retry_after(header: str) -> float | None:

@@ -12,10 +12,10 @@ from typing import Any
 
 from yarl import URL
 
-from outrider.core.errors import ContextFullError, OutriderError, PolicyError, explain
+from outrider.core.errors import ContextFullError, OutriderError, PolicyError
 from outrider.core.messages import Message
 from outrider.core.tools import Tool
-from outrider.inference.connection import CONTEXT_FULL, Connection, PassingError, Response, error_in
+from outrider.inference.connection import CONTEXT_FULL, Response, ServerConnection, TransientError, error_in
 from outrider.inference.policy import ChatPolicy, Reply, Sampling
 from outrider.inference.providers import (
     ROOMY_LIMIT,
@@ -40,8 +40,8 @@ _NOTICES = {
 }
 _SPENT_ON_REASONING = "%s spent a reply's whole limit before it said anything: raise --max-reply-tokens."
 DEFAULT_TOKEN_BUDGET = 20_000_000
-ENOUGH_CONTEXT = 8192
-_LEAST_DEFAULT_CONTEXT = 2048
+_ENOUGH_OLLAMA_CONTEXT = 8192
+_LEAST_OLLAMA_CONTEXT = 2048
 _TEMPLATE_TOKENS = 64
 _PADDING = " 1 2 3 4"
 
@@ -95,7 +95,7 @@ class Endpoint(ChatPolicy):
         timeout: float = 600,
     ) -> None:
         alias = f"the endpoint of {read_model(model)[0]}"
-        self.connection = Connection(base_url, api_key, suffix="/chat/completions", alias=alias)
+        self.connection = ServerConnection(base_url, api_key, suffix="/chat/completions", alias=alias)
         self.model, self.address = model, self.connection.address
         self._attempts, self._timeout = attempts, timeout
         self.budget = TokenBudget(token_budget)
@@ -111,14 +111,11 @@ class Endpoint(ChatPolicy):
 
     def check(self, flag: str = "--base-url") -> None:
         """Fail now if nothing answers at the address. It spends no tokens, and any status will do."""
-        import httpx
-
         try:
-            httpx.get(str(self.connection.route("models")), headers=self.connection.headers, timeout=10)
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            cause = self.connection.quote(explain(error))
+            self.connection.request_now("models", seconds=10)
+        except PolicyError as error:
             raise OutriderError(
-                f"can't reach {self.address} ({cause}): start the server or mend {flag}"
+                f"can't reach {self.address} ({error}): start the server or mend {flag}"
             ) from None
 
     async def chat(
@@ -222,7 +219,7 @@ class Endpoint(ChatPolicy):
             replies = self._replies
             try:
                 return await self._send(request, quirks)
-            except PassingError as error:
+            except TransientError as error:
                 failures += 1
                 if failures >= self._attempts:
                     raise
@@ -243,14 +240,14 @@ class Endpoint(ChatPolicy):
         if reply.finish is Finish.FILTERED:
             raise FilteredError(f"{who} withheld the reply ({self.connection.quote(reply.reason)})")
         if reply.finish is Finish.FAILED:
-            raise PassingError(f"{who} did not finish the reply ({self.connection.quote(reply.reason)})")
+            raise TransientError(f"{who} did not finish the reply ({self.connection.quote(reply.reason)})")
         self._replies += 1
         return reply
 
     def _read(self, response: Response, request: Request, quirks: Quirk) -> ProviderReply:
         if response.ok and not response.content.strip():
             # A busy provider holds the connection with blank lines, and may then give up.
-            raise PassingError(f"{self.connection.name} sent an empty body")
+            raise TransientError(f"{self.connection.name} sent an empty body")
         try:
             body: Any = json.loads(response.content) if response.ok else None
             if response.ok and not error_in(body):
@@ -268,7 +265,7 @@ class Endpoint(ChatPolicy):
             return ProviderReply(Message(role="assistant", tool_calls=(UNREADABLE_CALL,)), Finish.WHOLE)
         if "output limit was reached" in error.words:
             return ProviderReply(Message(role="assistant"), Finish.CUT_OFF)
-        if isinstance(failure, PassingError):
+        if isinstance(failure, TransientError):
             raise failure
         if re.search("content.?(filter|policy|exists risk)|flagged", error.words, re.I):
             raise FilteredError(str(failure))
@@ -281,10 +278,10 @@ class _OllamaContext:
     Ollama cuts a prompt that is too long, and says nothing. Its chat route has no way to forbid that.
     """
 
-    def __init__(self, connection: Connection, model: str) -> None:
+    def __init__(self, connection: ServerConnection, model: str) -> None:
         self._connection, self._model = connection, model
         self._size: int | None = None
-        self._longest_prompt = _LEAST_DEFAULT_CONTEXT
+        self._longest_prompt = _LEAST_OLLAMA_CONTEXT
 
     async def check(
         self, request: Request, reply: ProviderReply, send: Callable[[Request], Awaitable[ProviderReply]]
@@ -309,7 +306,7 @@ class _OllamaContext:
 
     def overflow(self) -> Exception:
         """A small context is the server's setting, and no mistake of the model's."""
-        if (self._size or self._longest_prompt) >= ENOUGH_CONTEXT:
+        if (self._size or self._longest_prompt) >= _ENOUGH_OLLAMA_CONTEXT:
             return ContextFullError()
         size = f" of {self._size:,} tokens" if self._size else ""
         return PolicyError(

@@ -238,7 +238,7 @@ class Engine(TokenPolicy):
         return any(stop in tail for stop in request.sampling.stop)
 
 
-class Embedded(TokenBackend):
+class EmbeddedBackend(TokenBackend):
     """The engine as one back end of a pool.
 
     It holds one set of weights, so `load` ends the old ones' service. No call may be running then.

@@ -20,9 +20,9 @@ from outrider.inference.connection import (
     CONTEXT_FULL,
     PROBE_TIMEOUT,
     UNAVAILABLE,
-    Connection,
-    PassingError,
     Response,
+    ServerConnection,
+    TransientError,
 )
 from outrider.inference.policy import Completion, Sampling
 from outrider.models.adapter import name_by_content
@@ -69,7 +69,7 @@ class TokenServer(TokenBackend):
     product: ClassVar[str]
 
     def __init__(self, url: str, name: str | None, api_key: str | None, model: ModelInfo) -> None:
-        self._connection = Connection(url, api_key, suffix="/v1")
+        self._connection = ServerConnection(url, api_key, suffix="/v1")
         self._model, self._name = model, name or model.base
         self.address, self.window = self._connection.address, model.window
 
@@ -121,9 +121,9 @@ class TokenServer(TokenBackend):
             raise self._gave_up(reply.get("error") or reply.get("message"))
         return reply
 
-    def _gave_up(self, reason: object) -> PassingError:
+    def _gave_up(self, reason: object) -> TransientError:
         cause = self._connection.quote(str(reason))
-        return PassingError(f"{self.address} gave up in the middle of a reply ({cause})")
+        return TransientError(f"{self.address} gave up in the middle of a reply ({cause})")
 
     def _failure(self, response: Response) -> Exception:
         # Errors come in three shapes, which have these words in common.
@@ -271,7 +271,7 @@ class LoraServer(TokenServer):
     def _failure(self, response: Response) -> Exception:
         if response.status == 404 or (response.status == 400 and "lora" in response.text.lower()):
             # It has restarted and lost the adapter, which the pool's next probe loads again.
-            return PassingError(str(self._connection.failure(response)), response.status)
+            return TransientError(str(self._connection.failure(response)), response.status)
         return super()._failure(response)
 
 

@@ -18,7 +18,7 @@ from outrider.core.episode import Reward, Span, Stop
 from outrider.core.errors import ContextFullError, OutriderError, PolicyError, explain
 from outrider.core.messages import Message, with_call_ids
 from outrider.core.tools import Tool
-from outrider.inference.connection import PassingError
+from outrider.inference.connection import TransientError
 from outrider.inference.policy import Prompt, Reply, Sampling
 from outrider.inference.pool.pool import Pool
 from outrider.rollouts.limits import Limits
@@ -224,7 +224,7 @@ class Recordings:
         except PolicyError as error:
             failure = recording.head.failure = explain(error)
             self._breaker.failed(failure)
-            if isinstance(error, PassingError):
+            if isinstance(error, TransientError):
                 raise RequestError(503, failure, retry_after=1) from None
             raise RequestError(424, failure) from None
         except Exception as error:  # Templates raise what they like for turns or schemas that they refuse.

@@ -13,7 +13,7 @@ from outrider.core.errors import OutriderError
 from outrider.core.messages import Message
 from outrider.devices import Precision
 from outrider.inference.backend import Backend, Weights
-from outrider.inference.engine import Embedded
+from outrider.inference.engine import EmbeddedBackend
 from outrider.inference.policy import Completion, Sampling
 from outrider.inference.pool.backends import BackendSpec, build_token_backend
 from outrider.inference.pool.pool import Pool
@@ -27,7 +27,7 @@ from outrider.training.config import TrainConfig
 from outrider.training.learner import Learner
 from outrider.training.packing import Row, Target, pack_rows
 from outrider.training.sampler import NO_LOGPROBS, LocalSampler
-from outrider.training.vllm import URL, OwnVllm, starts_vllm
+from outrider.training.vllm import URL, ManagedVllm, starts_vllm
 
 
 class PoolSampler(LocalSampler):
@@ -41,7 +41,7 @@ class PoolSampler(LocalSampler):
     ) -> None:
         sampler = config.sampler
         key = os.environ.get(sampler.key_env, "").strip() if sampler.key_env else None
-        self._vllm = OwnVllm(learner, config, run / "vllm.log") if starts_vllm(config) else None
+        self._vllm = ManagedVllm(learner, config, run / "vllm.log") if starts_vllm(config) else None
         self._pool = _TrainersPool(learner.model, config.precision, key, self._vllm)
         super().__init__(environment, learner, config, workers, self._pool)
         self._streams: list[asyncio.Task[Any]] = []
@@ -118,7 +118,7 @@ class _TrainersPool(Pool):
     """Unlike a service's pool, it follows the trainer's device, window and whole weights."""
 
     def __init__(
-        self, model: LanguageModel, precision: Precision, api_key: str | None, vllm: OwnVllm | None = None
+        self, model: LanguageModel, precision: Precision, api_key: str | None, vllm: ManagedVllm | None = None
     ) -> None:
         super().__init__(model.base, precision=precision, api_key=api_key)
         self._trained, self._vllm = model, vllm
@@ -148,7 +148,7 @@ class _TrainersPool(Pool):
         return _SecondCopy(copy, spec.capacity), blueprint
 
 
-class _SecondCopy(Embedded):
+class _SecondCopy(EmbeddedBackend):
     """The embedded engine on a copy of the model, which can also take a whole model's weights."""
 
     def vet(self, weights: Weights) -> None:

@@ -8,7 +8,7 @@ from operator import attrgetter
 from outrider.core.environment import Environment
 from outrider.core.errors import OutriderError
 from outrider.core.task import Task
-from outrider.inference.connection import Connection
+from outrider.inference.connection import ServerConnection
 from outrider.inference.kinds import TRAINING_SERVERS
 from outrider.rollouts.loop import require_oracle
 from outrider.training.config import TrainConfig
@@ -95,7 +95,7 @@ def _check_sampler(config: TrainConfig) -> None:
     elif sampler.kind != "embedded" and not sampler.urls:
         raise OutriderError(f'sampler.kind = "{sampler.kind}" needs servers: give their sampler.urls')
     for url in sampler.urls:
-        Connection(url)
+        ServerConnection(url)
     if sampler.key_env and not os.environ.get(sampler.key_env, "").strip():
         # The value is not repeated, since it may be the key itself.
         raise OutriderError("sampler.key_env takes the name of a variable that is set, such as VLLM_API_KEY")

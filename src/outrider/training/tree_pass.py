@@ -32,8 +32,6 @@ from outrider.models.native import NativeAttention
 from outrider.training.packing import Chain, Pack, Row, Target, pack_rows
 
 _COMPARED_WEIGHTS = 8
-
-
 _Inputs = tuple[Numbers, Numbers, Numbers, "TreePlan"]
 
 

@@ -20,7 +20,7 @@ import torch
 from outrider.core.errors import OutriderError, PolicyError
 from outrider.devices import open_device
 from outrider.inference.backend import Weights
-from outrider.inference.connection import Connection, PassingError
+from outrider.inference.connection import ServerConnection, TransientError
 from outrider.inference.policy import Completion, Sampling
 from outrider.inference.servers import LOAD_TIMEOUT, Vllm
 from outrider.models.loading import ModelInfo, ModelSource
@@ -62,7 +62,7 @@ def check_vllm(config: TrainConfig) -> None:
         _card_memory(open_device(config.device))
 
 
-class OwnVllm(Vllm):
+class ManagedVllm(Vllm):
     """The first `wake` starts it. Its key does not guard /sleep or /collective_rpc, so it has no port."""
 
     def __init__(self, learner: Learner, config: TrainConfig, log: Path) -> None:
@@ -73,7 +73,7 @@ class OwnVllm(Vllm):
         parent = None if len(os.fsencode(tempfile.gettempdir())) <= 50 else "/tmp"
         self._private = tempfile.TemporaryDirectory(prefix="outrider-", dir=parent)
         self._socket, self._key = Path(self._private.name, "http"), secrets.token_hex(32)
-        self._connection = Connection(URL, self._key, socket=self._socket)
+        self._connection = ServerConnection(URL, self._key, socket=self._socket)
         self.address = f"vLLM (whose log is {log})"
         self._process: subprocess.Popen[bytes] | None = None
         self._is_asleep, self._using_the_card = False, asyncio.Lock()
@@ -105,13 +105,13 @@ class OwnVllm(Vllm):
         # The pool reloads a back end that it doubts. vLLM would obey, and write to memory that it gave up.
         async with self._using_the_card:
             if self._is_asleep:
-                raise PassingError(f"{self.address} is asleep")
+                raise TransientError(f"{self.address} is asleep")
             await super().load(weights)
 
     async def generate(self, prompt: Sequence[int], sampling: Sampling, weights: Weights) -> Completion:
         try:
             return await super().generate(prompt, sampling, weights)
-        except PassingError:
+        except TransientError:
             await self.require_alive()  # Nobody would restart it, so the pool must not wait for that.
             raise
 
@@ -203,7 +203,7 @@ class OwnVllm(Vllm):
         return room / total
 
     async def _order(self, route: str, problem: str) -> None:
-        with suppress(PassingError):
+        with suppress(TransientError):
             if (await self._connection.request(route, {}, LOAD_TIMEOUT)).ok:
                 return
         raise self._error(problem)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from outrider.core.digest import digest
 from outrider.inference.backend import Backend
-from outrider.inference.connection import Connection
+from outrider.inference.connection import ServerConnection
 from outrider.inference.kinds import SERVERS, BackendKind
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def identify(spec: BackendSpec, model: str) -> str:
     """Give a back end the same id however its URL is spelled, and in every process."""
     if spec.url is None:
         return spec.kind
-    address = Connection(spec.url, suffix="/chat/completions" if spec.kind == "chat" else "/v1").address
+    address = ServerConnection(spec.url, suffix="/chat/completions" if spec.kind == "chat" else "/v1").address
     return f"{spec.kind}-{digest(address, spec.model or model)[:8]}"
 
 
@@ -70,11 +70,11 @@ def build_token_backend(
     template: Mapping[str, Any] | None = None,
 ) -> tuple[Backend, "ModelInfo"]:
     """Return the back end and the model's description. This imports torch and reads files, so it blocks."""
-    from outrider.inference.engine import Embedded
+    from outrider.inference.engine import EmbeddedBackend
     from outrider.models.loading import ModelInfo
     from outrider.models.model import LanguageModel
 
     model = model or ModelInfo(source, template=template)
     if spec.url is None:
-        return Embedded(LanguageModel(source, precision), spec.capacity), model
+        return EmbeddedBackend(LanguageModel(source, precision), spec.capacity), model
     return resolve_name(SERVERS[spec.kind].backend)(spec.url, spec.model, api_key, model), model

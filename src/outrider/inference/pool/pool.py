@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from outrider.core.errors import OutriderError, PolicyError, explain
 from outrider.core.messages import Message
 from outrider.core.tools import Tool
-from outrider.inference.backend import Backend, Chat, TokenBackend, Weights
-from outrider.inference.connection import PassingError
+from outrider.inference.backend import Backend, ChatBackend, TokenBackend, Weights
+from outrider.inference.connection import TransientError
 from outrider.inference.endpoint import TokenBudget
 from outrider.inference.policy import (
     ChatPolicy,
@@ -204,7 +204,7 @@ class Pool(PolicySource):
         if spec.kind == "chat":
             if self._template:
                 raise OutriderError("an endpoint applies its own chat template: leave out --template")
-            return Chat(spec.url or "", spec.model or self._model, api_key, self._budget), None
+            return ChatBackend(spec.url or "", spec.model or self._model, api_key, self._budget), None
         return await asyncio.to_thread(
             build_token_backend, spec, self._model, self._precision, api_key, self._blueprint, self._template
         )
@@ -216,7 +216,7 @@ class Pool(PolicySource):
             await backend.load(self._router.weights)
         except BaseException as error:
             await backend.disconnect()
-            if isinstance(error, PassingError):
+            if isinstance(error, TransientError):
                 raise OutriderError(f"can't reach the back end ({error}): start it or mend its URL") from None
             raise
 
@@ -253,7 +253,7 @@ class _Lease(Policy):
             member = await router.start_call(placement)
             try:
                 return await self._measured(member, send)
-            except PassingError as error:
+            except TransientError as error:
                 if router.holds:
                     continue  # A trainer may do as it likes with its engines during a pause.
                 attempt += 1
@@ -277,7 +277,7 @@ class _Lease(Policy):
         member.tokens += len(result.ids) if isinstance(result, Completion) else result.completion_tokens
         return result
 
-    async def _recover(self, member: PooledBackend, error: PassingError, attempt: int) -> None:
+    async def _recover(self, member: PooledBackend, error: TransientError, attempt: int) -> None:
         router, placement = self._router, self._placement
         if router.is_live(member) and error.status != 429:
             await self._health.examine(member)
@@ -351,7 +351,7 @@ async def _ask_each(
         calls = [asyncio.create_task(backend.generate(prompt, each, router.weights)) for each in samplings]
         try:
             return await asyncio.gather(*calls)
-        except PassingError:
+        except TransientError:
             return None
         finally:
             for call in calls:
@@ -365,7 +365,7 @@ async def _ask_each(
 async def _load(members: Sequence[PooledBackend], weights: Weights) -> list[PooledBackend]:
     outcomes = await asyncio.gather(*(it.backend.load(weights) for it in members), return_exceptions=True)
     for member, outcome in zip(members, outcomes, strict=True):
-        if isinstance(outcome, PassingError):
+        if isinstance(outcome, TransientError):
             member.problem = str(outcome)
         elif outcome is not None:
             raise OutriderError(explain(outcome)) from outcome

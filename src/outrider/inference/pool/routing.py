@@ -11,7 +11,7 @@ from itertools import count
 
 from outrider.core.errors import OutriderError, PolicyError, explain
 from outrider.inference.backend import Backend, Weights
-from outrider.inference.connection import PassingError
+from outrider.inference.connection import TransientError
 from outrider.inference.kinds import BackendKind
 
 logger = logging.getLogger(__name__)
@@ -114,7 +114,7 @@ class Router:
     def give_up(self, queued_before: float, problem: str) -> None:
         for _, turn, queued in self._queue:
             if queued < queued_before and not turn.done():
-                turn.set_exception(PassingError(problem))
+                turn.set_exception(TransientError(problem))
         self.dispatch()
 
     async def hold(self, reason: str, seconds: float) -> None:
