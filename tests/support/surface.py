@@ -14,7 +14,6 @@ from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
 from typing import Literal, get_args, get_origin
 
 import typer.main
@@ -34,6 +33,7 @@ from outrider.search.ask_route import ask_router
 from outrider.service.app import Service, ServiceSettings
 from outrider.training.config import TrainConfig
 from outrider.viewer.app import make_app
+from outrider.viewer.state import Viewer
 
 SNAPSHOT = Path(__file__).parents[1] / "compatibility/surface.txt"
 REFRESH = "PYTHONPATH=tests .venv/bin/python -m support.surface"
@@ -49,6 +49,7 @@ PUBLIC = {
     "outrider.service": "Client AsyncClient ServiceError to_rows Row",
     "outrider.service.trl": "TrlRollouts",
     "outrider.service.verl": "AgentLoop dataset_rows",
+    "outrider.viewer": "Annotation Panel Tab",
 }
 # These classes' other members are for outrider's own use.
 ONLY_MEMBERS = {
@@ -223,7 +224,7 @@ def _routes():
             service = Service({"ENV": echo}, "model", folder, ServiceSettings(), TokenBudget(0))
             schema = service.app(ask_router(search, service.pool, service.settings.limits)).openapi()
     yield from _operations("service", schema)
-    yield from _operations("viewer", make_app(SimpleNamespace(background=None)).openapi())
+    yield from _operations("viewer", make_app(Viewer([])).openapi())
     for name, model in schema["components"]["schemas"].items():
         for field in model.get("properties", ()) if "ValidationError" not in name else ():
             yield f"service body {name}", field + " (required)" * (field in model.get("required", ()))
