@@ -27,9 +27,12 @@ NEEDED = [
     "viewer/static/*.css",
     "viewer/static/*.js",
     "viewer/static/*.svg",
+    "viewer/search/templates/*.html",
+    "viewer/search/static/*.css",
+    "viewer/search/static/*.js",
     "models/native/*.c",
     "models/native/*.h",
-    "cli/scaffold/*.py.in",
+    "cli/new/*.py.in",
     "py.typed",
 ]
 SHORT_DEMO = [
