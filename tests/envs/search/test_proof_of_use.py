@@ -2,6 +2,7 @@ import json
 import math
 import random
 import re
+from contextlib import nullcontext
 
 import pytest
 from support.models import chat_format, with_random_adapter
@@ -39,8 +40,8 @@ class Judge:
     async def chat(self, messages):
         return "It is under the\nlaw of Ohio. [d9:9]"
 
-    async def disconnect(self):
-        pass
+    def connected(self):
+        return nullcontext()
 
 
 def run(options, policy, id="law", step=None, judge=None, limits=None, **chosen):
