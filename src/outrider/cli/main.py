@@ -9,8 +9,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from outrider.cli.arguments import with_flag_groups
 from outrider.cli.console import printable
 from outrider.core.errors import OutriderError, explain
+from outrider.process import set_library_defaults
 
 COMMANDS = [
     "demo",
@@ -41,7 +43,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for name in COMMANDS:
-    app.command(name)(import_module(f"outrider.cli.{name}").command)
+    app.command(name)(with_flag_groups(import_module(f"outrider.cli.{name}").command))
 
 
 def _print_version(is_asked: bool) -> None:
@@ -64,6 +66,7 @@ def _before_any_command(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    set_library_defaults()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:

@@ -15,8 +15,7 @@ from outrider.core.progress import Progress, no_progress
 from outrider.evaluation.compare import Comparison, compare
 from outrider.evaluation.evaluate import EvalSettings, evaluate_into, load_policy, model_name
 from outrider.evaluation.summary import Summary
-from outrider.inference.budget import TokenBudget
-from outrider.inference.endpoint import Endpoint
+from outrider.inference.endpoint import Endpoint, TokenBudget
 from outrider.inference.policy import Policy
 from outrider.rollouts.application import Baseline, find_application
 from outrider.rollouts.cluster import Cluster, open_workers
@@ -31,7 +30,7 @@ STUDY = FolderFormat("study", 1)
 MAX_POINTS = 64
 
 
-class Point(Summary):
+class TurnPoint(Summary):
     """One turn limit's evaluation. `gain` pairs it with the point before."""
 
     max_turns: int
@@ -40,7 +39,7 @@ class Point(Summary):
 
 
 class TurnStudy(BaseModel):
-    points: list[Point]
+    points: list[TurnPoint]
 
 
 def study_turns(
@@ -74,7 +73,7 @@ def study_turns(
     options = inherited_options(environment, options, _run(folder, turns[-1]), model)
     sources = _sources(environment, options, zero)
     STUDY.check_writable(folder)
-    points: list[Point] = []
+    points: list[TurnPoint] = []
     with ExitStack() as stack:
         grader = open_judge(judge, _run(folder, turns[0]))
         opened = {key: stack.enter_context(OpenEnvironment(*each, grader)) for key, each in sources.items()}
@@ -97,7 +96,7 @@ def study_turns(
                         run, opened[is_agent], policy, name, tasks, own, progress, workers
                     )
                     gain = _gain(points[-1].run, run) if points else None
-                    points.append(Point(**dict(summary), max_turns=limit, run=run, gain=gain))
+                    points.append(TurnPoint(**dict(summary), max_turns=limit, run=run, gain=gain))
     return TurnStudy(points=points)
 
 

@@ -1,0 +1,142 @@
+"""Results as text, and how a command reports failed episodes: in its first line and its exit status."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from textwrap import fill
+from typing import TYPE_CHECKING
+
+import typer
+
+from outrider.cli.console import print_table, say
+from outrider.core.errors import OutriderError
+
+if TYPE_CHECKING:
+    from outrider.envs.search.serving import Answer
+    from outrider.evaluation.compare import Comparison
+    from outrider.evaluation.summary import Summary
+    from outrider.search.report import LearnReport
+    from outrider.training.state import TrainState
+
+logger = logging.getLogger(__name__)
+
+_STOPS = {
+    "steps": "It used all its steps",
+    "tokens": "The token budget ended it",
+    "minutes": "The time budget ended it",
+    "no_signal": "It stopped early, with nothing to learn from",
+}
+
+
+def percent(rate: float | None) -> str:
+    return "-" if rate is None else f"{rate:.1%}"
+
+
+def percent_range(interval: tuple[float, float] | None) -> str:
+    return "-" if interval is None else f"{100 * interval[0]:.1f} to {100 * interval[1]:.1f}"
+
+
+def number(value: float | None, digits: int = 1) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
+
+
+def print_pass_rates(summary: "Summary") -> None:
+    for sign, rates in ("@", summary.pass_at_k), ("^", summary.pass_all_k):
+        if len(rates) > 1:
+            say("  ".join(f"pass{sign}{k}: {percent(rate)}" for k, rate in rates.items()))
+
+
+def print_training(state: "TrainState") -> None:
+    failed = (
+        f" {state.errors} of {state.episodes} episodes failed, and were left out." if state.errors else ""
+    )
+    say(
+        f"Trained on {state.demonstrations} demonstrations, then {state.steps} RL steps "
+        f"({state.updates} updates): {state.trained_tokens:,} tokens in {state.seconds / 60:.1f} minutes. "
+        f"{_STOPS[state.stop]}.{failed}"
+    )
+
+
+def points(comparison: "Comparison | None") -> str:
+    if comparison is None:
+        return "-"
+    low, high = comparison.interval
+    return f"{100 * comparison.difference:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
+
+
+def print_report(report: "LearnReport") -> None:
+    rows = (
+        (row.name, percent(row.success_rate), percent_range(row.interval), points(row.lead), row.questions)
+        for row in report.rows
+    )
+    say()
+    print_table((f"Held out ({report.split})", "Success", "95% interval", "Kept rung's lead", "N"), rows)
+    say("\nA success answers rightly and cites the evidence.")
+    for row in report.rows:
+        if row.errors:
+            say(f"{row.name}: {row.errors} episodes failed, and are left out.")
+    for note in report.notes:
+        say(note)
+    for sentence in report.ladder:
+        say(sentence)
+
+
+def print_answer(answer: "Answer") -> None:
+    say(fill(answer.answer, width=100))
+    if not answer.citations and not answer.abstained:
+        say("(It cites no passage of the index, so nothing supports this answer.)")
+    for citation in answer.citations:
+        page = "" if citation.page is None else f"page {citation.page}"
+        say(f"  [{citation.id}] {', '.join(filter(None, [citation.document, citation.section, page]))}")
+        say(fill(citation.quote, width=100, initial_indent="  > ", subsequent_indent="  > "))
+
+
+def warn_of_diagnoses(run: Path) -> None:
+    from outrider.evaluation.diagnoses import diagnose
+
+    for diagnosis in diagnose(run):
+        logger.warning("%s", diagnosis)
+
+
+INCOMPLETE = 3
+"""The exit status of a command that printed a result from which failed episodes are missing."""
+REPLAYED = "The same command plays them again."
+
+
+@contextmanager
+def reporting(failure: str, json: bool) -> Iterator[None]:
+    """Go round the printing of a result. With `--json`, standard error has had a warning."""
+    if failure and not json:
+        say(f"Incomplete: {failure}")
+    yield
+    if failure:
+        raise typer.Exit(INCOMPLETE)
+
+
+@contextmanager
+def reporting_summary(summary: "Summary", json: bool, mend: str = "") -> Iterator[None]:
+    from outrider.evaluation.summary import describe_errors
+
+    failure = describe_errors(summary) if summary.errors else ""
+    if summary.success_rate is not None:
+        with reporting(failure and f"{failure}. {mend}".strip(), json):
+            yield
+        return
+    yield
+    raise OutriderError(f"nothing was scored, since {failure}")
+
+
+def training_failure(state: "TrainState") -> str:
+    """A long training nearly always loses a few episodes, and a past step can't be played again."""
+    from outrider.training.state import is_trustworthy
+
+    if is_trustworthy(state.errors, state.episodes):
+        return ""
+    return f"{state.errors} of the training's {state.episodes} episodes failed, and were not learned from."
+
+
+def report_failure(report: "LearnReport") -> str:
+    rows = [f"{row.errors} of {row.questions} for {row.name}" for row in report.rows if row.errors]
+    held_out = f"held-out episodes failed ({'; '.join(rows)}). {REPLAYED}" if rows else ""
+    return f"{held_out} {training_failure(report.training)}".strip()
