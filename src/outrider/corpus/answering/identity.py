@@ -1,11 +1,12 @@
-"""What identifies a document: the words of its title, its file name and its opening, as it spells them."""
+"""What identifies each document, and how rare a word is among them: the facts that `names` goes by."""
 
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from itertools import groupby, pairwise
+from math import log
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -15,7 +16,9 @@ from outrider.corpus.retrieval.keywords import spaced_name
 from outrider.corpus.retrieval.terms import word_terms
 from outrider.corpus.store import Record
 
-LONGEST_TITLE = 16
+MOST_NAMED = 4
+_LONGEST_TITLE, _CANDIDATES = 16, 12
+_RARE_SHARE, _KIND_SHARE = 0.04, 0.2
 _WORD = re.compile(rf"{LETTER}|(?:(?!{LETTER})[^\W_])+")
 _QUALIFIER = re.compile(r"\s*\([^()]*\)$")
 _FIRST_LINE_CHARS, _HEAD_CHARS, _PREAMBLE_CHARS = 80, 400, 1500
@@ -48,6 +51,8 @@ def bare_title(record: Record) -> str:
 
 
 class DocumentIdentity:
+    """The words of a document's title, its file name and its opening, as it spells them."""
+
     def __init__(self, index: Index, record: Record) -> None:
         self._index, self._record, self.is_entry = index, record, record.is_entry
         title = record.document().title
@@ -75,7 +80,7 @@ class DocumentIdentity:
         self._starts: dict[str, list[Terms]] = defaultdict(list)
         for phrase in self._phrases:
             for at, term in enumerate(phrase):
-                self._starts[term].append(phrase[at : at + LONGEST_TITLE])
+                self._starts[term].append(phrase[at : at + _LONGEST_TITLE])
 
     def runs(self, words: Sequence[Word]) -> list[range]:
         """Find the longest runs of words that the document has too. A repeated word names it only once."""
@@ -143,6 +148,92 @@ class DocumentIdentity:
     @property
     def _terms(self) -> list[str]:
         return self._index.terms(self._index.read(self._record.id))
+
+
+class CorpusWords:
+    """What the corpus as a whole says of a word: whether it is common, and which documents have it."""
+
+    def __init__(self, index: Index, in_dictionary: Callable[[str], bool]) -> None:
+        self.index, self._records = index, {record.first: record for record in index.store.records()}
+        self.words = partial(words_of, language=index.language)
+        self.few = max(min(3, len(self._records) // 2), 1, _RARE_SHARE * len(self._records))
+        """The most documents that a name may fit."""
+        self.identity = lru_cache(maxsize=512)(lambda first: DocumentIdentity(index, self._records[first]))
+        self._is_ordinary = lru_cache(maxsize=16_384)(
+            lambda word: in_dictionary(word) or self._is_lower(word)
+        )
+        self._holders = lru_cache(maxsize=16_384)(partial(index.keywords.documents_with, limit=0))
+
+    def is_ordinary(self, word: Word) -> bool:
+        return self._is_ordinary(word.text.lower())
+
+    def holders(self, terms: Terms, *fields: str) -> int:
+        """Count the documents that have every term in one of these fields."""
+        return self._holders(terms, fields)[0]
+
+    def weight(self, term: str) -> float:
+        return 0.3 + log((len(self._records) + 1) / (self.holders((term,), "name", "opening") + 1))
+
+    def likely_documents(self, words: Sequence[Word]) -> list[Record]:
+        """List those that match the words best, and those whose whole titles are among them."""
+        firsts = [first for first, _ in self.index.keywords.documents({w.term for w in words}, _CANDIDATES)]
+        firsts += [record.first for _, record in self.titles_in(words)]
+        return [self._records[first] for first in dict.fromkeys(firsts)]
+
+    def titles_in(self, words: Sequence[Word]) -> Iterator[tuple[range, Record]]:
+        """Find whole titles, the longest first, with no overlap."""
+        terms, start = tuple(word.term for word in words), 0
+        while start < len(terms):
+            ends = range(min(start + _LONGEST_TITLE, len(terms)), start, -1)
+            end = next((end for end in ends if terms[start:end] in self._titles), start + 1)
+            yield from ((range(start, end), record) for record in self._titles.get(terms[start:end], ()))
+            start = end
+
+    def is_anywhere(self, terms: Terms, hidden: Collection[str]) -> bool:
+        """Say whether a document has these words in a row, allowing for a slip in a long one."""
+        unknown = [term for term in terms if not self.holders((term,), "name", "text")]
+        if unknown:
+            return all(len(term) > 5 and self.index.keywords.has_near(term) for term in unknown)
+        count, firsts = self.index.keywords.documents_with(terms, ("name", "text"), _CANDIDATES)
+        identities = (self.identity(first) for first in firsts if self._records[first].id not in hidden)
+        return count > _CANDIDATES or any(identity.has_phrase(terms) for identity in identities)
+
+    @cached_property
+    def kinds(self) -> dict[str, float]:
+        """The words of titles and file names that say what a share of the documents are, such as "lease"."""
+        records = list(self._records.values())
+        sample = records[:: 1 + len(records) // 200]
+        counts = Counter(term for record in sample for term in self._kind_terms(record))
+        return {
+            term: count / len(sample)
+            for term, count in counts.items()
+            if len(term) > 2 and count >= max(2, _KIND_SHARE * len(sample))
+        }
+
+    def _kind_terms(self, record: Record) -> set[str]:
+        """A file name's words count only if the document begins with them too: some merely sort the files."""
+        named = {word.term for word in self.words(spaced_name(PurePosixPath(record.name).stem))}
+        begun = {t for p in self.index.store.passages(record.positions[:2]) for t in self.index.terms(p.text)}
+        titled = {word.term for word in self.words(record.title)}
+        return set(filter(str.isalpha, titled | (named & begun if record.title else named)))
+
+    @cached_property
+    def _titles(self) -> dict[Terms, list[Record]]:
+        titles = defaultdict(list)
+        for record in self._records.values():
+            title = bare_title(record)
+            # "Averill Park, New York" is also "Averill Park".
+            short = title.partition(", ")[0]
+            for name in {title, short if " " in short else title}:
+                titles[tuple(word.term for word in self.words(name))].append(record)
+        return {terms: records for terms, records in titles.items() if terms and len(records) <= MOST_NAMED}
+
+    def _is_lower(self, word: str) -> bool:
+        """Say whether several documents write a word in lower case, so that it is no name."""
+        pattern, index = re.compile(rf" {re.escape(word)}[,.;:]? "), self.index
+        found = self.index.keywords.passages(dict.fromkeys(index.terms(word), 1.0), None, _CANDIDATES)
+        passages = (index.store.passage_at(at) for at, _ in found)
+        return word.islower() and len({each.document for each in passages if pattern.search(each.text)}) > 1
 
 
 def _shared(one: Terms, other: Terms) -> int:

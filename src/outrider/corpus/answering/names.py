@@ -5,39 +5,32 @@ own spelling shows that it is a name, so the question needs no capital letters.
 """
 
 import re
-from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
-from itertools import chain, groupby, pairwise
+from functools import lru_cache, partial
+from itertools import groupby, pairwise
 from math import log
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from outrider.corpus.answering.identity import (
-    LONGEST_TITLE,
-    DocumentIdentity,
+    MOST_NAMED,
+    CorpusWords,
     Terms,
     Word,
-    bare_title,
-    words_of,
 )
 from outrider.corpus.language import ENGLISH
 from outrider.corpus.retrieval.index import Index
-from outrider.corpus.retrieval.keywords import spaced_name
 from outrider.corpus.store import Record
 
-MOST_WORDS = 200
+_MOST_WORDS = 200
 """Names are sought among a question's first words."""
 _NAME_END = re.compile(r"""(?:[.&-]\w+)*[."”)]*(?:,? (?:(?:\w\.){2,}|[A-Z]{2,4}\b)\.?)?""")
 """What trails a name and is no word of its own, such as ".com" or "S.A." does."""
-_CANDIDATES, _MOST_NAMED = 12, 4
 _LONGEST_GAP, _PARTY_GAP, _SUFFIX_LETTERS = 3, 8, 3
-_RARE_SHARE = 0.04
 _RIVAL_MARGIN, _FEW_WORDS = 1.0, 3
 _FEW_MENTIONS, _MOST_SHARING, _REPEATED = 12, 2, 3
 _CAPITALISES_NOUNS = "german"
-_KIND_SHARE, _MOSTLY = 0.2, 0.5
+_MOSTLY = 0.5
 _LACKING_SHARE = 0.25
 
 
@@ -71,26 +64,15 @@ class Names:
     """`in_dictionary` says whether a lower-case word is a common one. Threads may share one of these."""
 
     def __init__(self, index: Index, in_dictionary: Callable[[str], bool] = lambda word: False) -> None:
-        self._index, self._keywords = index, index.keywords
-        self._is_ordinary = lru_cache(maxsize=16_384)(
-            lambda word: in_dictionary(word) or self._is_lower(word)
-        )
-        self._records = {record.first: record for record in index.store.records()}
-        self._words = partial(words_of, language=index.language)
-        self._few = max(min(3, len(self._records) // 2), 1, _RARE_SHARE * len(self._records))
-        self._identity = lru_cache(maxsize=512)(lambda first: DocumentIdentity(index, self._records[first]))
+        self._corpus = CorpusWords(index, in_dictionary)
         self.mentioned = lru_cache(maxsize=4096)(self._mentioned)
-        self._holders = lru_cache(maxsize=16_384)(
-            lambda terms, *fields: index.keywords.documents_with(terms, fields, 0)[0]
-        )
 
     def find(self, question: str, hidden: Collection[str] = ()) -> Naming:
         """Match a question's names. Documents whose ids are `hidden` count as absent."""
-        words = self._words(question)[:MOST_WORDS]
-        firsts = [first for first, _ in self._keywords.documents({w.term for w in words}, _CANDIDATES)]
-        firsts += [record.first for _, record in self._titles_in(words)]
-        records = [self._records[first] for first in dict.fromkeys(firsts)]
-        fits = [fit for r in records if r.id not in hidden and (fit := self._fit(words, r)).anchors]
+        corpus = self._corpus
+        words = corpus.words(question)[:_MOST_WORDS]
+        records = [record for record in corpus.likely_documents(words) if record.id not in hidden]
+        fits = [fit for record in records if (fit := _Match(corpus, words, record).fit())]
         chosen = _choose(fits)
         named = {at for fit in chosen for at in fit.words}
         typed = self._typed_names(question, words)
@@ -103,127 +85,22 @@ class Names:
             subject,
         )
 
-    def _is_lower(self, word: str) -> bool:
-        """Say whether several documents write a word in lower case, so that it is no name."""
-        pattern, index = re.compile(rf" {re.escape(word)}[,.;:]? "), self._index
-        found = self._keywords.passages(dict.fromkeys(index.terms(word), 1.0), None, _CANDIDATES)
-        passages = (index.store.passage_at(at) for at, _ in found)
-        return word.islower() and len({each.document for each in passages if pattern.search(each.text)}) > 1
-
     def _mentioned(self, text: str) -> list[tuple[str, Record]]:
         """List the documents that a passage calls by their titles, each with the name as it is spelled."""
-        words = self._words(text)
+        words = self._corpus.words(text)
         found = []
-        for run, record in self._titles_in(words):
+        for run, record in self._corpus.titles_in(words):
             name, terms = _text(text, words, run), tuple(words[at].term for at in run)
-            is_common = name.islower() or (len(run) == 1 and self._is_ordinary(name.lower()))
-            if not is_common and self._holders(terms, "name", "opening") <= self._few:
+            is_common = name.islower() or (len(run) == 1 and self._corpus.is_ordinary(words[run[0]]))
+            if not is_common and self._corpus.holders(terms, "name", "opening") <= self._corpus.few:
                 found.append((name, record))
         return found
 
-    @cached_property
-    def _titles(self) -> dict[Terms, list[Record]]:
-        titles = defaultdict(list)
-        for record in self._records.values():
-            title = bare_title(record)
-            # "Averill Park, New York" is also "Averill Park".
-            short = title.partition(", ")[0]
-            for name in {title, short if " " in short else title}:
-                titles[tuple(word.term for word in self._words(name))].append(record)
-        return {terms: records for terms, records in titles.items() if terms and len(records) <= _MOST_NAMED}
-
-    def _titles_in(self, words: Sequence[Word]) -> Iterator[tuple[range, Record]]:
-        """Find whole titles, the longest first, with no overlap."""
-        terms, start = tuple(word.term for word in words), 0
-        while start < len(terms):
-            ends = range(min(start + LONGEST_TITLE, len(terms)), start, -1)
-            end = next((end for end in ends if terms[start:end] in self._titles), start + 1)
-            yield from ((range(start, end), record) for record in self._titles.get(terms[start:end], ()))
-            start = end
-
-    def _fit(self, words: Sequence[Word], record: Record) -> _Fit:
-        identity, terms = self._identity(record.first), tuple(word.term for word in words)
-        runs = identity.runs(words)
-        anchors = [run for run in runs if self._is_anchor(words[run.start : run.stop], identity)]
-        labels = [run for run in runs if identity.label.issuperset(terms[run.start : run.stop])]
-        parties = [run for run in anchors if not all(self._is_ordinary(words[at].text.lower()) for at in run)]
-        surest = [run for run in anchors if run in labels or run in parties] or anchors
-        weights = {terms[at]: self._weight(terms[at]) * identity.standing(terms[at]) for at in chain(*runs)}
-        kept = set(max(surest, key=lambda run: sum(weights[terms[at]] for at in run), default=()))
-        # A kind of document, such as "lease", belongs to the name beside it. A defined term does not.
-        others = [run for run in runs if run in anchors or identity.heads_with(terms[run.start : run.stop])]
-        for run in [*others, *reversed(others)] if kept else ():
-            gap = min(_gap(words, run, at) for at in kept)
-            has_kind = any(terms[at] in self._kinds or terms[at] in identity.label for at in run)
-            is_beside = gap <= (1 if has_kind or run in anchors or run.start > min(kept) else 0)
-            # Far from the rest, a name is part of what is asked.
-            is_party = (
-                run in parties and gap <= _PARTY_GAP and identity.introduces(terms[run.start : run.start + 1])
-            )
-            if is_party or is_beside or (run in labels and gap <= _LONGEST_GAP):
-                kept.update(run)
-        pairs = {terms[at : at + 2] for run in runs for at in run[:-1] if at in kept}
-        is_titled = bool(identity.title) and {terms[at] for at in kept} >= set(identity.title)
-        # A name that fits both a document and its short annex usually means the document.
-        score = (
-            sum(map(weights.__getitem__, {terms[at] for at in kept}))
-            + len(pairs)
-            + 2 * is_titled
-            + 0.2 * log(record.size)
-        )
-        title = frozenset(at for at in kept if is_titled and terms[at] in identity.title)
-        anchors = [run for run in anchors if run.start in kept]
-        is_vague = all(
-            self._is_vague(terms[run.start : run.stop], run in parties, identity) for run in anchors
-        )
-        return _Fit(record, score, frozenset(kept), frozenset(chain(*anchors)), title, is_vague)
-
-    def _is_vague(self, terms: Terms, is_odd: bool, identity: DocumentIdentity) -> bool:
-        if identity.is_entry:
-            return False
-        if len(terms) == 1 and not identity.introduces(terms):
-            return True
-        return not is_odd and self._holders(terms, "name", "opening" if terms[1:] else "text") > _MOST_SHARING
-
-    def _is_anchor(self, run: Sequence[Word], identity: DocumentIdentity) -> bool:
-        """Say whether a run is spelled as a name in the document, and picks out a few documents."""
-        terms = tuple(word.term for word in run)
-        proper = [word for word in run if identity.is_proper(word)]
-        is_name = any(
-            word.term in identity.label or not self._is_ordinary(word.text.lower()) for word in proper
-        )
-        if not (is_name or (proper and len(run) > 1)) or (len(run) == 1 and len(run[0].text) == 1):
-            return False
-        is_lower = all(word.text.islower() for word in run)
-        has_subject = identity.has_own_title and identity.label.isdisjoint(self._kinds)
-        is_article = has_subject and not identity.is_entry
-        if terms == identity.title and len(run) > 1 and not (is_article and is_lower):
-            return self._holders(terms, "name") <= self._few
-        is_aside = has_subject and identity.label.isdisjoint(terms)
-        if is_aside and self._index.language == _CAPITALISES_NOUNS:
-            return False
-        # Any page may mention a country or another's subject, or have common words for its title.
-        is_common = all(self._is_ordinary(word.text.lower()) for word in run)
-        if is_article and is_common and is_lower and len(run) == 1:
-            return False
-        if not identity.is_entry and not identity.introduces(terms):
-            rarest = min(terms, key=self._index.passage_frequency)
-            own = identity.passages_with(rarest)
-            others = self._index.passage_frequency(rarest) - own
-            if own < _REPEATED or (has_subject and others > own):
-                return False
-        is_casual = (is_lower and len(run) < _FEW_WORDS) or (len(run) == 1 and terms != identity.title)
-        if is_aside or is_article or (is_common and is_casual):
-            return self._holders(terms, "name", "text") <= min(self._few, _FEW_MENTIONS)
-        # A table of contents may put the names past what the index counts as the opening.
-        return (self._holders(terms, "name", "opening") or self._holders(terms, "name", "text")) <= self._few
-
-    def _weight(self, term: str) -> float:
-        return 0.3 + log((len(self._records) + 1) / (self._holders((term,), "name", "opening") + 1))
-
     def _typed_names(self, question: str, words: Sequence[Word]) -> set[int]:
         """Find the words that the asker has capitalised, where that says anything."""
-        if self._index.language == _CAPITALISES_NOUNS or not any(word.text.islower() for word in words):
+        if self._corpus.index.language == _CAPITALISES_NOUNS or not any(
+            word.text.islower() for word in words
+        ):
             return set()
         return {
             at
@@ -231,7 +108,7 @@ class Names:
             if word.text != word.text.lower()
             and word.text != "I"
             and question[max(0, word.start - 4) : word.start].strip(" \"“'")[-1:] not in ("", "?", "!", ":")
-            and not (question[: word.start].endswith(". ") and self._is_ordinary(word.text.lower()))
+            and not (question[: word.start].endswith(". ") and self._corpus.is_ordinary(word))
         }
 
     def _query(
@@ -240,8 +117,8 @@ class Names:
         """Return the query and the subject of a `Naming`."""
         if not chosen:
             return question, ""
-        fit, identity = chosen[0], self._identity(chosen[0].record.first)
-        is_of_a_kind = not identity.label.isdisjoint(self._kinds)
+        fit, identity = chosen[0], self._corpus.identity(chosen[0].record.first)
+        is_of_a_kind = not identity.label.isdisjoint(self._corpus.kinds)
         if fit.record.is_entry and (len(chosen) > 1 or not is_of_a_kind):
             return question, ""
         # In "the Acme lease", the title says what the document is, and the name whose.
@@ -257,7 +134,7 @@ class Names:
             end = words[run[-1]].end
             if trailing := _NAME_END.match(question.lower() if question.isupper() else question, end):
                 end = trailing.end()
-        stand_in = "document" if self._index.language == ENGLISH else "…"
+        stand_in = "document" if self._corpus.index.language == ENGLISH else "…"
         rest = " ".join([*pieces[1:], question[end:]])
         # The stop words before a name, such as "in the", go with it.
         before = question[: words[first - 1].end] if (first := min(dropped)) else ""
@@ -266,11 +143,11 @@ class Names:
 
     def _whole_name(self, question: str, words: Sequence[Word], fit: _Fit, typed: set[int]) -> set[int]:
         """Add the words that chose nothing, yet belong to the name: a title, a common word, "plc"."""
-        identity, name = self._identity(fit.record.first), set(fit.words)
+        identity, name = self._corpus.identity(fit.record.first), set(fit.words)
         for run in _runs(typed | name):
             if inside := name.intersection(run):
                 # In "the Term of the Supply Agreement of Acme", the name begins with the title.
-                heads = inside | {at for at in run if words[at].term in self._kinds}
+                heads = inside | {at for at in run if words[at].term in self._corpus.kinds}
                 title = next(part for part in _runs(run, words) if heads.intersection(part))
                 name.update(range(min(inside) if inside.intersection(title) else title[0], max(inside)))
         for at, (before, word) in enumerate(pairwise(words), start=1):
@@ -292,68 +169,178 @@ class Names:
     def _missing(
         self, words: Sequence[Word], chosen: Sequence[_Fit], typed: set[int], hidden: Collection[str]
     ) -> Iterator[Sequence[int]]:
+        """Yield the names that the corpus lacks, the surest first."""
         named = {at for fit in chosen for at in fit.words}
-        runs = _runs(typed - named, words)
-        is_vague = all(fit.is_vague for fit in chosen)
-        if is_vague:
-            yield from (
-                run for run in runs if not self._is_anywhere(tuple(words[at].term for at in run), hidden)
-            )
+        unmatched, is_vague = _runs(typed - named, words), all(fit.is_vague for fit in chosen)
+        for run in unmatched if is_vague else ():
+            if not self._corpus.is_anywhere(tuple(words[at].term for at in run), hidden):
+                yield run
         if chosen and not chosen[0].record.is_entry:
-            # One party may be known and the other not. Elsewhere, a name is what is asked about.
-            identity = self._identity(chosen[0].record.first)
-            beside = [run for run in runs if any(_gap(words, run, at) <= 1 for at in named)]
-            lacking = [
-                (
-                    sum(self._weight(words[at].term) for at in run if not identity.has_near(words[at].term)),
-                    run,
-                )
-                for run in beside
-            ]
-            if sum(weight for weight, _ in lacking) > _LACKING_SHARE * chosen[0].score:
-                yield max(lacking)[1]
+            # Away from the name, capitals mark what is asked about.
+            beside = [run for run in unmatched if any(_gap(words, run, at) <= 1 for at in named)]
+            yield from self._unknown_party(words, beside, chosen[0])
         # In lower case, a word passes for a name only where documents are of a kind, and told apart by names.
-        if self._kinds and is_vague:
-            for at, word in enumerate(words):
-                if len(word.text) > 2 and word.text.isalpha() and not self._is_anywhere((word.term,), hidden):
-                    is_kind = at + 1 < len(words) and words[at + 1].term in self._kinds
-                    # "The birch lease" has an article, which is a stop word. "Renew lease" has none.
-                    follows_stop_word = word.place - (words[at - 1].place if at else -1) > 1
-                    qualifies = is_kind and follows_stop_word and words[at + 1].place == word.place + 1
-                    is_inflected = len(word.text) - len(word.term) > 1
-                    is_odd = not (is_inflected or self._is_ordinary(word.text.lower()))
-                    if qualifies or (is_odd and sum(self._kinds.values()) >= _MOSTLY):
-                        yield [at]
+        if self._corpus.kinds and is_vague:
+            yield from ([at] for at in range(len(words)) if self._is_unknown_name(words, at, hidden))
 
-    @cached_property
-    def _kinds(self) -> dict[str, float]:
-        """The words of titles and file names that say what a share of the documents are, such as "lease"."""
-        records = list(self._records.values())
-        sample = records[:: 1 + len(records) // 200]
-        counts = Counter(term for record in sample for term in self._kind_terms(record))
-        return {
-            term: count / len(sample)
-            for term, count in counts.items()
-            if len(term) > 2 and count >= max(2, _KIND_SHARE * len(sample))
-        }
+    def _unknown_party(self, words: Sequence[Word], beside: list[list[int]], fit: _Fit) -> list[list[int]]:
+        """One party may be known and the other not. Give the other, if it weighs enough against the fit."""
+        identity = self._corpus.identity(fit.record.first)
+        terms = ([words[at].term for at in run] for run in beside)
+        lacking = [sum(self._corpus.weight(t) for t in each if not identity.has_near(t)) for each in terms]
+        return (
+            [max(zip(lacking, beside, strict=True))[1]] if sum(lacking) > _LACKING_SHARE * fit.score else []
+        )
 
-    def _kind_terms(self, record: Record) -> set[str]:
-        """A file name's words count only if the document begins with them too: some merely sort the files."""
-        named = {word.term for word in self._words(spaced_name(PurePosixPath(record.name).stem))}
-        begun = {
-            t for p in self._index.store.passages(record.positions[:2]) for t in self._index.terms(p.text)
-        }
-        titled = {word.term for word in self._words(record.title)}
-        return set(filter(str.isalpha, titled | (named & begun if record.title else named)))
+    def _is_unknown_name(self, words: Sequence[Word], at: int, hidden: Collection[str]) -> bool:
+        """Say whether no document has a word that stands before a kind of document, or is no common one."""
+        corpus, word = self._corpus, words[at]
+        if len(word.text) <= 2 or not word.text.isalpha() or corpus.is_anywhere((word.term,), hidden):
+            return False
+        # "The birch lease" has an article, which is a stop word. "Renew lease" has none.
+        follows_stop_word = word.place - (words[at - 1].place if at else -1) > 1
+        precedes_kind = any(
+            w.term in corpus.kinds and w.place == word.place + 1 for w in words[at + 1 : at + 2]
+        )
+        if follows_stop_word and precedes_kind:
+            return True
+        is_inflected = len(word.text) - len(word.term) > 1
+        return not (is_inflected or corpus.is_ordinary(word)) and sum(corpus.kinds.values()) >= _MOSTLY
 
-    def _is_anywhere(self, terms: Terms, hidden: Collection[str]) -> bool:
-        """Say whether a document has these words in a row, allowing for a slip in a long one."""
-        unknown = [term for term in terms if not self._holders((term,), "name", "text")]
-        if unknown:
-            return all(len(term) > 5 and self._keywords.has_near(term) for term in unknown)
-        count, firsts = self._keywords.documents_with(terms, ("name", "text"), _CANDIDATES)
-        identities = (self._identity(first) for first in firsts if self._records[first].id not in hidden)
-        return count > _CANDIDATES or any(identity.has_phrase(terms) for identity in identities)
+
+class _Run(NamedTuple):
+    """Neighbouring words of the question that a document has too."""
+
+    places: range
+    words: Sequence[Word]
+    terms: Terms
+
+    @property
+    def is_lower(self) -> bool:
+        return all(word.text.islower() for word in self.words)
+
+
+class _Match:
+    """A question against one document: its shared runs, those that are names, and the whole name's score.
+
+    An anchor is a run that picks out the document by itself. A party is an anchor that is no common word.
+    """
+
+    def __init__(self, corpus: CorpusWords, words: Sequence[Word], record: Record) -> None:
+        self._corpus, self._words, self._record = corpus, words, record
+        self._identity = identity = corpus.identity(record.first)
+        # A page or an entry has a subject of its own, and a lease is one of a kind.
+        self._has_subject = identity.has_own_title and identity.label.isdisjoint(corpus.kinds)
+        self._is_article = self._has_subject and not identity.is_entry
+        self._runs = [
+            _Run(run, words[run.start : run.stop], tuple(words[at].term for at in run))
+            for run in identity.runs(words)
+        ]
+        self._anchors = [run for run in self._runs if self._is_anchor(run)]
+        self._parties = [run for run in self._anchors if not self._is_common(run)]
+
+    def fit(self) -> _Fit | None:
+        if not self._anchors:
+            return None
+        name, title = self._name(), self._identity.title
+        terms = {self._words[at].term for at in name}
+        pairs = {pair for run in self._runs if run.places.start in name for pair in pairwise(run.terms)}
+        is_titled = bool(title) and terms.issuperset(title)
+        # A name that fits both a document and its short annex usually means the document.
+        score = sum(map(self._weight, terms)) + len(pairs) + 2 * is_titled + 0.2 * log(self._record.size)
+        anchors = [run for run in self._anchors if run.places.start in name]
+        return _Fit(
+            self._record,
+            score,
+            frozenset(name),
+            frozenset(at for run in anchors for at in run.places),
+            frozenset(at for at in name if is_titled and self._words[at].term in title),
+            all(map(self._is_vague, anchors)),
+        )
+
+    def _name(self) -> set[int]:
+        """Start from the weightiest sure anchor, and take in the runs around it, both ways."""
+        sure = [run for run in self._anchors if self._is_label(run) or run in self._parties] or self._anchors
+        name = set(max(sure, key=lambda run: sum(map(self._weight, run.terms))).places)
+        # A kind of document, such as "lease", belongs to the name beside it. A defined term does not.
+        others = [run for run in self._runs if run in self._anchors or self._identity.heads_with(run.terms)]
+        for run in [*others, *reversed(others)]:
+            if min(_gap(self._words, run.places, at) for at in name) <= self._reach(run, min(name)):
+                name.update(run.places)
+        return name
+
+    def _reach(self, run: _Run, name_start: int) -> int:
+        """Give the most words that may part a run from the name. Further off, it is part of what is asked."""
+        if run in self._parties and self._identity.introduces(run.terms[:1]):
+            return _PARTY_GAP
+        if self._is_label(run):
+            return _LONGEST_GAP
+        has_kind = any(term in self._corpus.kinds or term in self._identity.label for term in run.terms)
+        return int(has_kind or run in self._anchors or run.places.start > name_start)
+
+    def _is_anchor(self, run: _Run) -> bool:
+        if not self._is_spelled_as_name(run):
+            return False
+        if (
+            run.terms == self._identity.title
+            and len(run.terms) > 1
+            and not (self._is_article and run.is_lower)
+        ):
+            return self._corpus.holders(run.terms, "name") <= self._corpus.few
+        return not self._is_in_passing(run) and self._is_rare(run)
+
+    def _is_spelled_as_name(self, run: _Run) -> bool:
+        """One word alone must also be in the title or the file's name, or else be no common word."""
+        proper = [word for word in run.words if self._identity.is_proper(word)]
+        if len(run.words) > 1 or not proper:
+            return bool(proper)
+        return len(proper[0].text) > 1 and (self._is_label(run) or not self._is_common(run))
+
+    def _is_in_passing(self, run: _Run) -> bool:
+        """Any page may mention a country or another's subject, or have a common word for its title."""
+        identity, index = self._identity, self._corpus.index
+        if self._is_aside(run) and index.language == _CAPITALISES_NOUNS:
+            return True
+        if self._is_article and len(run.terms) == 1 and run.is_lower and self._is_common(run):
+            return True
+        if identity.is_entry or identity.introduces(run.terms):
+            return False
+        rarest = min(run.terms, key=index.passage_frequency)
+        own = identity.passages_with(rarest)
+        return own < _REPEATED or (self._has_subject and index.passage_frequency(rarest) - own > own)
+
+    def _is_rare(self, run: _Run) -> bool:
+        """A doubtful name must be rare in all text. Any other need only be rare in titles and openings."""
+        holders, few, size = (
+            partial(self._corpus.holders, run.terms, "name"),
+            self._corpus.few,
+            len(run.terms),
+        )
+        is_casual = (run.is_lower and size < _FEW_WORDS) or (size == 1 and run.terms != self._identity.title)
+        if self._is_aside(run) or self._is_article or (is_casual and self._is_common(run)):
+            return holders("text") <= min(few, _FEW_MENTIONS)
+        # A table of contents may put the names past what the index counts as the opening.
+        return (holders("opening") or holders("text")) <= few
+
+    def _is_vague(self, run: _Run) -> bool:
+        if self._identity.is_entry:
+            return False
+        if len(run.terms) == 1 and not self._identity.introduces(run.terms):
+            return True
+        field = "opening" if len(run.terms) > 1 else "text"
+        return run not in self._parties and self._corpus.holders(run.terms, "name", field) > _MOST_SHARING
+
+    def _is_label(self, run: _Run) -> bool:
+        return self._identity.label.issuperset(run.terms)
+
+    def _is_aside(self, run: _Run) -> bool:
+        return self._has_subject and self._identity.label.isdisjoint(run.terms)
+
+    def _is_common(self, run: _Run) -> bool:
+        return all(map(self._corpus.is_ordinary, run.words))
+
+    def _weight(self, term: str) -> float:
+        return self._corpus.weight(term) * self._identity.standing(term)
 
 
 def _choose(fits: Sequence[_Fit]) -> list[_Fit]:
@@ -367,7 +354,7 @@ def _choose(fits: Sequence[_Fit]) -> list[_Fit]:
             fit.score >= sharing[0].score - margin if sharing else fit.title and not fit.is_vague
         ):
             chosen.append(fit)
-    return chosen[:_MOST_NAMED]
+    return chosen[:MOST_NAMED]
 
 
 def _are_rivals(best: _Fit, other: _Fit) -> bool:
