@@ -9,13 +9,16 @@ import pptx
 import pytest
 from docx.oxml import parse_xml
 from docx.oxml.ns import nsdecls
+from openpyxl.formatting.rule import FormulaRule
 from openpyxl.styles import Font, PatternFill
+from pptx.dml.color import RGBColor
+from pptx.enum.dml import MSO_THEME_COLOR
 
 from outrider.corpus.indexing.splitter import split
 from outrider.corpus.readers.content import HIDDEN_TEXT, TEST_QUESTIONS, UnreadableError, decode
 from outrider.corpus.readers.number_formats import shown_value
 
-from .test_as_shown import open_document, read, rtf, shown
+from .test_as_shown import open_document, read, rtf, run, shown, word
 
 
 def saved(document):
@@ -136,6 +139,104 @@ def test_white_type_shows_only_on_a_colour():
     }
     for suffix, data in files.items():
         assert (shown(suffix, data), read(suffix, data).warnings) == ("Oil Gas", (HIDDEN_TEXT,))
+
+
+WHITE, NAVY = RGBColor(255, 255, 255), RGBColor(0, 0, 128)
+
+
+def write_in(frame, text, colour=WHITE):
+    frame.text = text
+    frame.paragraphs[0].runs[0].font.color.rgb = colour
+
+
+def fill(holder, colour=NAVY):
+    holder.fill.solid()
+    holder.fill.fore_color.rgb = colour
+
+
+def test_text_on_a_slide_shows_only_against_what_is_behind_it():
+    deck, inch = pptx.Presentation(), 914_400
+    plain, dark = (deck.slides.add_slide(deck.slide_layouts[6]) for _ in range(2))
+
+    def box(row, slide=plain):
+        return slide.shapes.add_textbox(0, row * inch, inch, inch // 2)
+
+    write_in(box(0).text_frame, "No")
+    box(0).text_frame.text = "No"
+    plain.shapes[-1].text_frame.paragraphs[0].runs[0].font.color.theme_color = MSO_THEME_COLOR.BACKGROUND_1
+    fill(filled := box(1))
+    write_in(filled.text_frame, "Oil")
+    write_in(box(1).text_frame, "Gas")
+    drawn, emptied = (plain.shapes.add_shape(1, 0, row * inch, inch, inch // 2) for row in (2, 3))
+    drawn.text, emptied.text = "Tar", "No"
+    emptied.fill.background()
+    cells = plain.shapes.add_table(1, 3, 0, 4 * inch, inch, inch // 2).table.rows[0].cells
+    for cell, text in zip(cells, ("Rye", "No", "Oat"), strict=True):
+        write_in(cell.text_frame, text)
+    fill(cells[1], WHITE)
+    fill(dark.background)
+    write_in(box(0, dark).text_frame, "Flax")
+    write_in(box(1, dark).text_frame, "No", NAVY)
+    assert shown(".pptx", saved(deck)) == "Slide 1 Oil Gas Tar\nRye | Oat\nSlide 2 Flax"
+    assert read(".pptx", saved(deck)).warnings == (HIDDEN_TEXT,)
+
+
+def test_white_type_in_a_table_leaves_an_empty_cell():
+    white, row = '<color val="FFFFFF"/>', ["Oil", "No", "Gas"]
+    shadings = '<shd val="clear" fill="auto"/>', '<shd val="clear" fill="000080"/>'
+    in_word = "".join(
+        f"<tc><tcPr>{shading}</tcPr><p>{run(text, white)}</p></tc>"
+        for text, shading in zip(row[1:], shadings, strict=True)
+    )
+    in_odf = (
+        '<table name="Oil"><table-column/>'
+        '<table-column number-columns-repeated="2" default-cell-style-name="w"/>'
+        "<table-row><table-cell><p>Oil</p></table-cell><table-cell><p>No</p></table-cell>"
+        '<table-cell style-name="c"><p>Gas</p></table-cell></table-row></table>'
+    )
+    styles = {"w": 'color="#ffffff"', "c": 'color="#ffffff" background-color="#000080"'}
+    book = openpyxl.Workbook()
+    book.active.append(row)
+    book.active.append(["Tar", "Rye", "Oat"])
+    book.active["B1"].font = book.active["C1"].font = Font(color="FFFFFF")
+    book.active["B1"].fill = PatternFill("solid", "FFFFFF")
+    book.active.conditional_formatting.add("C1:C9", FormulaRule(["TRUE"], fill=PatternFill(bgColor="000080")))
+    files = {
+        ".docx": word(f"<tbl><tr><tc><p>{run('Oil')}</p></tc>{in_word}</tr></tbl>"),
+        ".odt": open_document(in_odf, **styles),
+        ".ods": open_document(in_odf, "spreadsheet", **styles),
+        ".xlsx": saved(book),
+        ".html": "<table><tr style='color:white'><td style='color:red'>Oil"
+        "<td><b>No</b><td bgcolor=navy>Gas</table>",
+        ".rtf": rtf(
+            r"{\colortbl;\red255\green255\blue255;\red0\green0\blue99;}\trowd\cellx1\cellx2\clcbpat2\cellx3"
+            r"\intbl Oil\cell\cf1 No\cell Gas\cell\row"
+        ),
+    }
+    for suffix, data in files.items():
+        content = read(suffix, data)
+        rows = [block.text for block in content.blocks if "|" in block.text]
+        assert (rows[0].replace("|  |", "|"), content.warnings) == ("Oil | Gas", (HIDDEN_TEXT,)), suffix
+        assert suffix != ".xlsx" or rows == ["Oil |  | Gas", "Tar | Rye | Oat"]
+
+
+def test_white_type_stays_in_the_header_that_a_word_tables_style_shades():
+    document = docx.Document()
+    table = document.add_table(2, 1, "Light List")
+    for cell, text in zip(table.columns[0].cells, ("Oil", "No"), strict=True):
+        cell.paragraphs[0].add_run(text).font.color.rgb = docx.shared.RGBColor(255, 255, 255)
+    assert shown(".docx", saved(document)) == "Oil"
+
+
+def test_white_type_on_an_opendocument_slide_shows_only_over_a_colour():
+    def frame(y, text, style="w"):
+        place = f'x="0in" y="{y}in" width="2in" height="1in"'
+        return f'<frame style-name="{style}" {place}><text-box><p>{text}</p></text-box></frame>'
+
+    slides = f"<page>{frame(0, 'No')}{frame(2, 'Oil', 'c')}{frame(2.5, 'Gas')}</page>"
+    slides += f'<page style-name="c">{frame(0, "Tar")}</page>'
+    styles = {"w": 'color="#ffffff" fill="none"', "c": 'color="#ffffff" fill="solid" fill-color="#000080"'}
+    assert shown(".odp", open_document(slides, "presentation", **styles)) == "Slide 1 Oil Gas Slide 2 Tar"
 
 
 def test_a_draft_beside_the_slide_is_left_out():

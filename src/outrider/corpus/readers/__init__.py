@@ -70,7 +70,7 @@ FORMAT_NAMES = (
     "reStructuredText, AsciiDoc or JSON Lines"
 )
 
-READING = 2
+READING = 3
 """Rises when the same file would give other passages or search terms, so that `index` reads it again."""
 
 

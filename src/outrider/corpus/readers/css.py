@@ -94,6 +94,11 @@ class Hiding:
             if key != "href" or element.get(key, "").startswith("#")
             for name in re.findall(r"[\w-]+", element.get(key, ""))
         }
+        self._erased: set[Element] = set()
+        # A page that is white throughout has its dark ground from somewhere.
+        for element in () if self._has_other_sheets else root.iterfind("body//*"):
+            if _WHITE.fullmatch(self._colour(element)):
+                self._erase_white_text(element)
 
     def hides(self, element: Element) -> bool:
         if element.tag in ("html", "body"):
@@ -107,9 +112,9 @@ class Hiding:
                 return False
             self._hidden.add(element)
             return True
-        if is_blank := self._is_white_on_white(element):
-            self._warnings.add(HIDDEN_TEXT)
-        return is_blank
+        # An empty cell holds its neighbours in their columns.
+        is_emptied = element in self._erased and not "".join(element.itertext()).strip()
+        return is_emptied and element.tag not in ("td", "th")
 
     def hidden_length(self) -> int:
         return sum(len(" ".join("".join(element.itertext()).split())) for element in self._hidden)
@@ -156,12 +161,25 @@ class Hiding:
             or (before is not None and _is_handle(before))
         )
 
-    def _is_white_on_white(self, element: Element) -> bool:
-        own = self._styles.own
-        colour = own.get(element, {}).get("color") or element.get("color", "").lower()
-        if not _WHITE.fullmatch(colour) or self._has_other_sheets or not (element.text or "").strip():
-            return False
-        return all(_WHITE.fullmatch(ground) for ground in self._grounds(element))
+    def _colour(self, element: Element) -> str:
+        return self._styles.own.get(element, {}).get("color") or element.get("color", "").lower()
+
+    def _erase_white_text(self, element: Element) -> None:
+        """Leave what has a colour of its own, as a link has, or a colour behind it."""
+        if not all(
+            _WHITE.fullmatch(each) or each in ("transparent", "none") for each in self._grounds(element)
+        ):
+            return
+        if "".join(element.itertext()).strip():
+            self._erased.add(element)
+        if "".join([element.text or "", *(child.tail or "" for child in element)]).strip():
+            self._warnings.add(HIDDEN_TEXT)
+            element.text = " "
+            for child in element:
+                child.tail = " "
+        for child in element:
+            if child.tag != "a" and not self._colour(child):
+                self._erase_white_text(child)
 
     def _grounds(self, element: Element) -> Iterator[str]:
         for holder in (element, *element.iterancestors()):

@@ -34,6 +34,7 @@ _SIGNS_OF = {
 # A fallback repeats a text box for old versions of Word, and `rt` is a pronunciation guide.
 _UNSEEN = {"del", "moveFrom", "Fallback", "pPr", "rPr", "rt", "sdtPr"}
 _CHARACTERS = {"tab": "\t", "ptab": " ", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
+_NO_MARKER = None, "none", "white"
 _HEADING_STYLE = re.compile(r"heading ([1-9])")
 _PAGE_FIELD = re.compile(r"\s*(?:PAGE|NUMPAGES|SECTIONPAGES)\b")
 
@@ -175,19 +176,36 @@ class _WordDocument:
         inherited = self._styles.run_settings(attribute(own.get("rStyle"), "val"))
         settings = self._styles.run_settings(style) | inherited | own
         is_white = (attribute(settings.get("color"), "val") or "").upper() == "FFFFFF"
-        if is_white and settings.keys().isdisjoint(("shd", "highlight")) and self._is_on_paper(run, style):
+        is_marked = (
+            _is_shaded(settings.get("shd")) or attribute(settings.get("highlight"), "val") not in _NO_MARKER
+        )
+        if is_white and not is_marked and self._is_on_paper(run, style):
             self._warnings.update([HIDDEN_TEXT] * bool((run.findtext("{*}t") or "").strip()))
             return Look(is_hidden=True)
         return _look_of(settings)
 
     def _is_on_paper(self, run: Element, style: str | None) -> bool:
         """Say whether there is surely no colour behind it."""
-        holders = [*run.iterancestors("{*}p"), *self._styles.lineage(style)]
-        return (
-            not self._has_backdrops
-            and next(run.iterancestors("{*}tc", "{*}txbxContent", "{*}hdr", "{*}ftr"), None) is None
-            and all(holder.find("{*}pPr/{*}shd") is None for holder in holders)
-        )
+        if (
+            self._has_backdrops
+            or next(run.iterancestors("{*}txbxContent", "{*}hdr", "{*}ftr"), None) is not None
+        ):
+            return False
+        holders = [*run.iterancestors("{*}p", "{*}tc", "{*}tr", "{*}tbl"), *self._styles.lineage(style)]
+        paths = [f"{{*}}{kind}/{{*}}shd" for kind in ("pPr", "tcPr", "tblPrEx", "tblPr")]
+        shadings = [shading for holder in holders for path in paths for shading in holder.iterfind(path)]
+        for row in run.iterancestors("{*}tr"):
+            shadings += self._table_style_shadings(row)
+        return not any(map(_is_shaded, shadings))
+
+    def _table_style_shadings(self, row: Element) -> Iterator[Element]:
+        """Yield those that may apply to a row. Many styles shade only the header."""
+        table = next(row.iterancestors("{*}tbl"), row)
+        is_header = row is next(table.iter("{*}tr")) or row.find("{*}trPr/{*}tblHeader") is not None
+        for style in self._styles.lineage(setting(table, "tblPr", "tblStyle")):
+            for part in style:
+                if is_header or attribute(part, "type") != "firstRow":
+                    yield from part.iter("{*}shd")
 
     def _text(self, element: Element, style: str | None, look: Look) -> str:
         match name := name_of(element):
@@ -338,6 +356,12 @@ def _without_page_numbers(part: Element) -> Element:
 def _is_on(element: Element | None) -> bool:
     """Read an on/off setting, which is on when it has no value."""
     return element is not None and attribute(element, "val") not in ("0", "false", "off")
+
+
+def _is_shaded(shading: Element | None) -> bool:
+    """Word also writes shadings that are clear or white."""
+    fill, pattern = (attribute(shading, "fill") or "auto").upper(), attribute(shading, "val")
+    return fill not in ("AUTO", "FFFFFF") or pattern not in (None, "clear", "nil")
 
 
 def _look_of(settings: dict[str, Element]) -> Look:

@@ -26,13 +26,32 @@ from outrider.corpus.readers.tables import Cell, sheet_blocks, table_blocks
 _UNSEEN = {"table-of-content", "forms", "page-number", "page-count", "ruby-text", "number", "desc", "title"}
 _UNSEEN |= {"note-citation", "binary-data", "script", "named-expressions", "content-validations"}
 _LEFT_OUT = {"annotation": COMMENTS, "tracked-changes": TRACKED_CHANGES, "object-ole": EMBEDDED}
+_DEFAULT_STYLE = "default-style"
+"""Our own note on a cell, of the style that its row or column gives it."""
 _MOST_REPEATS = 1000
 """A sheet ends with one empty cell that is repeated to its edge."""
 _PER_INCH = {"in": 1, "cm": 2.54, "mm": 25.4, "pt": 72}
 
 _LONGEST_INHERITANCE = 20
-_NO_COLOUR = None, "transparent", "#ffffff"
-_RUNNING_TEXT = {"span", "a", "p", "h", "list", "list-item", "text", "body"}
+_WHITE = "#ffffff"
+_CLEAR = {
+    "span",
+    "a",
+    "p",
+    "h",
+    "list",
+    "list-item",
+    "section",
+    "text",
+    "spreadsheet",
+    "presentation",
+    "body",
+}
+_CLEAR |= {"page", "frame", "text-box", "g", "table", "table-row", "table-cell", "table-header-rows"}
+_CLEAR |= {"table-rows", "table-row-group"}
+"""The elements that have no colour unless their style gives one."""
+_DRAWN = {"custom-shape", "rect"}
+_NOT_ON_SLIDE = {"notes", "forms", "annotation", "par", "layer-set"}
 
 
 def read_odf(data: bytes) -> Content:
@@ -64,11 +83,14 @@ class _OpenStyles:
         faces = (face for part in parts for face in part.iter("{*}font-face"))
         self._fonts = {attribute(face, "name"): attribute(face, "font-family") or "" for face in faces}
         pages = (page for part in parts for page in part.iter("{*}page-layout-properties"))
-        self._is_paper_white = all(attribute(page, "background-color") in _NO_COLOUR for page in pages)
+        self.is_paper_white = not any(_is_colour(attribute(page, "background-color")) for page in pages)
+        self.masters = {
+            attribute(page, "name"): page for part in parts for page in part.iter("{*}master-page")
+        }
         self._properties: dict[str | None, dict[str, str]] = {}
 
     def lineage(self, element: Element) -> Iterator[Element]:
-        name = attribute(element, "style-name")
+        name = _style_name(element)
         for _ in range(_LONGEST_INHERITANCE):
             if name is None or (style := self._styles.get(name)) is None:
                 return
@@ -76,7 +98,7 @@ class _OpenStyles:
             name = attribute(style, "parent-style-name")
 
     def properties(self, element: Element) -> dict[str, str]:
-        if (name := attribute(element, "style-name")) not in self._properties:
+        if (name := _style_name(element)) not in self._properties:
             self._properties[name] = {
                 key.rpartition("}")[2]: value
                 for style in reversed(list(self.lineage(element)))
@@ -96,15 +118,29 @@ class _OpenStyles:
             look = replace(look, font=font)
         return replace(look, is_hidden=True) if own.get("display") == "none" else look
 
-    def is_white_on_white(self, element: Element) -> bool:
-        if self.properties(element).get("color", "").lower() != "#ffffff" or not self._is_paper_white:
-            return False
-        return all(
-            name_of(holder) in _RUNNING_TEXT
-            and self.properties(holder).get("background-color") in _NO_COLOUR
-            and self.properties(holder).get("fill", "none") == "none"
-            for holder in [element, *element.iterancestors()][:-1]
+    def is_white(self, element: Element) -> bool:
+        """Type has the colour of the nearest style that gives one."""
+        for holder in (element, *element.iterancestors()):
+            own = self.properties(holder)
+            if own.get("use-window-font-color") == "true" or name_of(holder) == "a":
+                return False
+            if "color" in own:
+                return own["color"].lower() == _WHITE
+        return False
+
+    def is_clear(self, element: Element) -> bool:
+        """Say whether it surely puts no colour but white behind its text."""
+        is_known = name_of(element) in _CLEAR or (
+            name_of(element) in _DRAWN and "fill" in self.properties(element)
         )
+        return is_known and not attribute(element, "template-name") and not self.has_colour(element)
+
+    def has_colour(self, element: Element) -> bool:
+        own = self.properties(element)
+        fill = own.get("fill", "none")
+        is_filled = _is_colour(own.get("fill-color", fill)) if fill == "solid" else fill != "none"
+        # A condition may apply another style.
+        return is_filled or _is_colour(own.get("background-color")) or "apply-style-name" in own
 
     def label(self, list_style: str | None, counts: list[int]) -> str:
         """Write the number of an item, or with no style of a heading. Counts are from 1 at each level."""
@@ -134,7 +170,12 @@ class _OpenDocument:
         self._controls = {attribute(e, "id"): e for e in root.iterfind(".//{*}form/*")}
         self._counts: dict[str | None, list[int]] = {None: []}
         self._pages = 0
-        self._has_backdrops = next(root.iter("{*}frame", "{*}custom-shape", "{*}rect"), None) is not None
+        shapes = ("{*}frame", "{*}custom-shape", "{*}rect")
+        self._has_backdrops = any(
+            next(text.iter(*shapes), None) is not None for text in root.iterfind("*/{*}text")
+        )
+        self._over_colour: set[Element] = set()
+        """The sheets, and the shapes of slides, that may have a colour behind them."""
 
     def blocks(self, parent: Element, look: Look) -> Iterator[Block]:
         for element in parent:
@@ -195,7 +236,7 @@ class _OpenDocument:
         return Block(f"{label} {text}".strip(), level)
 
     def _text(self, element: Element, look: Look) -> str:
-        is_blank = not self._has_backdrops and self._styles.is_white_on_white(element)
+        is_blank = self._styles.is_white(element) and self._is_on_paper(element)
 
         def own(text: str | None) -> str:
             if is_blank and (text or "").strip():
@@ -204,6 +245,25 @@ class _OpenDocument:
             return look.show(re.sub(r"[ \t\r\n]+", " ", text or ""), self._warnings)
 
         return own(element.text) + "".join(self._inline(child, look) + own(child.tail) for child in element)
+
+    def _is_on_paper(self, element: Element) -> bool:
+        """Say whether there is surely no colour behind it."""
+        holders = [element, *element.iterancestors()][:-1]
+        is_plain = self._styles.is_paper_white and not self._has_backdrops
+        return is_plain and self._over_colour.isdisjoint(holders) and all(map(self._styles.is_clear, holders))
+
+    def _find_backdrops(self, page: Element) -> None:
+        master = self._styles.masters.get(attribute(page, "master-page-name"), page.makeelement("absent"))
+        coloured = []
+        for shape in (each for each in (*master, *page) if name_of(each) not in _NOT_ON_SLIDE):
+            if not all(map(self._styles.is_clear, _painted_parts(shape))):
+                coloured.append(shape)
+            if any(
+                _overlap(shape, other) for other in coloured if other is not shape or name_of(shape) == "g"
+            ):
+                self._over_colour.add(shape)
+        if self._styles.has_colour(master):
+            self._over_colour.add(page)
 
     def _inline(self, element: Element, look: Look) -> str:
         if not self._shows(element) or look.is_hidden:
@@ -260,6 +320,8 @@ class _OpenDocument:
             if next(column.iterancestors("{*}table")) is table
             for _ in range(_repeats(column, "columns"))
         ]
+        if table.find("{*}conditional-formats") is not None:
+            self._over_colour.add(table)
         for row in table.iter("{*}table-row"):
             if next(row.iterancestors("{*}table")) is not table:
                 continue
@@ -273,6 +335,10 @@ class _OpenDocument:
                 if _is_collapsed(row) or (at < len(columns) and _is_collapsed(columns[at])):
                     self._warnings.update([HIDDEN_TEXT] * bool(len(cell)))
                 elif name_of(cell) == "table-cell":
+                    defaults = (
+                        attribute(line, "default-cell-style-name") for line in (row, *columns[at : at + 1])
+                    )
+                    cell.set(_DEFAULT_STYLE, next(filter(None, defaults), ""))
                     spans = (whole(attribute(cell, f"number-{way}-spanned")) for way in ("columns", "rows"))
                     cells.append(Cell(self._joined(cell, self._styles.look(cell, Look())), *spans))
             if not _is_collapsed(row):
@@ -280,6 +346,7 @@ class _OpenDocument:
 
     def _slide(self, page: Element) -> Iterator[Block]:
         self._pages += 1
+        self._find_backdrops(page)
         title = next((frame for frame in page if attribute(frame, "class") == "title"), None)
         heading = self._joined(title, Look()) if title is not None else ""
         if title is not None:
@@ -299,6 +366,35 @@ class _OpenDocument:
             yield from self.blocks(body, Look())
         else:
             self._warnings.add(EMBEDDED)
+
+
+def _style_name(element: Element) -> str | None:
+    return attribute(element, "style-name") or element.get(_DEFAULT_STYLE)
+
+
+def _is_colour(value: str | None) -> bool:
+    return (value or _WHITE).lower() not in (_WHITE, "transparent")
+
+
+def _painted_parts(shape: Element) -> list[Element]:
+    """List a shape, and what a group or a frame holds: shapes, a picture, a table or a text box."""
+    if name_of(shape) not in ("g", "frame"):
+        return [shape, *shape.iter("{*}table-cell")]
+    return [
+        shape,
+        *(part for inner in shape if name_of(inner) not in _UNSEEN for part in _painted_parts(inner)),
+    ]
+
+
+def _overlap(one: Element, other: Element) -> bool:
+    """A group, or a shape that is turned, gives no place, and may be anywhere."""
+    if attribute(one, "x") is None or attribute(other, "x") is None:
+        return True
+    return all(
+        _inches(a, start) <= _inches(b, start) + _inches(b, size)
+        for a, b in ((one, other), (other, one))
+        for start, size in (("x", "width"), ("y", "height"))
+    )
 
 
 def _repeats(element: Element, way: str) -> int:
@@ -321,5 +417,5 @@ def _control(control: Element) -> str:
 
 
 def _inches(frame: Element, side: str) -> float:
-    found = re.fullmatch(r"([\d.]+)(in|cm|mm|pt)", attribute(frame, side) or "")
+    found = re.fullmatch(r"(-?[\d.]+)(in|cm|mm|pt)", attribute(frame, side) or "")
     return float(found[1]) / _PER_INCH[found[2]] if found else 0

@@ -1,10 +1,12 @@
 """PowerPoint, by python-pptx. A slide is a page and a section, and its speaker's notes follow it."""
 
 import io
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from pptx.opc.constants import RELATIONSHIP_TYPE
 from pptx.package import Package
 
 from outrider.corpus.readers.content import (
@@ -26,6 +28,11 @@ _SHAPES = "sp", "grpSp", "graphicFrame", "pic", "cxnSp"
 _LARGE_SHARE = 0.5
 _ROW_HEIGHT = 182_880
 """A fifth of an inch: shapes whose tops are nearer than this stand side by side."""
+_FILLS = [f"{{*}}{name}Fill" for name in ("no", "solid", "grad", "blip", "patt", "grp")]
+_CLEAR, _UNKNOWN = "clear", "unknown"
+"""What a colour may be, besides six hex digits."""
+_UNFILLED_TABLES = None, "{2D5ABB26-0587-4C30-8999-92F81FD0307C}", "{5940675A-B579-460E-94D1-54222C63F5DA}"
+"""The ids of the table styles "No Style, No Grid" and "No Style, Table Grid"."""
 
 
 def read_pptx(data: bytes) -> Content:
@@ -42,6 +49,7 @@ def read_pptx(data: bytes) -> Content:
         if slide.element.get("show") in ("0", "false"):
             warnings.add(HIDDEN_TEXT)
             continue
+        warnings.update([HIDDEN_TEXT] * _SlideColours(slide).erase_invisible_text())
         found = list(_Slide(slide, size, margins, warnings).blocks())
         if found and not found[0].heading_level:
             found.insert(0, Block(f"Slide {number}", 1))
@@ -107,6 +115,111 @@ class _Slide:
 
     def _part(self, id: str | None) -> Element:
         return parse_xml(self._slide.part.related_part(id).blob)
+
+
+class _SlideColours:
+    """Finds text that has the colour of all that is behind it. Where a colour is unknown, text stays."""
+
+    def __init__(self, slide: Any) -> None:
+        master = slide.slide_layout.slide_master
+        self._pages = slide, slide.slide_layout, master
+        self._theme = parse_xml(master.part.part_related_by(RELATIONSHIP_TYPE.THEME).blob)
+        maps = (
+            each for page in self._pages for each in page.element.iter("{*}overrideClrMapping", "{*}clrMap")
+        )
+        self._roles = dict(next(maps).attrib)
+
+    def erase_invisible_text(self) -> bool:
+        """Return whether there was any."""
+        slide, layout, master = self._pages
+        inherited, erased = [*master.shapes, *layout.shapes], False
+        behind = [(shape, fills) for shape in inherited if (fills := self._fills(shape.element))]
+        # A placeholder takes its fill from the layout's, wherever it has been moved.
+        of_placeholders = {fill for shape, fills in behind if shape.is_placeholder for fill in fills}
+        for shape in slide.shapes:
+            behind += [(shape, fills)] if (fills := self._fills(shape.element)) else []
+            for run in shape.element.iter("{*}r"):
+                if (ink := self._ink(run)) == _UNKNOWN or not (run.findtext("{*}t") or "").strip():
+                    continue
+                grounds = {self._fill(next(run.iterancestors("{*}sp", "{*}tc")))}
+                if grounds == {_CLEAR}:
+                    grounds = {fill for other, fills in behind if _overlap(shape, other) for fill in fills}
+                    grounds |= {self._background(), *(of_placeholders if shape.is_placeholder else ())}
+                if ink == _CLEAR or grounds == {ink}:
+                    run.find("{*}t").text, erased = " ", True
+        return erased
+
+    def _ink(self, run: Element) -> str:
+        marks = ("ln/{*}solidFill", "ln/{*}gradFill", "highlight", "effectLst/*", "hlinkClick")
+        if any(run.find(f"{{*}}rPr/{{*}}{mark}") is not None for mark in marks):
+            return _UNKNOWN
+        if own := self._paint(run.find("{*}rPr")):
+            return own
+        # A drawn shape's style makes its text white, even after its fill is taken away.
+        shape = next(run.iterancestors("{*}sp"), None)
+        if shape is None or shape.find(".//{*}ph") is not None or shape.find(".//{*}lstStyle/*") is not None:
+            return _UNKNOWN
+        return self._colour(shape.find("{*}style/{*}fontRef/*"))
+
+    def _fills(self, shape: Element) -> set[str]:
+        """List the colours that a shape or a group puts behind later text."""
+        fills = {self._fill(part) for part in shape.iter("{*}sp", "{*}tc", "{*}pic", "{*}cxnSp")}
+        has_graphic = any(name_of(each) != "tbl" for each in shape.iterfind(".//{*}graphicData/*"))
+        return (fills | {_UNKNOWN} if has_graphic else fills) - {_CLEAR}
+
+    def _fill(self, part: Element) -> str:
+        match name_of(part):
+            case "sp":
+                is_styled = attribute(part.find("{*}style/{*}fillRef"), "idx") not in (None, "0")
+                return self._paint(part.find("{*}spPr")) or (_UNKNOWN if is_styled else _CLEAR)
+            case "tc":
+                table = next(part.iterancestors("{*}tbl"))
+                is_styled = table.findtext("{*}tblPr/{*}tableStyleId") not in _UNFILLED_TABLES
+                is_styled |= table.find("{*}tblPr/{*}tableStyle") is not None
+                own = self._paint(part.find("{*}tcPr")) or (_UNKNOWN if is_styled else _CLEAR)
+                return self._paint(table.find("{*}tblPr")) or own if own == _CLEAR else own
+        return _UNKNOWN
+
+    def _background(self) -> str:
+        given = next(
+            (each for page in self._pages for each in page.element.iterfind("{*}cSld/{*}bg/*")), None
+        )
+        if given is None or name_of(given) == "bgPr":
+            return self._paint(given) or "FFFFFF"
+        # Style 1001 is the theme's first background, in the colour that is given here.
+        first = self._theme.find(".//{*}bgFillStyleLst/*")
+        is_plain = first is not None and name_of(first) == "solidFill" and first.find("*/*") is None
+        return self._colour(given.find("*")) if is_plain and given.get("idx") == "1001" else _UNKNOWN
+
+    def _paint(self, properties: Element | None) -> str | None:
+        if properties is None or (fill := next(properties.iterchildren(*_FILLS), None)) is None:
+            return None
+        if name_of(fill) == "solidFill":
+            return self._colour(fill.find("*"))
+        return _CLEAR if name_of(fill) == "noFill" else _UNKNOWN
+
+    def _colour(self, colour: Element | None) -> str:
+        if colour is None:
+            return _UNKNOWN
+        if changes := {(name_of(each), each.get("val")) for each in colour} - {("alpha", "100000")}:
+            return _CLEAR if ("alpha", "0") in changes else _UNKNOWN
+        value = colour.get("lastClr") or colour.get("val", "")
+        if name_of(colour) == "schemeClr":
+            name = self._roles.get(value, value)
+            return self._colour(self._theme.find(f".//{{*}}clrScheme/{{*}}{name}/*"))
+        value = {"white": "FFFFFF", "black": "000000"}.get(value, value.upper())
+        return value if re.fullmatch("[0-9A-F]{6}", value) else _UNKNOWN
+
+
+def _overlap(one: Any, other: Any) -> bool:
+    """A shape that is turned, or whose place is not given, may be anywhere."""
+    boxes = [(each.left, each.top, each.width, each.height) for each in (one, other)]
+    if None in (*boxes[0], *boxes[1]) or any(
+        each.element.find("*/{*}xfrm[@rot]") is not None for each in (one, other)
+    ):
+        return True
+    (x, y, width, height), (left, top, across, down) = boxes
+    return bool(x <= left + across and left <= x + width and y <= top + down and top <= y + height)
 
 
 def _is_off(shape: Any, width: int, height: int) -> bool:

@@ -131,6 +131,8 @@ class _RichText:
         self._edges: list[tuple[int, str]] = []
         self._numbers: dict[str, int] = {}
         self._merge, self._skipped = "", 0
+        self._shaded: set[int] = set()
+        """The row's cells that have a colour."""
         self._notes: list[Block] = []
         self._margins: list[str] = []
         self._warnings: set[str] = set()
@@ -200,7 +202,7 @@ class _RichText:
             case "cf":
                 state.is_white = number in self._whites
             case "cb" | "chcbpat" | "highlight" | "cbpat":
-                state.grounds = state.grounds | {word} if number else state.grounds - {word}
+                state.grounds = state.grounds | {word} if self._is_colour(number) else state.grounds - {word}
             case "f":
                 state.font = number or 0
             case "v":
@@ -231,7 +233,10 @@ class _RichText:
             case "s" | "outlinelevel":
                 state.level = self._heading_styles.get(number) if word == "s" else (number + 1) % 10 or None
             case "trowd":
-                self._edges = []
+                self._edges, self._shaded, self._numbers["trcbpat"] = [], set(), 0
+            case "clcbpat" | "clcbpatraw" | "clshdng" | "clshdngraw":
+                is_shaded = self._is_colour(number) if "cbpat" in word else number > 0
+                self._shaded.update([len(self._edges)] * is_shaded)
             case "clvmrg" | "clmrg":
                 self._merge = word
             case "cellx":
@@ -276,10 +281,20 @@ class _RichText:
         state = self._states[-1]
         if not text or state.place or state.is_deleted:
             return
-        if state.is_white and text.strip() and not (state.grounds or state.in_table or state.flow.kind):
+        if state.is_white and text.strip() and self._is_on_paper(state):
             self._warnings.add(HIDDEN_TEXT)
         else:
             state.flow.runs.append((replace(state.look, font=font), text))
+
+    def _is_on_paper(self, state: _GroupState) -> bool:
+        """Say whether there is surely no colour behind the text. A nested table's cells are not read."""
+        at = len(state.flow.cells)
+        is_plain_cell = at < len(self._edges) and at not in self._shaded and self._numbers.get("itap", 1) <= 1
+        is_plain_cell &= not self._is_colour(self._numbers.get("trcbpat"))
+        return not (state.grounds or state.flow.kind) and (is_plain_cell or not state.in_table)
+
+    def _is_colour(self, number: int | None) -> bool:
+        return bool(number) and number not in self._whites
 
     def _end_paragraph(self, state: _GroupState) -> None:
         flow, self._skipped = state.flow, 0

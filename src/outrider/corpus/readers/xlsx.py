@@ -12,6 +12,7 @@ from openpyxl.cell.rich_text import CellRichText
 from openpyxl.cell.text import InlineFont
 from openpyxl.utils import range_boundaries
 from openpyxl.utils.escape import unescape
+from openpyxl.worksheet.cell_range import CellRange
 
 from outrider.corpus.readers.content import COMMENTS, EMBEDDED, HIDDEN_TEXT, Block, Content, with_margins
 from outrider.corpus.readers.drawings import text_blocks
@@ -23,6 +24,7 @@ from outrider.corpus.readers.tables import Cell, sheet_blocks
 UNCOMPUTED = "some formulas have no saved value, and read as empty: open it in Excel and save it"
 _UNCOMPUTED = re.compile(rb'<c (?![^>]*t="str")[^>]*><f[^<]*(?:</f>)?(?:<v ?/>|<v></v>)?</c>')
 _RISES = {"superscript": 1, "subscript": -1}
+_WHITES = ("theme", 0), ("indexed", 1), ("indexed", 9)
 _MARGIN_CODES = re.compile(r'&(?:"[^"]*"|K\w{6}|\d+|\[\w+\]|[A-Z])')
 
 
@@ -61,13 +63,11 @@ def _rows(sheet: Any, warnings: set[str]) -> Iterator[list[Cell]]:
     # `iter_rows` would make every cell up to the furthest that was ever formatted.
     texts: dict[int, dict[int, str]] = defaultdict(dict)
     hidden_rows, hidden_columns = _hidden(sheet)
-    # A table's style or a rule may put a colour behind white type.
-    is_plain = not (sheet.tables or sheet.conditional_formatting or sheet._pivots)
+    coloured = _coloured_areas(sheet)
     for (row, column), cell in sheet._cells.items():
-        is_hidden = row in hidden_rows or column in hidden_columns or (is_plain and _is_white_on_white(cell))
-        if cell.value is not None and is_hidden:
+        if cell.value is not None and (row in hidden_rows or column in hidden_columns):
             warnings.add(HIDDEN_TEXT)
-        elif cell.value is not None and (text := _text(cell, warnings)).strip():
+        elif cell.value is not None and (text := _text(cell, coloured, warnings)).strip():
             texts[row][column] = text
     columns = sorted({column for row in texts.values() for column in row})
     merges = {(merge.min_row, merge.min_col): merge for merge in sheet.merged_cells.ranges}
@@ -98,24 +98,35 @@ def _hidden(sheet: Any) -> tuple[set[int], set[int]]:
     return rows, {column for span in spans for column in range(span.min, span.max + 1)}
 
 
-def _is_white_on_white(cell: Any) -> bool:
-    if (
-        not cell.has_style
-        or (colour := cell.font.color) is None
-        or colour.tint
-        or isinstance(cell.value, CellRichText)
-    ):
-        return False
-    is_white = str(colour.value).upper().endswith("FFFFFF") or (colour.type, colour.value) == ("theme", 0)
-    return is_white and not cell.fill.fill_type
+def _coloured_areas(sheet: Any) -> list[CellRange]:
+    """A table's style or a rule may put a colour behind white type."""
+    tables = [
+        table.ref for table in sheet.tables.values() if table.tableStyleInfo and table.tableStyleInfo.name
+    ]
+    named = [*tables, *(pivot.location.ref for pivot in sheet._pivots)]
+    return [*map(CellRange, named), *(area for rule in sheet.conditional_formatting for area in rule.sqref)]
 
 
-def _text(cell: Any, warnings: set[str]) -> str:
+def _text(cell: Any, coloured: list[CellRange], warnings: set[str]) -> str:
     if isinstance(cell.value, CellRichText):
         runs = [(getattr(run, "font", cell.font), str(run)) for run in cell.value]
     else:
         runs = [(cell.font, shown_value(cell.value, cell.number_format or ""))]
+    if any(_is_white(font.color) for font, _ in runs) and _is_on_paper(cell, coloured):
+        warnings.add(HIDDEN_TEXT)
+        runs = [(font, " " if _is_white(font.color) else text) for font, text in runs]
     return "".join(_look(font).show(unescape(text), warnings) for font, text in runs)
+
+
+def _is_on_paper(cell: Any, coloured: list[CellRange]) -> bool:
+    is_plain = not cell.fill.fill_type or (cell.fill.fill_type == "solid" and _is_white(cell.fill.fgColor))
+    return is_plain and not any(cell.coordinate in area for area in coloured)
+
+
+def _is_white(colour: Any) -> bool:
+    if colour is None or colour.tint:
+        return False
+    return str(colour.value).upper().endswith("FFFFFF") or (colour.type, colour.value) in _WHITES
 
 
 def _look(font: Any) -> Look:
