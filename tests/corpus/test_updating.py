@@ -81,7 +81,7 @@ def test_an_amended_file_replaces_its_old_version(given, is_old):
     assert index(given) == THREE | {"2024/c.txt": "Coke."}
 
 
-@pytest.mark.parametrize("move", ["nothing", "index", "docs", "both", "old"])
+@pytest.mark.parametrize("move", ["nothing", "index", "both", "old"])
 def test_deleted_files_go_wherever_things_have_moved(move):
     write(project={f"docs/{name}": text for name, text in THREE.items()}, other={"z.txt": "Wood."})
     docs, out = Path("project/docs"), Path("index" if move == "old" else "project/index")
@@ -91,11 +91,59 @@ def test_deleted_files_go_wherever_things_have_moved(move):
     elif move == "both":
         home = Path("project").rename("elsewhere")
         docs, out = home / "docs", home / "index"
-    docs = docs.rename("papers") if move == "docs" else docs
     out = out.rename("moved") if move == "index" else out
     assert len(index("other", out=out)) == 4
     (docs / "b.txt").unlink()
     assert index(docs, out=out) == {"a.txt": "Oil.", "2024/c.txt": "Coal.", "z.txt": "Wood."}
+
+
+@pytest.mark.parametrize(("other", "resuming"), [("zeta", False), ("zeta", True), ("zeta/acme", False)])
+def test_a_folder_that_may_be_another_costs_no_document(other, resuming):
+    forms = {f"form{number}.txt": f"Form {number}." for number in range(4)}
+    rows = '{{"id": "a", "text": "Alike."}}\n{{"id": "b", "text": "{}"}}\n'.format
+    write(acme=forms | {"NDA.txt": "Five years.", "lease.txt": "Oil.", "rows.jsonl": rows("Ada.")})
+    index("acme")
+    shutil.rmtree("acme")
+    write(**{other: forms | {"NDA.txt": "Two years.", "rows.jsonl": rows("Bo.")}})
+    report = build_index([other], "index", semantic=False, resuming=resuming)
+    assert [Path(each.path).name for each in report.warnings] == ["NDA.txt", "lease.txt", "rows.jsonl"]
+    build_index([other], "index", semantic=False, resuming=resuming)
+    with Index("index") as opened:
+        texts = sorted(opened.read(document.id) for document in opened.documents())
+    assert texts == ["Ada.", "Alike.", "Bo.", "Five years.", *forms.values(), "Oil.", "Two years."]
+
+
+def test_a_renamed_folder_keeps_its_ids_and_is_then_followed():
+    write(docs=THREE)
+    index("docs")
+    Path("docs").rename("papers")
+    assert build_index(["papers"], "index", semantic=False).warnings == []
+    Path("papers/b.txt").unlink()
+    index("papers")
+    with Index("index") as opened:
+        assert {each.path: each.id for each in opened.documents()} == {"2024/c.txt": "d1", "a.txt": "d2"}
+
+
+@pytest.mark.parametrize("add", [False, True])
+def test_a_name_whose_letter_case_changed_is_the_same_file(monkeypatch, add):
+    write(docs={"nda.txt": "Five years.", "fee.txt": "Ten."})
+    index("docs")
+    # As on a file system that ignores case: the old names still open the files, and are not listed.
+    for name in "nda.txt", "fee.txt":
+        Path("docs", name.upper()).hardlink_to(Path("docs", name))
+    listing = Path.iterdir
+    monkeypatch.setattr(
+        Path, "iterdir", lambda folder: (p for p in listing(folder) if p.name not in ("nda.txt", "fee.txt"))
+    )
+    write(docs={"FEE.TXT": "Six."})
+    assert build_index(["docs"], "index", semantic=False, add=add).documents == 2
+    assert index("docs", add=add) == {"NDA.TXT": "Five years.", "FEE.TXT": "Six."}
+
+
+def test_two_files_whose_names_differ_only_in_case_both_stay():
+    write(docs={"nda.txt": "Five years.", "NDA.txt": "Two years."})
+    index("docs/nda.txt")
+    assert index("docs/NDA.txt") == {"nda.txt": "Five years.", "NDA.txt": "Two years."}
 
 
 def test_a_folder_may_be_emptied_but_not_the_index():

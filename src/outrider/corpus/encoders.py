@@ -22,6 +22,7 @@ from outrider.corpus.language import ENGLISH, models_for
 from outrider.corpus.retrieval.terms import terms, word_terms
 from outrider.corpus.values import FINDERS
 from outrider.precision import best_dtype, named_device
+from outrider.process import set_library_defaults
 
 T = TypeVar("T")
 _REMEMBERED = 200_000
@@ -42,6 +43,7 @@ class Encoder:
     """A model and its tokenizer. Threads may share one, unless it is being tuned."""
 
     def __init__(self, kind: Any, name: str | Path, *, tunable: bool = False, **settings: Any) -> None:
+        set_library_defaults()
         self.device = named_device()
         dtype = torch.float32 if tunable or self.device.type == "cpu" else best_dtype(self.device)
         transformers.logging.disable_progress_bar()

@@ -18,6 +18,7 @@ from outrider.corpus.indexing.origins import (
     Origins,
     UpdatePlan,
     find_folders,
+    left_behind,
     make_plan,
     read_origins,
     write_origins,
@@ -51,11 +52,15 @@ from outrider.corpus.store import (
     copy_vectors,
     embed_missing,
 )
+from outrider.process import set_library_defaults
 from outrider.storage import write_atomically
 
 logger = logging.getLogger(__name__)
 _LANGUAGE_SAMPLE = 200
 _MOST_NAMED = 10
+_STAYS = (
+    "the given folder may be another than the one that it came from, so it stays, unless you give --replace"
+)
 
 _PARSED_FOLDER = "parsed"
 _CONTENT = TypeAdapter(Content)
@@ -86,6 +91,7 @@ def build_index(
     Files that were deleted under them are dropped, unless `add`. Other documents stay, unless `replace`.
     A run that is `resuming` takes a copy of a folder for that folder, and reads no unchanged file again.
     """
+    set_library_defaults()
     out = Path(out)
     if add and replace:
         raise OutriderError("--add drops nothing, and --replace all other documents: give one of them")
@@ -149,9 +155,12 @@ class _IndexChanges:
         self.kept: list[Record] = []
         self.written: list[Record] = []
         files = [file for file in list_files(update.paths) if file.location.resolve() not in update.left_out]
-        self._digests = {(record.path, record.digest) for record in self.known}
+        self._digests: dict[str, set[str]] = defaultdict(set)
+        for record in self.known:
+            self._digests[record.path].add(record.digest)
         stored = read_origins(old, [record.path for record in self.known])
-        self._before = find_folders(stored, files, self._is_unchanged, update.resuming)
+        self._before = find_folders(stored, files, self._unchanged_share, update.resuming)
+        self._left_behind = left_behind(stored, self._before)
         roots = [] if update.add else [*map(full_path, update.paths)]
         self._plan: UpdatePlan = make_plan(self._before, files, roots, fresh=update.drops_others)
 
@@ -191,9 +200,11 @@ class _IndexChanges:
         """Say whether the keywords were written by an earlier release, which knew other terms."""
         return not self._update.resuming and all(each.reading < READING for each in self._before.values())
 
-    def _is_unchanged(self, path: str, location: Path) -> bool:
+    def _unchanged_share(self, path: str, location: Path) -> float:
         sources = read_sources(SourceFile(location, path, location.parent), self._reader, [])
-        return any((path, source.digest) in self._digests for source in sources)
+        return len(self._digests[path] & {source.digest for source in sources}) / (
+            len(self._digests[path]) or 1
+        )
 
     def _is_left_out(self, record: Record) -> bool:
         is_given = record.path in self._plan.read_again or record.path in self._plan.unopened
@@ -225,9 +236,12 @@ class _IndexChanges:
         """Replace, drop or keep each document that was not found unchanged."""
         update, plan = self._update, self._plan
         successors = {(record.path, record.name): record for record in self.written}
+        stayed: dict[str, FileWarning] = {}
         for was in rest:
             is_read, path = was.path in plan.read_again, plan.paths[was.path]
-            if is_read and (now := successors.get((path, was.name))):
+            # A file's name may have changed its letter case. A row's name is its id.
+            name = path.rpartition("/")[2] if was.path.rpartition("/")[2] == was.name else was.name
+            if is_read and (now := successors.get((path, name))):
                 # The same file read again, with OCR, replaces nothing.
                 if update.add and now.digest != was.digest:
                     reason = f"it replaced {was.name} ({was.id}), which had the same path, and is {now.id}"
@@ -236,9 +250,9 @@ class _IndexChanges:
                 update.dropped.append(was.name)
             else:
                 self.kept.append(replace(was, path=path))
-                if was.path in plan.rivalled:
-                    reason = "its file can't be found, so it stays beside the new one of its name"
-                    update.warnings.append(FileWarning(path, f"{reason}, unless you give --replace"))
+                if was.path in plan.rivalled or was.path in self._left_behind:
+                    stayed[path] = FileWarning(path, _STAYS)
+        update.warnings += stayed.values()
 
 
 class _CachingReader(IsolatedReader):

@@ -1,15 +1,17 @@
-"""Where each indexed file came from, so that an update tells an amended file from another of its name.
+"""Where each indexed file came from, and so what an update does with it: read it again, drop it or keep it.
 
 An index holds no absolute path. A folder is stored as seen from the index, which holds when the two move
-together, and with a digest of its full path, which holds when the index moves alone. A folder that has
-moved by itself, or whose place an earlier release did not record, is recognised by its contents.
+together, and with a digest of its full path, which holds when the index moves alone. A folder that has moved
+by itself can't be told from another with the same forms, so only its unchanged files are followed there.
 """
 
 import json
 import logging
 import os
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
@@ -42,6 +44,10 @@ class FileOrigin:
         return cls(
             file.folder, file.location.relative_to(file.folder).as_posix(), _mark(file.folder), READING
         )
+
+    @property
+    def was_recorded(self) -> bool:
+        return self.mark not in (_MIXED, _TOGETHER)
 
     @property
     def location(self) -> Path | None:
@@ -84,10 +90,13 @@ def write_origins(edition: Edition, origins: Origins) -> None:
 def find_folders(
     origins: Origins,
     files: Sequence[SourceFile],
-    is_unchanged: Callable[[str, Path], bool],
+    unchanged_share: Callable[[str, Path], float],
     takes_copies: bool,
 ) -> Origins:
-    """Say where each file's folder is now. With `takes_copies`, a copy of a folder stands for it."""
+    """Say where each file's folder is now. With `takes_copies`, a copy of a folder stands for it.
+
+    `unchanged_share` says how many of an indexed path's documents a file still holds, from 0 to 1.
+    """
     parents = {file.location.parent for file in files}
     around = {_mark(folder): folder for parent in parents for folder in (parent, *parent.parents)}
     placed, sought = Origins(), []
@@ -95,28 +104,41 @@ def find_folders(
         if mark in around:
             placed |= _moved(group, around[mark])
             continue
-        is_there = _was_seen(mark) and any(
-            os.access(folder / origin.inner, os.F_OK) for origin in group.values()
-        )
+        is_there = any(o.was_recorded and os.access(folder / o.inner, os.F_OK) for o in group.values())
         if is_there:
             placed |= _moved(group, folder)
         if not is_there or (takes_copies and _mark(folder) not in around):
             sought.append(group)
-    is_unchanged = cache(is_unchanged)
+    unchanged_share = cache(unchanged_share)
     taken = {origin.folder / origin.inner for origin in placed.values()}
 
     def likeness(group: Origins) -> tuple[bool, float]:
-        guess = _recognise(group, files, is_unchanged, taken).items()
-        same = sum(is_unchanged(path, origin.folder / origin.inner) for path, origin in guess)
+        guess = _recognise(group, files, unchanged_share, taken).items()
+        same = sum(bool(unchanged_share(path, origin.folder / origin.inner)) for path, origin in guess)
         return any(origin.folder.name == group[path].folder.name for path, origin in guess), same / len(group)
+
+    def may_follow(path: str, now: FileOrigin) -> bool:
+        """A wrong guess must cost no document. A resumed run vouches for a folder of the same name."""
+        was = origins[path]
+        is_sure = not was.was_recorded or (takes_copies and was.folder.name == now.folder.name)
+        return is_sure or unchanged_share(path, now.folder / now.inner) == 1
 
     # Two clients' folders may hold the same forms, so a file stands for one document, and the likest chooses.
     for group in sorted(sought, key=likeness, reverse=True):
-        placed |= (guess := _recognise(group, files, is_unchanged, taken))
+        guess = {
+            p: o for p, o in _recognise(group, files, unchanged_share, taken).items() if may_follow(p, o)
+        }
+        placed |= guess
         taken |= {origin.folder / origin.inner for origin in guess.values()}
-        for old, new in {(group[p].folder, o.folder) for p, o in guess.items() if _was_seen(group[p].mark)}:
-            logger.info("%s is taken for the folder that was indexed as %s.", new, old.name)
+        for old, new in {(group[p].folder, o.folder) for p, o in guess.items() if group[p].was_recorded}:
+            logger.info("%s has files that were indexed in %s, and they keep their ids.", new, old.name)
     return origins | placed
+
+
+def left_behind(before: Origins, now: Origins) -> set[str]:
+    """Find the files that were not followed to where others of their folder went."""
+    moved = {was.mark for path, was in before.items() if was.was_recorded and now[path].mark != was.mark}
+    return {path for path, origin in now.items() if origin.mark in moved}
 
 
 @dataclass(frozen=True)
@@ -141,20 +163,21 @@ class UpdatePlan:
 def make_plan(known: Origins, files: Sequence[SourceFile], roots: Sequence[Path], fresh: bool) -> UpdatePlan:
     """With `fresh`, nothing else stays, so the files get the paths that they would in a new index."""
     listed = {os.path.realpath(file.location): file for file in files}
-    given = {place for root in roots for place in (root, Path(os.path.realpath(root)))}
+    find_listed = _finder(listed)
+    find_given = _finder({place for root in roots for place in (str(root), os.path.realpath(root))})
     again: dict[str, str] = {}
     deleted, astray = set[str](), set[str]()
     for path, origin in known.items():
         if (location := origin.location) is None:
             astray.add(path)
-        elif (real := os.path.realpath(location)) in listed:
+        elif real := find_listed(os.path.realpath(location)):
             again[path] = real
             # Naming one file of a folder must not cost it its place in that folder.
             if not fresh and path.count("/") > listed[real].path.count("/"):
                 listed[real] = SourceFile(location, path, origin.folder)
         elif _is_gone(location):
-            is_given = not given.isdisjoint([*location.parents, *Path(real).parents])
-            (deleted if is_given else astray).add(path)
+            folders = {*location.parents, *Path(os.path.realpath(location)).parents}
+            (deleted if any(find_given(str(folder)) for folder in folders) else astray).add(path)
     others = {} if fresh else {p: o for p, o in known.items() if p not in again and p not in deleted}
     rivalled = astray & {file.path for file in listed.values()}
     paths = {path: path for path in known} | _keep_apart(listed, others)
@@ -170,10 +193,10 @@ def make_plan(known: Origins, files: Sequence[SourceFile], roots: Sequence[Path]
 def _recognise(
     group: Origins,
     files: Sequence[SourceFile],
-    is_unchanged: Callable[[str, Path], bool],
+    unchanged_share: Callable[[str, Path], float],
     taken: Collection[Path],
 ) -> Origins:
-    """A wrong guess would replace documents, so folders that merely share a few files stay apart."""
+    """Guess where a folder's files are. Folders that merely share a few files stay apart."""
     inners = {Path(origin.inner).parts for origin in group.values()}
     depths = set(map(len, inners))
     votes = Counter(
@@ -187,18 +210,14 @@ def _recognise(
     for folder in likeliest[:_MOST_GUESSES]:
         free = {p: o for p, o in group.items() if p not in found and folder / o.inner not in taken}
         there = {p: o for p, o in free.items() if os.access(folder / o.inner, os.F_OK)}
-        same = sum(is_unchanged(path, folder / origin.inner) for path, origin in there.items())
-        is_renamed = _was_seen(before.mark) and before.folder.name != folder.name
+        same = sum(bool(unchanged_share(path, folder / origin.inner)) for path, origin in there.items())
+        is_renamed = before.was_recorded and before.folder.name != folder.name
         if not same or 2 * same < len(there) or (is_renamed and 2 * same <= len(group)):
             continue
         if before.mark != _MIXED and not found and 2 * len(there) >= len(group):
             return _moved(free, folder)
         found |= _moved(there, folder)
     return found
-
-
-def _was_seen(mark: str) -> bool:
-    return mark not in (_MIXED, _TOGETHER)
 
 
 def _moved(group: Origins, folder: Path) -> Origins:
@@ -215,6 +234,25 @@ def _by_folder(origins: Mapping[str, FileOrigin]) -> dict[tuple[Path, str], Orig
 @lru_cache(maxsize=4096)
 def _mark(folder: Path) -> str:
     return digest(os.fsencode(folder).hex())
+
+
+def _finder(places: Collection[str]) -> Callable[[str], str | None]:
+    """Look a place up by any spelling that leads to it, as most file systems of macOS and Windows allow."""
+
+    def folded(place: str) -> str:
+        return unicodedata.normalize("NFC", place).casefold()
+
+    spellings = {folded(place): place for place in places}
+
+    def find(place: str) -> str | None:
+        if place in places:
+            return place
+        with suppress(KeyError, OSError):
+            if Path(place).samefile(other := spellings[folded(place)]):
+                return other
+        return None
+
+    return find
 
 
 def _keep_apart(listed: dict[str, SourceFile], others: Origins) -> dict[str, str]:

@@ -25,6 +25,7 @@ from outrider.corpus.store import (
     count_vectors,
     map_vectors,
 )
+from outrider.process import set_library_defaults
 
 _ENDS = 3
 
@@ -53,6 +54,7 @@ class Index:
     """A read-only view of an index as it was when opened. Any number of threads may share it."""
 
     def __init__(self, path: Path | str, *, favour_values: bool = False) -> None:
+        set_library_defaults()
         self.path = Path(path)
         self._value_terms = VALUE_TERMS.keys() if favour_values else set()
         manifest = IndexManifest.read(self.path)
