@@ -51,7 +51,7 @@ _CLEAR |= {"page", "frame", "text-box", "g", "table", "table-row", "table-cell",
 _CLEAR |= {"table-rows", "table-row-group"}
 """The elements that have no colour unless their style gives one."""
 _DRAWN = {"custom-shape", "rect"}
-_NOT_ON_SLIDE = {"notes", "forms", "annotation", "par", "layer-set"}
+_NOT_ON_SLIDE = {"notes", "forms", "annotation", "par", "layer-set", "theme"}
 
 
 def read_odf(data: bytes) -> Content:
@@ -248,13 +248,15 @@ class _OpenDocument:
 
     def _is_on_paper(self, element: Element) -> bool:
         """Say whether there is surely no colour behind it."""
-        holders = [element, *element.iterancestors()][:-1]
+        # The fill of a table's frame is never drawn.
+        above = (e for e in element.iterancestors() if name_of(e) != "frame" or e.find("{*}table") is None)
+        holders = [element, *above][:-1]
         is_plain = self._styles.is_paper_white and not self._has_backdrops
         return is_plain and self._over_colour.isdisjoint(holders) and all(map(self._styles.is_clear, holders))
 
     def _find_backdrops(self, page: Element) -> None:
         master = self._styles.masters.get(attribute(page, "master-page-name"), page.makeelement("absent"))
-        coloured = []
+        coloured: list[Element] = []
         for shape in (each for each in (*master, *page) if name_of(each) not in _NOT_ON_SLIDE):
             if not all(map(self._styles.is_clear, _painted_parts(shape))):
                 coloured.append(shape)
