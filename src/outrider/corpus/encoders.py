@@ -3,35 +3,26 @@
 import re
 import threading
 import warnings
-from collections.abc import Callable
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
-from typing import NamedTuple
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
+
 import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
-from tokenizers import Encoding
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 from torch import Tensor
-from transformers import AutoModel
-from transformers import AutoModelForQuestionAnswering
-from transformers import AutoModelForSequenceClassification
-from outrider.core.errors import OutriderError
-from outrider.core.errors import explain
-from outrider.corpus.language import ENGLISH
-from outrider.corpus.language import models_for
-from outrider.corpus.retrieval.terms import terms
-from outrider.corpus.retrieval.terms import word_terms
+from transformers import AutoModel, AutoModelForQuestionAnswering, AutoModelForSequenceClassification
+
+from outrider.core.errors import OutriderError, explain
+from outrider.corpus.language import ENGLISH, models_for
+from outrider.corpus.retrieval.terms import terms, word_terms
 from outrider.corpus.values import FINDERS
+from outrider.devices import best_dtype, named_device
 from outrider.process import set_library_defaults
-from outrider.devices import best_dtype
-from outrider.devices import named_device
 
 T = TypeVar("T")
 _REMEMBERED = 200_000
