@@ -17,7 +17,6 @@ from outrider.corpus.readers.content import (
     Block,
     Content,
     UnreadableError,
-    decode,
 )
 from outrider.corpus.readers.paragraphs import LABEL
 
@@ -40,9 +39,8 @@ class Cell(NamedTuple):
     down: int = 1
 
 
-def read_csv(data: bytes) -> Content:
+def read_csv(text: str) -> Content:
     """Read CSV or TSV, with whichever separator the spreadsheet's language uses."""
-    text = decode(data)
     csv.field_size_limit(MAX_TEXT_CHARACTERS)
     if named := re.match(r'"?sep=(.)"?\r?\n', text):
         separator, text = named[1], text[named.end() :]
