@@ -219,7 +219,10 @@ def _remembering(work: Callable[[str, list[str]], list[T]]) -> Callable[[str, Se
 
 
 def _to_int8(model: Any) -> None:
-    """Multiply in 8 bits, which x86 does faster. The head keeps its precision."""
+    """Multiply in 8 bits, which x86 does faster. The head keeps its precision.
+
+    Torch has deprecated all its quantized tensors. Where they are gone, the model stays in float32.
+    """
     quantization = getattr(torch.ao, "quantization", None)
     if torch.backends.quantized.engine == "x86" and hasattr(quantization, "quantize_dynamic"):
         with warnings.catch_warnings(action="ignore"):  # Its successor needs a compiler at run time.

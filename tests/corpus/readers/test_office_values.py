@@ -233,7 +233,8 @@ def test_white_type_on_an_opendocument_slide_shows_only_over_a_colour():
         place = f'x="0in" y="{y}in" width="2in" height="1in"'
         return f'<frame style-name="{style}" {place}><text-box><p>{text}</p></text-box></frame>'
 
-    slides = f"<master-page><theme/></master-page><page>{frame(0, 'No')}{frame(2, 'Oil', 'c')}{frame(2.5, 'Gas')}</page>"
+    slides = "<master-page><theme/></master-page>"
+    slides += f"<page>{frame(0, 'No')}{frame(2, 'Oil', 'c')}{frame(2.5, 'Gas')}</page>"
     slides += f'<page style-name="c">{frame(0, "Tar")}</page>'
     styles = {"w": 'color="#ffffff" fill="none"', "c": 'color="#ffffff" fill="solid" fill-color="#000080"'}
     assert shown(".odp", open_document(slides, "presentation", **styles)) == "Slide 1 Oil Gas Slide 2 Tar"

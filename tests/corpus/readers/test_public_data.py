@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(
 
 
 def test_the_memorandum_reads_alike_in_three_formats():
-    command = [sys.executable, Path(__file__).parents[2] / "benchmarks/retrieval.py", "formats", "--json"]
+    command = [sys.executable, Path(__file__).parents[3] / "benchmarks/retrieval.py", "formats", "--json"]
     figures = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert figures["skipped"] == 0
     assert figures["same_numbered_sections"] and min(figures["numbered_sections"]) >= 13

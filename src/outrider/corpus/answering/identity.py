@@ -36,15 +36,6 @@ class Word(NamedTuple):
     """Its number among all the words, stop words too."""
 
 
-def words_of(text: str, language: str) -> list[Word]:
-    """List a text's words, less its stop words."""
-    return [
-        Word(terms[0], match[0], *match.span(), place)
-        for place, match in enumerate(_WORD.finditer(text))
-        if (terms := word_terms(match[0], language))
-    ]
-
-
 def bare_title(record: Record) -> str:
     """Drop a closing qualifier, as in "Rain (film)"."""
     return _QUALIFIER.sub("", record.document().title)
@@ -56,16 +47,16 @@ class DocumentIdentity:
     def __init__(self, index: Index, record: Record) -> None:
         self._index, self._record, self.is_entry = index, record, record.is_entry
         title = record.document().title
-        self.title = tuple(word.term for word in words_of(bare_title(record), index.language))
+        self.title = tuple(word.term for word in _words_of(bare_title(record), index.language))
         name = PurePosixPath(record.name).stem if record.path.endswith(record.name) else ""
         self._labels = [
-            tuple(w.term for w in words_of(text, index.language)) for text in (title, spaced_name(name))
+            tuple(w.term for w in _words_of(text, index.language)) for text in (title, spaced_name(name))
         ]
         self.label = {term for label in self._labels for term in label}
         self._texts = [p.text for p in index.store.passages(record.positions[: _SPELLING_CHARS // 500])]
         self._text = " ".join(self._texts)[:_SPELLING_CHARS]
         self.has_own_title = bool(record.title)
-        opening = words_of(self._text[:_OPENING_CHARS], index.language)
+        opening = _words_of(self._text[:_OPENING_CHARS], index.language)
         self._head = self.label | {word.term for word in opening if word.start < _HEAD_CHARS}
         self._preamble = self.label | {word.term for word in opening if word.start < _PREAMBLE_CHARS}
         self._first_line = self.label | {word.term for word in opening if word.start < _FIRST_LINE_CHARS}
@@ -155,7 +146,7 @@ class CorpusWords:
 
     def __init__(self, index: Index, in_dictionary: Callable[[str], bool]) -> None:
         self.index, self._records = index, {record.first: record for record in index.store.records()}
-        self.words = partial(words_of, language=index.language)
+        self.words = partial(_words_of, language=index.language)
         self.few = max(min(3, len(self._records) // 2), 1, _RARE_SHARE * len(self._records))
         """The most documents that a name may fit."""
         self.identity = lru_cache(maxsize=512)(lambda first: DocumentIdentity(index, self._records[first]))
@@ -234,6 +225,15 @@ class CorpusWords:
         found = self.index.keywords.passages(dict.fromkeys(index.terms(word), 1.0), None, _CANDIDATES)
         passages = (index.store.passage_at(at) for at, _ in found)
         return word.islower() and len({each.document for each in passages if pattern.search(each.text)}) > 1
+
+
+def _words_of(text: str, language: str) -> list[Word]:
+    """List a text's words, less its stop words."""
+    return [
+        Word(terms[0], match[0], *match.span(), place)
+        for place, match in enumerate(_WORD.finditer(text))
+        if (terms := word_terms(match[0], language))
+    ]
 
 
 def _shared(one: Terms, other: Terms) -> int:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 PIPELINE = FolderFormat("pipeline", 1)
 RANKER, READER, TOPICS = "ranker", "reader", "topics.safetensors"
 THRESHOLDS = "threshold", "named_threshold", "topic_threshold"
-READ = 2
+_MOST_READ = 2
 """The best passages, which the reader reads."""
 _FAMILIAR_CANDIDATES = 6
 _ANSWER_CHARS = 600
@@ -232,7 +232,7 @@ class Pipeline:
         best, text = ranked[0], "" if form in ("span", "sentences") else form.capitalize()
         cited = [best, *self._companions(best, ranked, rules)]
         if form == "span":
-            read = self.read(search.naming.query, cited if len(cited) > 1 else ranked[:READ])
+            read = self.read(search.naming.query, cited if len(cited) > 1 else ranked[:_MOST_READ])
             best = max(read, key=lambda each: each.merit(rules))
             cited = [best, *(each for each in cited if each.id != best.id)][: len(cited)]
             is_sure = best.familiarity == 1 or (best.span and best.span.chance >= rules.least_span_chance)

@@ -18,7 +18,7 @@ from outrider.corpus.readers.linked_styles import page_with_styles
 from outrider.corpus.readers.text import read_row
 
 MAX_ROW_BYTES = size_limit(".jsonl")
-MAX_NAMED_ROWS = 10
+_MOST_NAMED_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -145,12 +145,12 @@ def _rows(file: SourceFile, skipped: list[Skipped]) -> Iterator[Source]:
                 raise UnreadableError(f"row {first} has the same id, {row.id!r}")
         except UnreadableError as error:
             bad_rows += 1
-            if bad_rows <= MAX_NAMED_ROWS:
+            if bad_rows <= _MOST_NAMED_ROWS:
                 skipped.append(Skipped(file.path, f"row {number}: {error}"))
         else:
             yield Source(row.id, file.path, _digest("row", row.model_dump_json().encode()), row.content)
-    if bad_rows > MAX_NAMED_ROWS:
-        raise UnreadableError(f"{bad_rows - MAX_NAMED_ROWS} more rows can't be read")
+    if bad_rows > _MOST_NAMED_ROWS:
+        raise UnreadableError(f"{bad_rows - _MOST_NAMED_ROWS} more rows can't be read")
     if not bad_rows and not row_of_id:
         raise UnreadableError("it has no text")
 

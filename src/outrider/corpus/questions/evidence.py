@@ -9,9 +9,10 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from outrider.core.errors import OutriderError
-from outrider.corpus import Document, Index
 from outrider.corpus.language import close_up, gap_between
 from outrider.corpus.questions import Question
+from outrider.corpus.retrieval.index import Index
+from outrider.corpus.store import Document
 
 _QUOTES = re.compile('["`‘’‚‛“”„‟«»′]')
 _DASHES = re.compile("[‐‑‒–—―−]")
@@ -33,13 +34,6 @@ def fold(text: str) -> str:
     words = _DASHES.sub("-", _QUOTES.sub("'", text)).split()
     # A table's cells are copied without the bars that the readers put between them.
     return close_up(" ".join(word for word in words if word != "|"))
-
-
-def documents_under(index: Index, path: str) -> list[Document]:
-    """Find the documents at the end of a longer path, such as another tool has recorded."""
-    path = "/" + path.replace("\\", "/")
-    found = [each for each in index.find_documents(path.rpartition("/")[2]) if path.endswith(f"/{each.path}")]
-    return [each for each in found if len(each.path) == max(len(other.path) for other in found)]
 
 
 class EvidenceLocator:
@@ -85,7 +79,7 @@ class EvidenceLocator:
         return Evidence(document, frozenset(ids))
 
     def _named(self, name: str, question: Question) -> Document:
-        found = self._index.find_documents(name) or documents_under(self._index, name)
+        found = self._index.find_documents(name) or _documents_under(self._index, name)
         if not found:
             raise OutriderError(
                 f"{question.source}: the index has no document {name!r}: give its file's name"
@@ -113,3 +107,10 @@ class _FoldedText:
             first, last = (bisect_right(self._starts, at) - 1 for at in (start, start + len(quote) - 1))
             yield from self.ids[first : last + 1]
             start = self._text.find(quote, start + 1)
+
+
+def _documents_under(index: Index, path: str) -> list[Document]:
+    """Find the documents at the end of a longer path, such as another tool has recorded."""
+    path = "/" + path.replace("\\", "/")
+    found = [each for each in index.find_documents(path.rpartition("/")[2]) if path.endswith(f"/{each.path}")]
+    return [each for each in found if len(each.path) == max(len(other.path) for other in found)]
