@@ -15,7 +15,7 @@ from support.playing import Echo
 
 from outrider import Episode, OutriderError, ScriptedPolicy, evaluate, read_episodes
 from outrider.runs.store import DATABASE, RUN, Run
-from outrider.service.state import Database
+from outrider.service.state import StateDatabase
 from outrider.storage import claims, database
 
 WRITER = """
@@ -129,7 +129,7 @@ def test_a_reader_whom_the_writers_locks_miss_sees_what_is_committed_and_undoes_
 
 def test_no_store_is_in_wal_mode(tmp_path):
     evaluate(Echo, ScriptedPolicy(["7"]), tmp_path / "what? #1 %41")
-    Database(tmp_path / "state.sqlite").close()
+    StateDatabase(tmp_path / "state.sqlite").close()
     for path in tmp_path / "what? #1 %41" / DATABASE, tmp_path / "state.sqlite":
         with closing(sqlite3.connect(path)) as opened:
             assert opened.execute("PRAGMA journal_mode").fetchone() == ("delete",)

@@ -15,7 +15,7 @@ from support.serving import echo_then_seven, serving, until
 from outrider import Environment, OutriderError, Reward, Task
 from outrider.service import AsyncClient, ServiceError, to_rows
 from outrider.service.schema import JobRequest
-from outrider.service.state import Database, FinishedEpisode, Group
+from outrider.service.state import FinishedEpisode, Group, StateDatabase
 
 SECRET = "the-hidden-answer"
 
@@ -273,7 +273,7 @@ def test_unfinished_work_is_not_resumed_by_a_different_service(tmp_path):
 
 
 def test_fault_19_a_late_result_is_dropped_and_logged(tmp_path, caplog):
-    database = Database(tmp_path / "database")
+    database = StateDatabase(tmp_path / "database")
     database.add_job("job", JobRequest(environment="Echo", samples=2), "", [Group("train", "0", 0)])
     database.add_episodes(
         [FinishedEpisode(1, 0, 1.0, b"second attempt"), FinishedEpisode(1, 0, 0.0, b"first attempt")], {}

@@ -10,7 +10,7 @@ from outrider.inference.engine import Engine
 from outrider.models.model import LanguageModel
 from outrider.rollouts.event_loop import run_to_end
 from outrider.service import to_rows
-from outrider.service.state import Database
+from outrider.service.state import StateDatabase
 
 REQUEST = {"messages": [{"role": "user", "content": "?"}]}
 
@@ -46,7 +46,7 @@ def test_idle_recordings_hold_up_nothing_and_their_tokens_are_booked_at_once(tmp
         with serving(tmp_path, Echo, settings=settings) as service:
             recording = service.client.record()
             assert say(service, recording).status_code == 200
-            until(lambda: Database(tmp_path / "state.sqlite").notes().get("spent") == 100)
+            until(lambda: StateDatabase(tmp_path / "state.sqlite").notes().get("spent") == 100)
             assert len(list(service.client.episodes(service.client.submit("Echo")))) == 1
             assert say(service, recording).status_code == 200
             assert service.client.finish(recording, 1).turns == 2
@@ -80,7 +80,7 @@ def test_an_open_recording_survives_a_restart_with_every_token(tiny, tmp_path):
         assert [p * bit for p, bit in zip(again, row.mask, strict=True)] == pytest.approx(
             row.logprobs, abs=1e-3
         )
-    assert Database(tmp_path / "state.sqlite").open_recordings() == []
+    assert StateDatabase(tmp_path / "state.sqlite").open_recordings() == []
 
 
 def test_a_recording_that_met_another_model_or_its_time_limit_is_kept_as_an_error(tmp_path):

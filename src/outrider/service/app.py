@@ -41,7 +41,7 @@ from outrider.service.jobs import Jobs
 from outrider.service.recordings import Recordings, recording_router
 from outrider.service.scheduler import Scheduler
 from outrider.service.schema import RequestError
-from outrider.service.state import Database, State
+from outrider.service.state import State, StateDatabase
 
 logger = logging.getLogger(__name__)
 MIN_TOKEN_LENGTH = 16
@@ -144,7 +144,7 @@ class Service:
         return app
 
     async def start(self) -> None:
-        notes = await self._state.call(Database.notes)
+        notes = await self._state.call(StateDatabase.notes)
         for spec in self.settings.backends or [BackendSpec(kind="embedded")]:
             try:
                 await self.pool.add(spec)
@@ -164,7 +164,7 @@ class Service:
         await self._jobs.resume()
         await self._recordings.resume(notes.get("identity", identity)["model"] == identity["model"])
         reached = [digest(spec) for spec in self.settings.backends]
-        await self._state.call(Database.add_notes, {"identity": identity, "reached": reached})
+        await self._state.call(StateDatabase.add_notes, {"identity": identity, "reached": reached})
         self._budget.spent = notes.get("spent", 0)
         self._budget.save = lambda spent: self._state.note(spent=spent)
         self._running = asyncio.create_task(self._scheduler.run())
@@ -193,7 +193,7 @@ class Service:
         """Anything may change between starts, unless an unfinished job or a published version rests on it."""
         earlier = with_later_settings(notes.get("identity", identity), {"limits": Limits().identity()})
         changes = []
-        needed = {job.environment for job in await self._state.call(Database.unfinished)}
+        needed = {job.environment for job in await self._state.call(StateDatabase.unfinished)}
         if (needed or "policy" in notes) and earlier["model"] != identity["model"]:
             changes.append("another model")
         if needed:
@@ -210,7 +210,7 @@ class Service:
                 f"({'; '.join(changes)}): repeat its settings, or choose another --state"
             )
         if earlier != identity:
-            await self._state.call(Database.end_carrying)
+            await self._state.call(StateDatabase.end_carrying)
 
 
 class StopRequests:

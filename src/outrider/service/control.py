@@ -16,7 +16,7 @@ from outrider.core.errors import OutriderError
 from outrider.inference.pool.backends import BackendSpec, BackendStatus
 from outrider.inference.pool.pool import Pool
 from outrider.service.schema import PolicyStatus, RequestError
-from outrider.service.state import Database, State
+from outrider.service.state import State, StateDatabase
 
 logger = logging.getLogger(__name__)
 MAX_BACKENDS = 1024
@@ -66,7 +66,7 @@ class PolicyControl:
         async with self._changing:
             # An earlier `resume` may still be waiting for room on the disk, and must not be stored later.
             await self._state.flush()
-            await self._state.call(Database.add_notes, {"paused": True})
+            await self._state.call(StateDatabase.add_notes, {"paused": True})
             try:
                 await self._pool.pause(seconds)
             except TimeoutError:

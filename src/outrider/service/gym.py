@@ -237,14 +237,14 @@ class _GymRoutes:
         """Start a row's episode, and set the cookie that names it."""
         body = await _body(request)
         if "resources_session_id" not in body:
-            return await self._seed(request, _checked(wire.GymRow, body), {})
+            return await self._seed(request, _checked(wire.DatasetRow, body), {})
         seed = _checked(wire.TypedSeed, body)
         reply = {"resources_session_id": seed.resources_session_id}
         return await self._seed(request, seed.task_data, reply, digest(seed.resources_session_id))
 
     async def reset(self, request: Request) -> Response:
         """Start a row's episode for Gym's Gymnasium agent."""
-        row = _checked(wire.GymRow, await _body(request))
+        row = _checked(wire.DatasetRow, await _body(request))
         return await self._seed(request, row, {"observation": None, "info": {}})
 
     async def call(self, request: Request, tool: str) -> Response:
@@ -311,7 +311,7 @@ class _GymRoutes:
         return _json({"resources_session_id": id})
 
     async def _seed(
-        self, request: Request, row: wire.GymRow, reply: dict[str, Any], key: str = ""
+        self, request: Request, row: wire.DatasetRow, reply: dict[str, Any], key: str = ""
     ) -> Response:
         task, key = await self._task(row.outrider), key or secrets.token_hex(16)
         if (session := self._sessions.get(key)) is None:

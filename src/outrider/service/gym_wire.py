@@ -22,13 +22,13 @@ class TaskName(BaseModel):
     task_id: str
 
 
-class GymRow(BaseModel):
+class DatasetRow(BaseModel):
     outrider: TaskName
 
 
 class TypedSeed(BaseModel):
     resources_session_id: str = Field(min_length=1)
-    task_data: GymRow
+    task_data: DatasetRow
 
 
 class Closing(BaseModel):
@@ -60,7 +60,7 @@ class _Response(BaseModel):
     incomplete_details: dict[str, Any] | None = None
 
 
-class Played(GymRow):
+class Played(DatasetRow):
     """A row with a response: the whole episode for `/verify`, and one reply for `/step`."""
 
     response: _Response

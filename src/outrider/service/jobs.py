@@ -12,7 +12,7 @@ from outrider.rollouts.limits import Limits
 from outrider.service.catalog import Catalog, plan_groups
 from outrider.service.scheduler import ActiveJob, Scheduler
 from outrider.service.schema import MAX_JOB_EPISODES, JobRequest, JobStatus, RequestError, check_job_size
-from outrider.service.state import Database, State
+from outrider.service.state import State, StateDatabase
 
 logger = logging.getLogger(__name__)
 MAX_ACTIVE_JOBS = 4096
@@ -29,7 +29,7 @@ class Jobs:
         self._has_closed = False
 
     async def resume(self) -> None:
-        for status in await self._state.call(Database.unfinished):
+        for status in await self._state.call(StateDatabase.unfinished):
             request, _ = await self._request(status.id)
             try:
                 self._scheduler.add(ActiveJob(status, request, request.limits_within(self._limits)))
@@ -41,14 +41,16 @@ class Jobs:
         id, whole = request.id or secrets.token_hex(8), digest(request.model_dump_json(exclude={"id"}))
         limits, tasks = request.limits_within(self._limits), await self._catalog.chosen(request)
         async with self._accepting:
-            if earlier := await self._state.call(Database.request, id):
+            if earlier := await self._state.call(StateDatabase.request, id):
                 if earlier[1] != whole:
                     raise RequestError(409, f"job {id} exists, with another request: choose another id")
                 return await self.status(id)
             self._check_room(len(tasks) * request.samples)
             if request.carry_from:
                 await self._check_carry(request.carry_from, request)
-            status = await self._state.call(Database.add_job, id, request, whole, plan_groups(request, tasks))
+            status = await self._state.call(
+                StateDatabase.add_job, id, request, whole, plan_groups(request, tasks)
+            )
             bare = request.model_copy(update={"tasks": None, "task_ids": None})
             self._scheduler.add(ActiveJob(status, bare, limits))
         logger.info("job accepted", extra={"job": status.model_dump()})
@@ -57,12 +59,12 @@ class Jobs:
     async def status(self, id: str) -> JobStatus:
         if job := self._scheduler.jobs.get(id):
             return job.status.model_copy(update={"error": self._scheduler.failure})
-        if status := await self._state.call(Database.status, id):
+        if status := await self._state.call(StateDatabase.status, id):
             return status
         raise RequestError(404, "there is no such job")
 
     async def newest(self, count: int) -> list[JobStatus]:
-        stored, active = await self._state.call(Database.newest, count), self._scheduler.jobs
+        stored, active = await self._state.call(StateDatabase.newest, count), self._scheduler.jobs
         return [await self.status(status.id) if status.id in active else status for status in stored]
 
     async def lines(self, id: str, cursor: int, wait: float) -> AsyncIterator[bytes]:
@@ -70,7 +72,7 @@ class Jobs:
         while True:
             job = self._scheduler.jobs.get(id)
             changed = job and job.changed
-            if page := await self._state.call(Database.lines, id, cursor):
+            if page := await self._state.call(StateDatabase.lines, id, cursor):
                 cursor += len(page)
                 yield b"".join(page)
             elif changed and wait and not self._has_closed:
@@ -89,18 +91,18 @@ class Jobs:
         await self._state.flush()
         async with self._accepting:
             await self.status(id)
-            self._scheduler.update(status := await self._state.call(Database.cancel, id))
+            self._scheduler.update(status := await self._state.call(StateDatabase.cancel, id))
         return status
 
     async def purge(self, id: str) -> JobStatus:
         status = await self.cancel(id)
         async with self._accepting:
-            await self._state.call(Database.purge, id)
+            await self._state.call(StateDatabase.purge, id)
         return status
 
     async def purge_older(self, seconds: float) -> int:
         async with self._accepting:
-            return await self._state.call(Database.purge_older, seconds)
+            return await self._state.call(StateDatabase.purge_older, seconds)
 
     def release_readers(self) -> None:
         self._has_closed = True
@@ -108,7 +110,7 @@ class Jobs:
             job.changed.set()
 
     async def _request(self, id: str) -> tuple[JobRequest, str]:
-        if found := await self._state.call(Database.request, id):
+        if found := await self._state.call(StateDatabase.request, id):
             return found
         raise RequestError(404, f"there is no job {id}")
 

@@ -26,7 +26,7 @@ from outrider.rollouts.recorder import Recorder
 from outrider.service import chat_api
 from outrider.service.scheduler import CircuitBreaker
 from outrider.service.schema import Outcome, Recording, RecordingRequest, RequestError, ServedEpisode
-from outrider.service.state import Database, State
+from outrider.service.state import State, StateDatabase
 
 MAX_OPEN = 4096
 MAX_CALLS = 1000
@@ -157,7 +157,7 @@ class Recordings:
         self._expiring: set[asyncio.Task[None]] = set()
 
     async def resume(self, is_same_model: bool) -> None:
-        for id, head, turns in await self._state.call(Database.open_recordings):
+        for id, head, turns in await self._state.call(StateDatabase.open_recordings):
             self._add(id, _Head.model_validate_json(head), [*map(_StoredTurn.model_validate_json, turns)])
             if not is_same_model:
                 await self._end(id, stop=Stop.POLICY_ERROR, error="the service restarted with another model")
@@ -247,7 +247,7 @@ class Recordings:
         return await self.stored(id)
 
     async def stored(self, id: str) -> bytes:
-        if line := await self._state.call(Database.recording, id):
+        if line := await self._state.call(StateDatabase.recording, id):
             return line
         self.find(id)
         raise RequestError(409, "the recording is still open: post its reward first")
@@ -264,7 +264,7 @@ class Recordings:
         first, turns = recording.stored_turns, recording.turns
         new = {at: turn.model_dump_json() for at, turn in enumerate(turns[first:], first)}
         await self._state.call(
-            Database.keep_open, id, head.model_dump_json(exclude={"episode": {"spans"}}), new
+            StateDatabase.keep_open, id, head.model_dump_json(exclude={"episode": {"spans"}}), new
         )
         recording.stored_turns = max(recording.stored_turns, first + len(new))
 
@@ -273,7 +273,7 @@ class Recordings:
         episode = recording.head.episode.model_copy(update={"seconds": recording.seconds, **ending})
         recording.is_ending = True
         try:
-            await self._state.call(Database.end_recording, id, episode.line())
+            await self._state.call(StateDatabase.end_recording, id, episode.line())
         finally:
             recording.is_ending = False
         self._close(id)

@@ -29,7 +29,7 @@ from outrider.rollouts.runner import Rollout, play_rollout
 from outrider.service.catalog import Catalog
 from outrider.service.metrics import Metrics
 from outrider.service.schema import JobRequest, JobStatus, RequestError, ServedEpisode
-from outrider.service.state import Database, FinishedEpisode, Group, State
+from outrider.service.state import FinishedEpisode, Group, State, StateDatabase
 
 logger = logging.getLogger(__name__)
 TRIAL_SECONDS = 5.0
@@ -194,7 +194,7 @@ class Scheduler:
         begun = {*self._flights, *self._unsaved} if job.request.carry_from else set()
         count = max(1, _EPISODES_PER_READ // samples)
         try:
-            page = await self._state.call(Database.open_groups, job.status.id, job.last_read, count)
+            page = await self._state.call(StateDatabase.open_groups, job.status.id, job.last_read, count)
         except RequestError as error:
             logger.error("%s", error)
             await asyncio.sleep(1)

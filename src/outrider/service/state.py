@@ -92,7 +92,7 @@ class State:
         self.on_saved: Callable[[list[FinishedEpisode], list[JobStatus]], None] = lambda episodes, jobs: None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="outrider-state")
         try:
-            self._database = self._thread.submit(Database, folder / DATABASE).result()
+            self._database = self._thread.submit(StateDatabase, folder / DATABASE).result()
         except sqlite3.DatabaseError as error:
             raise OutriderError(f"can't open {folder / DATABASE}: {error}") from None
         self._unsaved: list[FinishedEpisode] = []
@@ -102,7 +102,7 @@ class State:
 
     async def call(
         self,
-        method: Callable[Concatenate["Database", Arguments], Result],
+        method: Callable[Concatenate["StateDatabase", Arguments], Result],
         *arguments: Arguments.args,
         **named: Arguments.kwargs,
     ) -> Result:
@@ -128,7 +128,7 @@ class State:
         """Write what has finished so far, or raise `RequestError`."""
         async with self._saving:
             batch, notes = list(self._unsaved), dict(self._notes)
-            jobs = await self.call(Database.add_episodes, batch, notes)
+            jobs = await self.call(StateDatabase.add_episodes, batch, notes)
             if notes == self._notes:
                 self._notes.clear()
             del self._unsaved[: len(batch)]
@@ -162,7 +162,7 @@ class State:
                 self.trouble = str(error)
 
 
-class Database:
+class StateDatabase:
     """Each method is one transaction.
 
     A batch takes a few statements, with its keys as JSON. Each row or statement would cost the event loop a

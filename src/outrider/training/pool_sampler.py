@@ -139,13 +139,13 @@ class _TrainersPool(Pool):
 
     def _build_now(self, spec: BackendSpec, api_key: str | None) -> tuple[Backend, ModelInfo]:
         trained = self._trained
-        blueprint = self._blueprint or ModelInfo(trained.base, trained.yarn, trained.format.options)
+        model_info = self._model_info or ModelInfo(trained.base, trained.yarn, trained.format.options)
         if spec.url:
-            return build_token_backend(spec, trained.base, self._number_format, api_key, blueprint)
+            return build_token_backend(spec, trained.base, self._number_format, api_key, model_info)
         copy = LanguageModel(trained.base, self._number_format, str(trained.device), trained.yarn)
         if trained.is_fully_trained:
             copy.train_fully()
-        return _SecondCopy(copy, spec.capacity), blueprint
+        return _SecondCopy(copy, spec.capacity), model_info
 
 
 class _SecondCopy(EmbeddedBackend):

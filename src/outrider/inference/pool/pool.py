@@ -59,7 +59,7 @@ class Pool(PolicySource):
         self._budget = budget or TokenBudget(sys.maxsize)
         self._router = Router(balance)
         self._health = Health(self._router)
-        self._blueprint: ModelInfo | None = None
+        self._model_info: ModelInfo | None = None
         self._is_chat = False
         self._changing = asyncio.Lock()
 
@@ -73,14 +73,14 @@ class Pool(PolicySource):
 
     @property
     def format(self) -> "ChatFormat | None":
-        return self._blueprint.format if self._blueprint else None
+        return self._model_info.format if self._model_info else None
 
     @property
     def window(self) -> int | None:
         """The smallest of the model's and its servers', so that an episode can move to any of them."""
-        if self._blueprint is None:
+        if self._model_info is None:
             return None
-        windows = self._blueprint.window, *(it.backend.window for it in self._router.members.values())
+        windows = self._model_info.window, *(it.backend.window for it in self._router.members.values())
         return min(filter(None, windows), default=None)
 
     def fingerprint(self) -> str | None:
@@ -95,9 +95,9 @@ class Pool(PolicySource):
         """
         router, member_id = self._router, identify(spec, self._model)
         async with self._changing:
-            member, blueprint = router.members.get(member_id), self._blueprint
+            member, model_info = router.members.get(member_id), self._model_info
             if member is None:
-                backend, blueprint = await self._build(spec, self._api_key if trusted else None)
+                backend, model_info = await self._build(spec, self._api_key if trusted else None)
                 member = PooledBackend(
                     member_id, spec.kind, backend, spec.capacity, problem="not reached yet"
                 )
@@ -111,7 +111,7 @@ class Pool(PolicySource):
                 await member.backend.disconnect()
                 raise OutriderError("the back ends have been closed")
             member.capacity, router.members[member_id] = spec.capacity, member
-            self._blueprint, self._is_chat = blueprint, spec.kind == "chat"
+            self._model_info, self._is_chat = model_info, spec.kind == "chat"
             self._health.start()
             router.dispatch()
             return self._status(member)
@@ -136,9 +136,9 @@ class Pool(PolicySource):
         """
         placement = Placement(waiting)
         policy: Policy
-        if self._blueprint:
+        if self._model_info:
             policy = _TokenLease(self._model, self._router, self._health, placement)
-            policy.format, policy.window = self._blueprint.format, self.window
+            policy.format, policy.window = self._model_info.format, self.window
         elif self._is_chat:
             policy = _ChatLease(self._model, self._router, self._health, placement)
         else:
@@ -195,18 +195,18 @@ class Pool(PolicySource):
         from outrider.models.adapter import read_adapter
         from outrider.models.loading import ModelInfo
 
-        adapter = read_adapter(folder, self._blueprint or ModelInfo(self._model))
+        adapter = read_adapter(folder, self._model_info or ModelInfo(self._model))
         return Weights(version, adapter, self._router.weights.replaced)
 
     async def _build(self, spec: BackendSpec, api_key: str | None) -> tuple[Backend, "ModelInfo | None"]:
-        if self._blueprint if spec.kind == "chat" else self._is_chat:
+        if self._model_info if spec.kind == "chat" else self._is_chat:
             raise OutriderError("chat endpoints and token back ends don't mix: start a service for each kind")
         if spec.kind == "chat":
             if self._template:
                 raise OutriderError("an endpoint applies its own chat template: leave out --template")
             return ChatBackend(spec.url or "", spec.model or self._model, api_key, self._budget), None
         return await asyncio.to_thread(
-            build_token_backend, spec, self._model, self._precision, api_key, self._blueprint, self._template
+            build_token_backend, spec, self._model, self._precision, api_key, self._model_info, self._template
         )
 
     async def _prepare(self, backend: Backend) -> None:
