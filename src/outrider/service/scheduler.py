@@ -21,16 +21,15 @@ from outrider.inference.endpoint import TokenBudget
 from outrider.inference.policy import Policy
 from outrider.inference.pool.pool import Pool
 from outrider.inference.scripted import Demonstrator
-from outrider.rollouts.clock import Stage
+from outrider.rollouts.clock import ServiceClock, Stage, describe_discreetly
 from outrider.rollouts.cluster import Workers
-from outrider.rollouts.cluster.worker import ServiceClock, describe_discreetly
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loop import model_failed
 from outrider.rollouts.runner import Rollout, play_rollout
 from outrider.service.catalog import Catalog
 from outrider.service.metrics import Metrics
 from outrider.service.schema import JobRequest, JobStatus, RequestError, ServedEpisode
-from outrider.service.state import Database, FinishedEpisode, Group, State
+from outrider.service.state import FinishedEpisode, Group, State, StateDatabase
 
 logger = logging.getLogger(__name__)
 TRIAL_SECONDS = 5.0
@@ -195,7 +194,7 @@ class Scheduler:
         begun = {*self._flights, *self._unsaved} if job.request.carry_from else set()
         count = max(1, _EPISODES_PER_READ // samples)
         try:
-            page = await self._state.call(Database.open_groups, job.status.id, job.last_read, count)
+            page = await self._state.call(StateDatabase.open_groups, job.status.id, job.last_read, count)
         except RequestError as error:
             logger.error("%s", error)
             await asyncio.sleep(1)
