@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from outrider.process import set_library_defaults
-
 if TYPE_CHECKING:
     from outrider.core.environment import Environment, Grammar, Script
     from outrider.core.episode import Episode, Reward
@@ -13,7 +11,7 @@ if TYPE_CHECKING:
     from outrider.core.messages import Message, ToolCall
     from outrider.core.task import Task
     from outrider.core.tools import Tool, tool
-    from outrider.evaluation.audit.audit import audit
+    from outrider.evaluation.audit import audit
     from outrider.evaluation.compare import compare
     from outrider.evaluation.diagnoses import diagnose
     from outrider.evaluation.evaluate import evaluate
@@ -26,8 +24,6 @@ if TYPE_CHECKING:
     from outrider.search.learn import learn
     from outrider.training.export import export
     from outrider.training.train import train
-
-set_library_defaults()
 
 __all__ = [
     "Agent",
@@ -69,7 +65,7 @@ _MODULES = {
     "core.messages": "Message ToolCall",
     "core.task": "Task",
     "core.tools": "Tool tool",
-    "evaluation.audit.audit": "audit",
+    "evaluation.audit": "audit",
     "evaluation.compare": "compare",
     "evaluation.diagnoses": "diagnose",
     "evaluation.evaluate": "evaluate",
@@ -83,6 +79,8 @@ _MODULES = {
     "training.export": "export",
     "training.train": "train",
 }
+# Those that may run a model. The libraries' defaults have to be set before their modules import PyTorch.
+_ENTRY_POINTS = {"Agent", "ask", "audit", "evaluate", "export", "learn", "rescore", "train"}
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 if not TYPE_CHECKING:
@@ -90,6 +88,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module 'outrider' has no attribute {name!r}")
+        if name in _ENTRY_POINTS:
+            import_module("outrider.process").set_library_defaults()
         return getattr(import_module(f"outrider.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, ValidationError, field_serializer, 
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
 from outrider.core.settings import Settings, TemplateOptions, explain_setting, merge
+from outrider.inference.kinds import SamplerKind
 from outrider.rollouts.cluster import Cluster
 from outrider.rollouts.limits import Limits
 from outrider.runs.store import Run
@@ -19,7 +20,7 @@ from outrider.training.trackers import TrackerName
 if TYPE_CHECKING:
     import torch
 
-    from outrider.models.origin import Yarn
+    from outrider.models.loading import Yarn
 
 DEFAULT_STEPS = 60
 DEFAULT_CANDIDATES = 4
@@ -118,7 +119,7 @@ class Rl(Settings):
 class SamplerConfig(Settings):
     """What samples the model's replies during training."""
 
-    kind: Literal["embedded", "vllm", "sglang"] = "embedded"
+    kind: SamplerKind = "embedded"
     """`embedded` is outrider's own engine. `vllm` with no `urls` starts vLLM on the trainer's GPU."""
     urls: Annotated[tuple[Annotated[str, Field(max_length=2048)], ...], BeforeValidator(_split_commas)] = ()
     """The addresses of running servers."""
@@ -220,7 +221,7 @@ class TrainConfig(Settings):
 
     def sized_for(self, device: "torch.device") -> Self:
         """Let the device choose the sizes that the user has not set."""
-        from outrider.models.devices import sizes
+        from outrider.devices import sizes
 
         chosen = {"concurrency": sizes(device).replies, "pass_tokens": sizes(device).pass_tokens}
         return self.model_copy(update={k: v for k, v in chosen.items() if k not in self.model_fields_set})
@@ -234,7 +235,7 @@ class TrainConfig(Settings):
         return self.limits.model_copy(update={"candidates": DEFAULT_CANDIDATES})
 
     def yarn_setting(self) -> "Yarn | None":
-        from outrider.models.origin import Yarn
+        from outrider.models.loading import Yarn
 
         return Yarn(self.yarn.factor, self.yarn.original_window) if self.yarn.factor > 1 else None
 
