@@ -1,4 +1,4 @@
-"""Run against NeMo Gym 0.7.0, which is installed in an environment of its own (see docs/guides/interop.md).
+"""Run against NeMo Gym 0.7.0, which is installed in an environment of its own (see docs/guides/nemo-gym.md).
 
 `interop` plays episodes in both directions. `throughput` compares the two on one task and one mock model.
 """

@@ -1,6 +1,6 @@
 """TRL's real GRPOTrainer learns the tests' tiny task, with its episodes from `outrider serve`.
 
-Run it with a Python that has both outrider and TRL (see docs/guides/interop.md).
+Run it with a Python that has both outrider and TRL (see docs/guides/trl-and-verl.md).
 """
 
 import argparse

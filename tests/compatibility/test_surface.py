@@ -43,5 +43,6 @@ def test_the_reference_names_every_part():
         *re.findall(r'"(OUTRIDER_[A-Z_]+)"', source),
         *(f"{name}.json" for name in re.findall(r'FolderFormat\("(\w+)"', source)),
     }
-    reference = (ROOT / "docs/reference/limits-and-files.md").read_text(encoding="utf-8")
+    pages = [*(ROOT / "docs/reference").glob("*.md"), ROOT / "docs/guides/evaluation.md"]
+    reference = "".join(page.read_text(encoding="utf-8") for page in pages).replace("`limits.", "`")
     assert parts - set(re.findall(r"`([\w.-]+)", reference)) == set()
