@@ -61,9 +61,16 @@ def flag(parameter):
         names = [parameter.metavar or parameter.name.upper()]
     elif value := parameter.metavar:
         names[-1] += f" {value}"
-    is_shown = parameter.default is not None and not getattr(parameter, "is_flag", False)
-    default = "Required" if parameter.required else f"`{parameter.default}`" if is_shown else ""
-    return [", ".join(f"`{name}`" for name in names), default, parameter.help or ""]
+    default = (
+        {None: "", False: "", True: "On"}[parameter.default]
+        if isinstance(parameter.default, bool | None)
+        else f"`{parameter.default}`"
+    )
+    return [
+        ", ".join(f"`{name}`" for name in names),
+        "Required" if parameter.required else default,
+        parameter.help or "",
+    ]
 
 
 def settings():
@@ -80,9 +87,9 @@ explains the method."""
     yield "## `learn`\n\n`learn` has these other defaults when it trains an agent on top of its pipeline:"
     other = flattened(ASSISTED) | {"budget.steps": ASSISTED_STEPS}
     yield table(["Setting", "Default"], ([f"`{name}`", shown(value)] for name, value in other.items()))
-    tuning = LearnConfig().tuning
-    yield f"It also has the table `tuning`. {summary(tuning.__doc__)}"
-    yield setting_table(type(tuning), "tuning.")
+
+    yield "It also takes `tuning`, which limits the tokens on which each encoder is tuned. With 0 it is not tuned."
+    yield setting_table(type(LearnConfig().tuning), "tuning.")
     fixed = flattened(TrainConfig().identity()).keys() | {"model", "full", "template"}
     free = (n for n in flattened(TrainConfig().model_dump()) if n not in fixed and not n.startswith("yarn."))
     yield "## What may change on resuming"
@@ -102,8 +109,8 @@ def setting_table(cls, prefix=""):
 def environments():
     yield """# Built-in environments
 
-Set an option with `-o KEY=VALUE`, or with `options=` in Python. Write a list as JSON. Where a meaning is missing
-here, the environment's guide gives it."""
+Set an option with `-o KEY=VALUE`, or with `options=` in Python. Write a list as JSON. Where a meaning is
+missing here, the environment's guide gives it."""
     for point in sorted(entry_points(group="outrider.environments"), key=lambda point: point.name):
         cls = point.load()
         meanings, guide = attribute_docs(cls), GUIDES.get(point.name, point.name)
@@ -149,7 +156,7 @@ the seconds that are allowed for one `call` and for the `episode`."""
         yield table(["Name", "Meaning"], ([f"`{n}`", describe(n, value)] for n, value in found.items()))
         for name, value in found.items():
             own = ONLY_MEMBERS.get(name, " ".join(vars(value))).split() if isinstance(value, type) else ()
-            methods = [n for n in own if n[0] != "_" and inspect.isfunction(vars(value)[n])]
+            methods = [n for n in own if n[0] != "_" and inspect.isroutine(vars(value)[n])]
             # `Client` has the methods of `AsyncClient`.
             if methods and name != "Client" and not issubclass(value, BaseModel):
                 yield f"### `{name}`"
@@ -165,9 +172,11 @@ def describe(name, value):
         return f"{meaning} `{name}{signature(value)}`"
     is_dataclass = dataclasses.is_dataclass(value)
     if fields := value.__dataclass_fields__ if is_dataclass else getattr(value, "model_fields", ()):
-        return f"{meaning} Its fields are {', '.join(f'`{each}`' for each in fields if each[0] != '_')}."
-    is_made_by_users = inspect.isfunction(value.__init__) and value.__init__.__module__.startswith("outrider")
-    return f"{meaning} `{name}{signature(value.__init__)}`" if is_made_by_users else meaning
+        fields = [*fields, *(each for each, member in vars(value).items() if isinstance(member, property))]
+        return f"{meaning} It has {', '.join(f'`{each}`' for each in fields if each[0] != '_')}."
+    is_ours = inspect.isfunction(value.__init__) and value.__init__.__module__.startswith("outrider")
+    arguments = signature(value.__init__) if is_ours else "()"
+    return meaning if arguments == "()" else f"{meaning} `{name}{arguments}`"
 
 
 def members(cls, names):
