@@ -20,6 +20,8 @@ from typer.testing import CliRunner
 
 import outrider
 from outrider.cli.main import app
+from outrider.corpus import build_index
+from outrider.envs.search import write_sample
 
 SHORT = QUICK | {"limits.max_turns": 3, "warm_start.demonstrations": 1, "dev.tasks": 0}
 TUTORIAL = ROOT / "docs/tutorials/environment.md"
@@ -31,8 +33,19 @@ def endpoint():
         yield server
 
 
+@pytest.fixture(scope="module")
+def sample(tmp_path_factory):
+    """The options of `search` for its sample, which it would otherwise index again for every command."""
+    folder = tmp_path_factory.mktemp("sample")
+    documents, questions = write_sample(folder)
+    build_index([documents], folder / "index", semantic=False)
+    for file in questions.glob("*.jsonl"):
+        file.write_text("".join(file.read_text().splitlines(keepends=True)[:6]))
+    return {"index": folder / "index", "questions": questions}
+
+
 @pytest.fixture
-def shell(tiny, endpoint, tmp_path, monkeypatch):
+def shell(tiny, endpoint, sample, tmp_path, monkeypatch):
     """Run a block's commands in an empty folder, and return what they print."""
     monkeypatch.chdir(tmp_path)
     # It plays for some seconds before every training, and has tests of its own.
@@ -41,6 +54,8 @@ def shell(tiny, endpoint, tmp_path, monkeypatch):
     def shortened(words, settings):
         stand_ins = {"http://localhost:8000/v1": endpoint.url, "Qwen/Qwen3-4B-Instruct-2507": tiny()}
         words = [stand_ins.get(word, word) for word in words]
+        if words[1] == "search":
+            words += [f"--option={name}={path}" for name, path in sample.items()]
         # Of two flags, the later counts.
         return words + {
             "train": ["--model", tiny(), "--steps", 1, *set_flags(SHORT | settings)],
@@ -123,10 +138,14 @@ def test_the_sandbox():
 
 
 @pytest.fixture(scope="module")
-def service(tiny, tmp_path_factory):
+def service(tiny, sample, tmp_path_factory):
     settings = {"limits": {"max_reply_tokens": 2, "max_turns": 1}}
     with serving(
-        tmp_path_factory.mktemp("service") / "state", "search", model=tiny(), settings=settings
+        tmp_path_factory.mktemp("service") / "state",
+        "search",
+        model=tiny(),
+        options=sample,
+        settings=settings,
     ) as found:
         found.example = lambda *which: re.sub(
             "http://localhost:8700|localhost:8700|http://127.0.0.1:10001", found.url, example(*which)
@@ -172,7 +191,6 @@ def test_trl(service, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     on_a_cpu = partial(trl.GRPOConfig, use_cpu=True, bf16=False, report_to="none", save_strategy="no")
     monkeypatch.setattr(trl, "GRPOConfig", lambda folder, max_steps: on_a_cpu(folder, max_steps=1))
-    before = service.client.policy()
     code = service.example("trl-and-verl.md").replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny()))
     assert run(code)["trainer"].state.global_step == 1
-    assert service.client.policy() != before
+    assert service.client.policy().version == 1

@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import re
 import textwrap
+from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
 from itertools import pairwise
@@ -88,7 +89,7 @@ explains the method."""
     other = flattened(ASSISTED) | {"budget.steps": ASSISTED_STEPS}
     yield table(["Setting", "Default"], ([f"`{name}`", shown(value)] for name, value in other.items()))
 
-    yield "It also takes `tuning`, which limits the tokens on which each encoder is tuned. With 0 it is not tuned."
+    yield "It also takes `tuning`: the most tokens on which to tune each encoder. 0 leaves it as it is."
     yield setting_table(type(LearnConfig().tuning), "tuning.")
     fixed = flattened(TrainConfig().identity()).keys() | {"model", "full", "template"}
     free = (n for n in flattened(TrainConfig().model_dump()) if n not in fixed and not n.startswith("yarn."))
@@ -199,14 +200,19 @@ def attribute_docs(cls):
     """Map each attribute to the string that follows it, in the class or in a base."""
     docs = {}
     for base in reversed(cls.__mro__):
-        if base.__module__.startswith("outrider"):
-            body = ast.parse(inspect.getsource(base)).body[0].body
-            for statement, after in pairwise([*body, None]):
-                if isinstance(statement, ast.AnnAssign | ast.Assign):
-                    name = ast.unparse(getattr(statement, "target", None) or statement.targets[0])
-                    doc = " ".join(after.value.value.split()) if isinstance(after, ast.Expr) else ""
-                    docs[name] = doc or docs.get(name, "")
+        body = class_bodies(base.__module__)[base.__name__] if base.__module__.startswith("outrider") else []
+        for statement, after in pairwise([*body, None]):
+            if isinstance(statement, ast.AnnAssign | ast.Assign):
+                name = ast.unparse(getattr(statement, "target", None) or statement.targets[0])
+                doc = " ".join(after.value.value.split()) if isinstance(after, ast.Expr) else ""
+                docs[name] = doc or docs.get(name, "")
     return docs
+
+
+@cache
+def class_bodies(module):
+    statements = ast.parse(inspect.getsource(import_module(module))).body
+    return {each.name: each.body for each in statements if isinstance(each, ast.ClassDef)}
 
 
 def choices(hint):
