@@ -44,7 +44,7 @@ def command(
     json: JsonFlag = False,
 ) -> None:
     """Index documents, tune a pipeline and train an agent on them, and keep whichever answers best."""
-    from outrider.search.learn.presets import LearnConfig
+    from outrider.search.config import LearnConfig
 
     settings = training.read(LearnConfig)
     with working() as progress:
