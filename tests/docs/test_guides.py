@@ -7,28 +7,21 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+
 import openai
 import pytest
-from support.chat_server import chat_server
-from support.chat_server import completion
+from support.chat_server import chat_server, completion
 from support.in_process import invoke
-from support.manual import QUICK
-from support.manual import ROOT
-from support.manual import blocks
-from support.manual import commands
-from support.manual import example
-from support.manual import run
-from support.manual import set_flags
+from support.manual import QUICK, ROOT, blocks, commands, example, run, set_flags
 from support.marks import needs_sandbox
-from support.playing import call
-from support.playing import play
+from support.playing import call, play
 from support.serving import serving
 from typer.testing import CliRunner
+
 import outrider
 from outrider.cli.main import app
 from outrider.corpus import build_index
 from outrider.envs.search import write_sample
-from outrider.search.config import LearnConfig
 
 SHORT = QUICK | {"limits.max_turns": 3, "warm_start.demonstrations": 1, "dev.tasks": 0}
 TUTORIAL = ROOT / "docs/tutorials/environment.md"

@@ -12,7 +12,7 @@ from support.manual import PAGES, ROOT, blocks, commands
 
 from outrider.cli.main import app
 from outrider.core.options import option_types, resolve_options
-from outrider.search.learn.presets import LearnConfig
+from outrider.search.config import LearnConfig
 
 COMMANDS = typer.main.get_command(app).commands
 ENVIRONMENTS = entry_points(group="outrider.environments")

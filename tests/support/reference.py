@@ -21,7 +21,7 @@ from outrider import Environment
 from outrider.cli.main import app
 from outrider.core.options import option_types
 from outrider.core.settings import Settings, flattened
-from outrider.search.learn.presets import ASSISTED, ASSISTED_STEPS, LearnConfig
+from outrider.search.config import ASSISTED, ASSISTED_STEPS, LearnConfig
 from outrider.training.config import TrainConfig
 
 REFRESH = "PYTHONPATH=tests .venv/bin/python -m support.reference"
