@@ -192,5 +192,6 @@ def test_trl(service, tiny, tmp_path, monkeypatch):
     on_a_cpu = partial(trl.GRPOConfig, use_cpu=True, bf16=False, report_to="none", save_strategy="no")
     monkeypatch.setattr(trl, "GRPOConfig", lambda folder, max_steps: on_a_cpu(folder, max_steps=1))
     code = service.example("trl-and-verl.md").replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny()))
-    assert run(code)["trainer"].state.global_step == 1
-    assert service.client.policy().version == 1
+    state = run(code)["trainer"].state
+    # Two tokens is the service's limit.
+    assert (state.global_step, state.log_history[-1]["completions/mean_length"]) == (1, 2)
