@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
+import library_defaults  # noqa: F401
 import torch
 from support.models import PLAIN, byte_tokenizer, stock_logprobs
 from support.sampling import generate

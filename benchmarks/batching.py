@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
+import library_defaults  # noqa: F401
 from peers.step_work import Synthetic
 from support.models import save_tiny_model, stock_logprobs
 from support.playing import sampled_contexts

@@ -9,6 +9,7 @@ import random
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import library_defaults  # noqa: F401
 import torch
 from peers.random_models import save_random_model
 

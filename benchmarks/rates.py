@@ -17,11 +17,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-# ruff: noqa: E402
-from outrider.process import set_library_defaults
-
-set_library_defaults()
-
+import library_defaults  # noqa: F401
 import torch
 
 from outrider.inference.decoding import Stream, make_decoder

@@ -96,7 +96,7 @@ from contextlib import suppress
 from huggingface_hub import constants
 from transformers import AutoModel
 from outrider import OutriderError
-from outrider.corpus.encoder import Encoder
+from outrider.corpus.encoders import Encoder
 from outrider.models.loading import ModelSource
 for fetch in lambda: Encoder(AutoModel, "our/encoder"), lambda: ModelSource("our/model"):
     assert not constants.HF_HUB_DISABLE_TELEMETRY
