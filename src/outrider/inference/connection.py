@@ -222,7 +222,7 @@ class ServerConnection:
         url = URL(self.address)
         # aiohttp's `trust_env` would look for the proxy on every call, and send passwords from .netrc.
         self._proxy = proxy_for(url)
-        trust = _trusted_roots() if url.scheme == "https" or (self._proxy or "").startswith("https") else True
+        trust = trusted_roots() if url.scheme == "https" or (self._proxy or "").startswith("https") else True
         # The caller's concurrency is the limit on connections.
         return aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE, ssl=trust)
 
@@ -285,7 +285,7 @@ def proxy_for(url: URL) -> str | None:
     return proxy
 
 
-def _trusted_roots() -> ssl.SSLContext:
+def trusted_roots() -> ssl.SSLContext:
     """Some builds of Python find none of the system's, so the default is certifi's."""
     import certifi
 

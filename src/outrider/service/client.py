@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from functools import wraps
 from io import BytesIO
 from pathlib import Path
@@ -18,7 +18,7 @@ from yarl import URL
 from outrider.core.episode import Reward
 from outrider.core.errors import OutriderError, explain
 from outrider.core.task import Task
-from outrider.inference.connection import proxy_for
+from outrider.inference.connection import proxy_for, trusted_roots
 from outrider.inference.pool.backends import BackendStatus
 from outrider.rollouts.event_loop import run_to_end
 from outrider.service.schema import (
@@ -256,6 +256,7 @@ class _ServiceConnection:
         # A login in the URL takes the same header.
         self._headers = {"Authorization": f"Bearer {token}"} if token and not self._address.user else {}
         self._proxy, self._has_answered = proxy_for(self._address), False
+        self._roots = trusted_roots() if self._address.scheme == "https" else True
 
     async def json(
         self, method: str, path: str, query: Mapping[str, Any] | None = None, **content: Any
@@ -276,15 +277,13 @@ class _ServiceConnection:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Yield a reply of success, whose body has arrived unless it `is_streamed`."""
         url = URL(f"{self._address}{path}", encoded=True).with_query(query)
-        options: dict[str, Any] = {"headers": self._headers, "proxy": self._proxy, "timeout": _TIMEOUT}
+        options: dict[str, Any] = {"headers": self._headers, "proxy": self._proxy, "allow_redirects": False}
         give_up = time.monotonic() + self.patience
         while True:
-            sending = aiohttp.request(
-                method, url, data=_encoded(body, form), allow_redirects=False, **options
-            )
-            async with AsyncExitStack() as stack:
+            connector = aiohttp.TCPConnector(force_close=True, ssl=self._roots)
+            async with aiohttp.ClientSession(connector=connector, timeout=_TIMEOUT) as session:
                 try:
-                    response = await stack.enter_async_context(sending)
+                    response = await session.request(method, url, data=_encoded(body, form), **options)
                     self._has_answered, is_success = True, 200 <= response.status < 300
                     content = b"" if is_streamed and is_success else await response.read()
                 except _CONNECTION_ERRORS as error:
@@ -295,7 +294,8 @@ class _ServiceConnection:
                     pause = _RETRY_SECONDS if self._has_answered else None
                 else:
                     if is_success:
-                        yield response
+                        async with response:
+                            yield response
                         return
                     failure = ServiceError(
                         f"{self.url} refused: {_detail(content, response.status)}", response.status
