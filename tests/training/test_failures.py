@@ -1,5 +1,6 @@
 """A training says when it failed or learned nothing, and resuming leaves no trace of lost work."""
 
+import asyncio
 import json
 from pathlib import Path
 
@@ -172,19 +173,21 @@ def test_the_failures_of_the_last_check_on_dev_are_played_again(colour_model, tm
 
 
 def test_guides_leave_the_judge_connected_for_the_steps_ahead(colour_model, tmp_path, monkeypatch):
-    events = []
+    events, waiting = [], []
 
     class Judged(Colours):
         def demonstrate(self):
             yield "red;"
 
         async def score(self, episode):
+            events.append("asking")
+            await asyncio.sleep(0 if self.rollout.step is None else 0.2)  # So a guide ends first.
             await self.judge.chat([Message(role="user", content="?")])
             events.append("asked")
             return Reward(value=self.rollout.step is None, success=self.rollout.step is None)
 
     def disconnect(judge, real=EndpointJudge.disconnect):
-        return events.append("closed") or real(judge)
+        return waiting.append(events.count("asking") - events.count("asked")) or real(judge)
 
     monkeypatch.setattr(EndpointJudge, "disconnect", disconnect)
     settings = config(
@@ -192,7 +195,7 @@ def test_guides_leave_the_judge_connected_for_the_steps_ahead(colour_model, tmp_
     )
     with chat_server(lambda body: completion("yes")) as server:
         state = train(Judged, colour_model, out=tmp_path, config=settings, judge=Endpoint("j", server.url))
-    assert (state.errors, events) == (0, ["asked"] * 2 * (8 + 2) + ["closed"])
+    assert (state.errors, events.count("asked"), set(waiting)) == (0, 2 * (8 + 2), {0})
 
 
 def test_a_limit_at_its_default_value_reaches_the_service(colour_model, tmp_path):

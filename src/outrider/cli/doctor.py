@@ -12,9 +12,7 @@ import typer
 
 from outrider.cli.console import JsonFlag, print_json, say
 from outrider.core.errors import OutriderError, explain
-from outrider.corpus.language import ENGLISH, models_for
 from outrider.models import DEFAULT_MODEL
-from outrider.sandbox import apptainer, require_sandbox
 
 _GIGABYTE = 10**9
 _LEAST_DISK_GB, _LEAST_MEMORY_GB = 5, 8
@@ -75,6 +73,8 @@ def _guarded(name: str, examine: Callable[[], Finding]) -> Finding:
 
 
 def _try_sandbox(name: str, image: str | Path | None, success: str) -> Finding:
+    from outrider.sandbox import require_sandbox
+
     try:
         require_sandbox(image)
     except OutriderError as error:
@@ -84,6 +84,8 @@ def _try_sandbox(name: str, image: str | Path | None, success: str) -> Finding:
 
 
 def _find_apptainer() -> Finding:
+    from outrider.sandbox import apptainer
+
     if version := _ask("apptainer", "--version"):
         return Finding("images", True, f"{version} is installed; --image tries it on an image")
     return Finding(
@@ -132,6 +134,8 @@ def _gpu() -> Finding:
 
 def _models() -> Iterator[Finding]:
     from huggingface_hub import constants, scan_cache_dir
+
+    from outrider.corpus.language import ENGLISH, models_for
 
     cache = Path(constants.HF_HUB_CACHE)
     sizes = {

@@ -1,4 +1,4 @@
-"""The kinds of back end. To add a server, write its `TokenServer` in `servers/` and give it a row here.
+"""The kinds of back end. To add a server, write its `TokenServer` in `servers.py` and give it a row here.
 
 The flags, the training config and the service's API all follow this table. It imports nothing heavy.
 """

@@ -60,9 +60,7 @@ def train(
         check_vllm(plan.config)
         require_memory(model, plan.config, processes.size)
         loaded = load_model(model, plan.config, processes)
-        identity, details = (
-            plan.identity(loaded.fingerprint()),
-            describe_training(str(model), loaded, plan.config),
-        )
+        identity = plan.identity(loaded.fingerprint())
+        details = describe_training(str(model), loaded, plan.config)
         run = stack.enter_context(Run.writing(folder, "train", identity, details, TrainConfig().identity()))
         return run_training(run, plan, Learner(loaded, plan.config, processes), progress)

@@ -60,7 +60,7 @@ def run_training(run: Run, plan: Plan, learner: Learner, progress: Progress) -> 
         training = Training(run, learner, sampler, config, state, progress, update_trackers)
         if not state.warm_start_done:
             run_sft(training, tasks["train"])
-        _reinforce(training, tasks["train"], shuffled(tasks["dev"], config.seed, "dev")[: config.dev.tasks])
+        _run_rl(training, tasks["train"], shuffled(tasks["dev"], config.seed, "dev")[: config.dev.tasks])
     state.episodes, state.errors = map(sum, zip(run.count("rl"), run.count("dev"), strict=True))
     if nothing := why_nothing_was_learned(state):
         logger.warning("%s", nothing)
@@ -75,7 +75,7 @@ def _forget_lost_work(run: Run, state: TrainState) -> None:
     )
 
 
-def _reinforce(training: Training, tasks: Sequence[Task], dev_tasks: Sequence[Task]) -> None:
+def _run_rl(training: Training, tasks: Sequence[Task], dev_tasks: Sequence[Task]) -> None:
     state, config, folder = training.state, training.config, training.run.folder
     if config.rl.kl:
         training.learner.set_reference(folder / checkpoint.WARM_START)
@@ -110,31 +110,27 @@ def _step(training: Training, prefetcher: Prefetcher) -> dict[str, Any] | None:
     """Take one step and return its metrics, or return None if it would pass the token budget."""
     state, config, model = training.state, training.config, training.model
     step, began = state.steps + 1, training.seconds
-    step_groups = prefetcher.next_step()
-    episodes, sampled = step_groups.episodes, training.seconds
+    drawn = prefetcher.next_step()
+    episodes, sampled = drawn.episodes, training.seconds
     if all(episode.error for episode in episodes):
         training.run.add("rl", step, episodes)
     report_failures(episodes, f"step {step}", f"of step {step}")
     guided = is_guided(config, state)
-    guides = (
-        find_guides(training.sampler.demonstrate, step_groups.tasks, step_groups.groups, config.rl)
-        if guided
-        else []
-    )
-    batch = grpo.make_batch(step_groups.groups, config, model.shares_prefixes, guides)
+    guides = find_guides(training.sampler.demonstrate, drawn.tasks, drawn.groups, config.rl) if guided else []
+    batch = grpo.make_batch(drawn.groups, config, model.shares_prefixes, guides)
     if batch.signal and _lacks_logprobs(episodes):
         raise OutriderError(NO_LOGPROBS)
     if state.trained_tokens + batch.tokens > (config.budget.tokens or math.inf):
         state.next_step_tokens = batch.tokens
         return None
 
-    metrics = _describe_episodes(episodes) | step_groups.metrics | {"signal": batch.signal}
+    metrics = _describe_episodes(episodes) | drawn.metrics | {"signal": batch.signal}
     if share := metrics.get("unscored_moves"):
         logger.warning(
             "The oracle could not score %.0f%% of the moves: raise its search budget.", 100 * share
         )
     if guided:
-        metrics["guided"] = len(guides) / len(step_groups.groups)
+        metrics["guided"] = len(guides) / len(drawn.groups)
     lag = metrics["lag"] = _lag(episodes, model.version)
     if batch.packs:
         rate = metrics["learning_rate"] = learning_rate(config, state)
@@ -145,7 +141,7 @@ def _step(training: Training, prefetcher: Prefetcher) -> dict[str, Any] | None:
         # The distance from an older version's log-probabilities is learning, and no fault of the sampler's.
         metrics |= {"drift": metrics["gap"], "gap": None}
 
-    state.steps, state.next_step_tokens, state.task_memory = step, 0, step_groups.memory
+    state.steps, state.next_step_tokens, state.task_memory = step, 0, drawn.memory
     state.updates += bool(metrics["updated"])
     learned = metrics["updated"] and (batch.signal or guides)
     state.steps_without_update = 0 if learned else state.steps_without_update + 1
