@@ -22,6 +22,7 @@ from outrider.corpus.language import ENGLISH, models_for
 from outrider.corpus.retrieval.terms import terms, word_terms
 from outrider.corpus.values import FINDERS
 from outrider.devices import best_dtype, named_device
+from outrider.process import set_library_defaults
 
 T = TypeVar("T")
 _REMEMBERED = 200_000
@@ -42,6 +43,7 @@ class Encoder:
     """A model and its tokenizer. Threads may share one, unless it is being tuned."""
 
     def __init__(self, kind: Any, name: str | Path, *, tunable: bool = False, **settings: Any) -> None:
+        set_library_defaults()
         self.device = named_device()
         dtype = torch.float32 if tunable or self.device.type == "cpu" else best_dtype(self.device)
         transformers.logging.disable_progress_bar()
@@ -217,7 +219,10 @@ def _remembering(work: Callable[[str, list[str]], list[T]]) -> Callable[[str, Se
 
 
 def _to_int8(model: Any) -> None:
-    """Multiply in 8 bits, which x86 does faster. The head keeps its precision."""
+    """Multiply in 8 bits, which x86 does faster. The head keeps its precision.
+
+    Torch has deprecated all its quantized tensors. Where they are gone, the model stays in float32.
+    """
     quantization = getattr(torch.ao, "quantization", None)
     if torch.backends.quantized.engine == "x86" and hasattr(quantization, "quantize_dynamic"):
         with warnings.catch_warnings(action="ignore"):  # Its successor needs a compiler at run time.
