@@ -61,7 +61,9 @@ def test_every_command_has_the_flags_settings_and_options_shown(page):
 @every_page
 def test_every_config_loads(page):
     for block in blocks(page, "toml"):
-        assert LearnConfig.load(tomllib.loads(block)).model_fields_set
+        table = tomllib.loads(block)
+        # One with `project` is part of a package's pyproject.toml.
+        assert "project" in table or LearnConfig.load(table).model_fields_set
 
 
 def test_the_generated_reference_is_current():
