@@ -1,4 +1,4 @@
-"""Measure reading, indexing and search. OUTRIDER_DATA leads to the data (see docs/guides/corpus.md)."""
+"""Measure reading, indexing and search. OUTRIDER_DATA leads to the data (see docs/benchmarks.md)."""
 
 import argparse
 import csv
