@@ -111,7 +111,7 @@ def test_a_run_copied_elsewhere_resumes_and_answers(learned, inputs, tiny, tmp_p
 def test_after_the_documents_change_it_keeps_its_training_and_measures_again(learned, inputs, tiny, tmp_path):
     run, documents = (
         shutil.copytree(learned[0], tmp_path / "run"),
-        shutil.copytree(inputs[0], tmp_path / "docs"),
+        shutil.copytree(inputs[0], tmp_path / "documents"),
     )
     terms = {"questions": inputs[1], "out": run, "model": tiny(), "semantic": False, "config": QUICK}
     held_out = read_questions(run / "questions/test.jsonl")
@@ -142,7 +142,7 @@ def test_after_the_documents_change_it_keeps_its_training_and_measures_again(lea
 
 def test_checks_on_earlier_documents_do_not_choose_the_checkpoint(learned, inputs, tiny, tmp_path):
     run = shutil.copytree(learned[0], tmp_path / "run")
-    documents = shutil.copytree(inputs[0], tmp_path / "docs")
+    documents = shutil.copytree(inputs[0], tmp_path / "documents")
     # As if the agent after SFT had been perfect on the earlier documents.
     with safe_open(file := run / "checkpoints/state.safetensors", "pt") as stored:
         metadata, tensors = (
