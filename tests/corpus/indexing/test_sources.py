@@ -90,6 +90,7 @@ def test_unreadable_files_are_skipped_by_name(indexed, tmp_path, monkeypatch):
         {
             "good.txt": "Oil.",
             "empty.md": " \n",
+            "latin.txt": "Арендатор".encode("cp1251"),
             "wide.txt": "Oil".encode("utf-16-le"),
             "photo.png": b"\x89PNG",
             "huge.txt": "oil " * 90,
@@ -103,6 +104,7 @@ def test_unreadable_files_are_skipped_by_name(indexed, tmp_path, monkeypatch):
         "broken.txt": "opened",
         "empty.md": "no text",
         "huge.txt": "larger",
+        "latin.txt": "UTF-8",
         "photo.png": "format",
         "pipe.txt": "opened",
         "rows.jsonl": "row 1: it is larger",

@@ -52,7 +52,7 @@ def test_a_csv_file_as_people_save_it(tmp_path, mark):
         ("q.csv", b"question,answer\nWhen?,03/04/2019", "row 2: the date '03/04/2019' is ambiguous"),
         ("q.csv", b"question,answer\nWhen?,43528", "row 2: .* may be a date"),
         ("q.csv", b"question;answer\nHow many?;1.234", "row 2: .* '1.234' is ambiguous"),
-        ("q.csv", "question,answer\nWho?,Ada".encode("utf-16-le"), "save it as UTF-8"),
+        ("q.csv", "question,answer\nWho?,Наташа".encode("cp1251"), "save it as UTF-8"),
         ("q.xlsx", b"question,answer", "as a workbook"),
         ("q.xls", b"", r"save it as \.xlsx"),
     ],

@@ -461,7 +461,8 @@ def test_what_stays_unread_is_reported(suffix, data, warning):
 @pytest.mark.parametrize(
     ("suffix", "data", "cause"),
     [
-        (".txt", b"Oil\0", "save it as UTF-8"),
+        (".txt", "Арендатор платит".encode("cp1251"), "save it as UTF-8"),
+        (".txt", "café’s ".encode() + b"\xa3", "save it as UTF-8"),
         (".csv", 'a,b\n"open,1\nx,2\n', "row 2 is never closed"),
         (".csv", "Question,Answer,Evidence\nWho?,Ada,Ada did\n", "test questions"),
         (".md", "<div>" * 1500 + "Oil" + "</div>", "nested"),
@@ -471,7 +472,7 @@ def test_what_stays_unread_is_reported(suffix, data, warning):
             for suffix in (".pptx", ".xlsx", ".odt", ".epub", ".rtf", ".msg")
         ),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_file_gets_its_reason(suffix, data, cause):
     with pytest.raises(UnreadableError, match=cause):

@@ -15,7 +15,7 @@ from pptx.dml.color import RGBColor
 from pptx.enum.dml import MSO_THEME_COLOR
 
 from outrider.corpus.indexing.splitter import split
-from outrider.corpus.readers.content import HIDDEN_TEXT, NOT_UNICODE, TEST_QUESTIONS
+from outrider.corpus.readers.content import HIDDEN_TEXT, TEST_QUESTIONS, UnreadableError, decode
 from outrider.corpus.readers.number_formats import shown_value
 
 from .test_as_shown import open_document, read, rtf, run, shown, word
@@ -249,11 +249,27 @@ def test_a_draft_beside_the_slide_is_left_out():
     assert (shown(".pptx", saved(deck)), read(".pptx", saved(deck)).warnings) == ("Oil Gas", (HIDDEN_TEXT,))
 
 
-@pytest.mark.parametrize("suffix", [".txt", ".md", ".csv", ".html"])
-def test_a_file_whose_code_page_is_assumed_is_reported(suffix):
-    text = "Cena je 5 Kč."
-    assert read(suffix, text.encode("cp1250")).warnings == (NOT_UNICODE,)
-    assert (shown(suffix, text), read(suffix, text).warnings) == (text, ())
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Najemca zapłaci czynsz.", "cp1250"),
+        ("Nájemné se platí měsíčně.", "cp1250"),
+        ("A bérlő fizeti a díjat.", "cp1250"),
+        ("Chiria şi garanţia se achită lunar.", "cp1250"),
+        ("Kiracı kirayı her ay ödemek zorundadır ve yazılı bildirir.", "cp1254"),
+    ],
+)
+def test_another_latin_code_page_is_reported(text, encoding):
+    with pytest.raises(UnreadableError, match="save it as UTF-8"):
+        decode(text.encode(encoding))
+
+
+def test_western_text_is_not():
+    text = (
+        "5 m³/h, 3 m³ a year¹ and ¾ cup. ¿Qué? Nº 5, 1ª. Le cœur, l'œil, l'œuvre et la fête. Così lunedì. "
+        "Søren på øen. Informações, põe, préaviso, é opções. Größe für Äpfel. Það er alþingi, nýr. Õun, või."
+    )
+    assert decode(text.encode("cp1252")) == text
 
 
 def test_a_field_within_a_fields_instruction_is_not_shown():

@@ -177,20 +177,17 @@ def _read(path: Path, fields: Fields) -> tuple[Iterator[Row], bool]:
     suffix = path.suffix.lower()
     if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
         raise OutriderError(f"{path} is in a format that outrider does not read: save it as .xlsx or CSV")
-    warnings: set[str] = set()
     try:
         if suffix in _EXCEL:
             # openpyxl is slow to import, and most runs have no workbook.
             from outrider.corpus.questions.excel import excel_rows
 
             return excel_rows(path.read_bytes(), path, fields), True
-        text = re.sub("\r\n?", "\n", decode(path.read_bytes(), warnings))
+        text = re.sub("\r\n?", "\n", decode(path.read_bytes()))
     except OSError as error:
         raise OutriderError(f"cannot read the questions in {path}: {error.strerror}") from None
     except UnreadableError as error:
         raise OutriderError(f"cannot read {path}: {error}") from None
-    for reason in warnings:
-        _warn_once(f"{path}: {reason}")
     if suffix not in _CSV or (suffix == ".txt" and text.lstrip().startswith("{")):
         return _json_rows(text, path), False
     return csv_rows(text, path, fields), True

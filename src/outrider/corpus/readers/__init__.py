@@ -12,7 +12,6 @@ from outrider.corpus.readers.content import (
     UNKNOWN_SIGNS,
     Content,
     UnreadableError,
-    decode,
 )
 
 _EXTENSIONS = {
@@ -37,17 +36,13 @@ _EXTENSIONS = {
 }
 FORMATS = {suffix: reader for reader, suffixes in _EXTENSIONS.items() for suffix in suffixes.split()}
 """The formats with one document to a file: the name of each extension's reader."""
-_TAKE_TEXT = "text", "markdown", "rst", "asciidoc", "tables"
-"""The modules whose readers are given text. The others' formats name their own encodings."""
 
 
 def read_format(reader: str, data: bytes, **options: object) -> Content:
     """A reader's libraries load when its first file comes."""
     module, name = reader.split(".")
-    warnings: set[str] = set()
-    source = decode(data, warnings) if module in _TAKE_TEXT else data
     try:
-        content: Content = getattr(import_module(f"{__name__}.{module}"), name)(source, **options)
+        content: Content = getattr(import_module(f"{__name__}.{module}"), name)(data, **options)
     except (MemoryError, RecursionError):
         raise UnreadableError(TOO_DEEP) from None
     except (UnreadableError, ImportError):
@@ -56,8 +51,7 @@ def read_format(reader: str, data: bytes, **options: object) -> Content:
         raise UnreadableError(f"it seems damaged ({explain(error)})") from error
     if sum(len(block.text) for block in content.blocks) > MAX_TEXT_CHARACTERS:
         raise UnreadableError(TOO_LONG)
-    warnings.update([UNKNOWN_SIGNS] * any("\ufffd" in block.text for block in content.blocks))
-    return content.warning(*sorted(warnings))
+    return content.warning(UNKNOWN_SIGNS) if any("\ufffd" in b.text for b in content.blocks) else content
 
 
 READERS: dict[str, Callable[[bytes], Content]] = {

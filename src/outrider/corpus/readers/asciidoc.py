@@ -12,6 +12,7 @@ from outrider.corpus.readers.content import (
     TOO_LONG,
     Content,
     UnreadableError,
+    decode,
 )
 from outrider.corpus.readers.html import html_content
 from outrider.corpus.readers.notation import TICKED, UNTICKED, write_number
@@ -42,12 +43,15 @@ _INLINE = re.compile(
 )
 
 
-def read_asciidoc(source: str) -> Content:
+def read_asciidoc(data: bytes) -> Content:
+    source = decode(data)
     document = _AsciiDoc()
     body = "".join(document.blocks(deque(line.rstrip() for line in source.splitlines())))
     notes = "".join(f"<p>[^{number}] {note}</p>" for number, note in enumerate(document.notes, start=1))
     content = html_content(body + (f"<h1>Notes</h1>{notes}" if notes else ""))
-    return content.warning(*sorted(document.warnings))
+    for reason in sorted(document.warnings):
+        content = content.warning(reason)
+    return content
 
 
 class _AsciiDoc:

@@ -15,11 +15,20 @@ INCLUDES = "it draws in text from other files, which is indexed only as those fi
 LARGE_PICTURE = "it has a large picture, and any text in that stays unread: save it as PDF and use --ocr"
 TEST_QUESTIONS = "it has a sheet of test questions, which was left out so that no search finds the answers"
 UNKNOWN_SIGNS = "some of its signs can't be told, and read as \ufffd"
-NOT_UNICODE = "it was read as Windows-1252: if it is not in a Western European language, save it as UTF-8"
 TOO_LONG = f"it has more than {MAX_TEXT_CHARACTERS:,} characters of text: split it"
 TOO_DEEP = "it is too large or too deeply nested to read: split it"
 LARGE_PICTURE_INCHES = 15
 """In square inches: more than a logo or a signature."""
+
+_USUAL = ["utf-8", "windows-1252"]
+# Any bytes pass for Windows-1252. These are another alphabet's words, or UTF-8 with a damaged byte.
+_NOT_WESTERN = re.compile(
+    rb"[\xc0-\xff]{5}|\xc3[\xa0-\xbf]|\xe2\x80[\x80-\xbf]"
+    # Polish, Czech, Hungarian, Romanian and Turkish letters, where no Western word has their look-alikes.
+    rb"|[a-z][\xa5\xb9\xbe\xbf][a-z]|[a-z]\xb3[aeouy]|\x9c[cl\xe6]|\xea\x9c"
+    rb"|[bdmnptv]\xec[a-z]|\xf8[\xe1\xed]|[a-z]\xf5[bdgklnrstz][a-z\xe1\xe9]*[\xe1\xe9]|[\xe1\xe9][a-z]+\xf5"
+    rb"| \xbai\b|[a-z]\xfe(?:i[aei]|\xe3)|\xfd\xfe|\xfd[a-z\xf0]{1,3}\xfd"
+)
 
 
 class UnreadableError(Exception):
@@ -54,8 +63,8 @@ class Content:
             causes = (cause for cause in (TEST_QUESTIONS, LARGE_PICTURE) if cause in self.warnings)
             raise UnreadableError(next(causes, "it has no text"))
 
-    def warning(self, *reasons: str) -> "Content":
-        return replace(self, warnings=(*self.warnings, *reasons))
+    def warning(self, reason: str) -> "Content":
+        return replace(self, warnings=(*self.warnings, reason))
 
 
 def with_notes(blocks: list[Block], notes: list[Block]) -> list[Block]:
@@ -72,22 +81,19 @@ def with_margins(blocks: list[Block], lines: Iterable[str]) -> list[Block]:
     return [*blocks, Block("Page headers and footers", 1, page), *kept] if kept else blocks
 
 
-def decode(data: bytes, warnings: set[str] | None = None, declared: str | None = None) -> str:
-    """Read UTF-8, UTF-16 with its byte-order mark, the encoding that the file declares, or Windows-1252.
-
-    Nothing in a file names its code page, so `warnings` is told when Windows-1252 was assumed.
-    """
+def decode(data: bytes, declared: str | None = None) -> str:
+    """Read UTF-8, Windows-1252, UTF-16 with its byte-order mark, or the encoding that the file declares."""
     from bs4.dammit import UnicodeDammit
 
     if not data:
         return ""
-    allowed = ["utf-8", declared or "utf-8", "windows-1252"]
-    found = UnicodeDammit(data, user_encodings=allowed)
+    found = UnicodeDammit(data, user_encodings=["utf-8", declared, *_USUAL] if declared else _USUAL)
     text, encoding = found.unicode_markup or "", found.original_encoding or "utf-8"
+    is_known = encoding == declared or encoding.startswith("utf")
     if "\0" in text:
         raise UnreadableError("it holds NUL bytes, so it is not text: save it as UTF-8")
-    if found.contains_replacement_characters or not (encoding in allowed or encoding.startswith("utf")):
+    if found.contains_replacement_characters or not (
+        is_known or (encoding in _USUAL and not _NOT_WESTERN.search(data))
+    ):
         raise UnreadableError("it is not UTF-8, UTF-16 or Windows-1252 text: save it as UTF-8")
-    if warnings is not None and encoding == "windows-1252" != declared:
-        warnings.add(NOT_UNICODE)
     return text

@@ -32,4 +32,4 @@ def read_epub(data: bytes) -> Content:
 
 def _chapter(archive: Archive, name: str, warnings: set[str]) -> list[Block]:
     page = with_styles(archive.read(name), lambda path: archive.read(beside(name, path)) or None)
-    return html_blocks(parse_html(decode_html(page, warnings)), warnings)
+    return html_blocks(parse_html(decode_html(page)), warnings)

@@ -31,16 +31,13 @@ _LONGEST_SHIFTED = 8
 
 
 def read_html(data: bytes) -> Content:
-    warnings: set[str] = set()
-    return html_content(decode_html(data, warnings)).warning(*warnings)
+    return html_content(decode_html(data))
 
 
-def decode_html(data: bytes, warnings: set[str]) -> str:
+def decode_html(data: bytes) -> str:
     """A browser reads several names, such as ISO-8859-1, as those of wider encodings."""
     declared = webencodings.lookup(EncodingDetector.find_declared_encoding(data, is_html=True) or "")
-    return decode(
-        data, warnings, declared.codec_info.name if declared and "utf" not in declared.name else None
-    )
+    return decode(data, declared.codec_info.name if declared and "utf" not in declared.name else None)
 
 
 def html_content(text: str) -> Content:

@@ -75,7 +75,7 @@ def _parts(part: MIMEPart, warnings: set[str]) -> Iterator[Block]:
         for each in inner:
             yield from _parts(each, warnings)
     elif kind in ("text/plain", "text/html") and not part.is_attachment():
-        yield from _below(_body(_text(part, warnings), kind == "text/html", warnings))
+        yield from _below(_body(_text(part), kind == "text/html", warnings))
     elif kind not in _NOT_DOCUMENTS and (part.is_attachment() or not kind.startswith("image/")):
         yield from _attachment(part.get_filename() or f"of type {kind}", _bytes(part), warnings)
 
@@ -85,15 +85,11 @@ def _bytes(part: MIMEPart) -> bytes:
     return data if isinstance(data, bytes) else b""
 
 
-def _text(part: MIMEPart, warnings: set[str]) -> str:
+def _text(part: MIMEPart) -> str:
     charset = part.get_content_charset("us-ascii")
     # Programs give these names to text that is in fact Windows-1252 or UTF-8.
     is_vague = charset in ("us-ascii", "iso-8859-1", "unknown-8bit")
-    text = (
-        decode(_bytes(part), warnings if charset != "iso-8859-1" else None)
-        if is_vague
-        else str(part.get_content())
-    )
+    text = decode(_bytes(part)) if is_vague else str(part.get_content())
     return re.sub(r" \r?\n", "", text) if str(part.get_param("delsp")).lower() == "yes" else text
 
 

@@ -11,7 +11,7 @@ from mdit_py_plugins.admon import admon_plugin
 from mdit_py_plugins.footnote import footnote_plugin
 from mdit_py_plugins.tasklists import tasklists_plugin
 
-from outrider.corpus.readers.content import MAX_TEXT_CHARACTERS, TOO_LONG, Content, UnreadableError
+from outrider.corpus.readers.content import MAX_TEXT_CHARACTERS, TOO_LONG, Content, UnreadableError, decode
 from outrider.corpus.readers.html import html_content
 
 _FRONT_MATTER = re.compile(r"\A---[ \t]*\r?\n((?:#[^\n]*\n)*+[\w-]+:.*?)\n---[ \t]*\r?\n", re.DOTALL)
@@ -35,16 +35,16 @@ _MDX = re.compile(f"{_EXTENSIONS.pattern}|{_JSX}", re.MULTILINE)
 _CAPTION = re.compile(r"""\b(?:title|label|summary|caption|description|header)=["']([^"']*)["']""")
 
 
-def read_markdown(text: str) -> Content:
-    return _read(text, is_mdx=False)
+def read_markdown(data: bytes) -> Content:
+    return _read(data, is_mdx=False)
 
 
-def read_mdx(text: str) -> Content:
-    return _read(text, is_mdx=True)
+def read_mdx(data: bytes) -> Content:
+    return _read(data, is_mdx=True)
 
 
-def _read(text: str, is_mdx: bool) -> Content:
-    source = _INLINE_PICTURE.sub("", text).replace("\r\n", "\n")
+def _read(data: bytes, is_mdx: bool) -> Content:
+    source = _INLINE_PICTURE.sub("", decode(data)).replace("\r\n", "\n")
     if len(source) > MAX_TEXT_CHARACTERS:
         raise UnreadableError(TOO_LONG)
     head = ""

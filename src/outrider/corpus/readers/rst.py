@@ -8,7 +8,7 @@ from docutils import nodes
 from docutils.core import publish_parts
 from docutils.parsers.rst import Directive, directives, languages, roles
 
-from outrider.corpus.readers.content import HIDDEN_TEXT, INCLUDES, Content
+from outrider.corpus.readers.content import HIDDEN_TEXT, INCLUDES, Content, decode
 from outrider.corpus.readers.html import html_content
 
 _SETTINGS = {
@@ -76,8 +76,8 @@ def _role(name: str, raw: str, text: str, *_: Any, **__: Any) -> tuple[list[node
     return [nodes.inline(raw, shown, classes=[name])], []
 
 
-def read_rst(source: str) -> Content:
-    known = languages.get_language("en")
+def read_rst(data: bytes) -> Content:
+    source, known = decode(data), languages.get_language("en")
     assert known is not None
     for name in {name.lower() for name in _DIRECTIVE.findall(source)}:
         if name not in known.directives or name in _LISTINGS | _UNSEEN:

@@ -17,6 +17,7 @@ from outrider.corpus.readers.content import (
     Block,
     Content,
     UnreadableError,
+    decode,
 )
 from outrider.corpus.readers.paragraphs import LABEL
 
@@ -39,8 +40,9 @@ class Cell(NamedTuple):
     down: int = 1
 
 
-def read_csv(text: str) -> Content:
+def read_csv(data: bytes) -> Content:
     """Read CSV or TSV, with whichever separator the spreadsheet's language uses."""
+    text = decode(data)
     csv.field_size_limit(MAX_TEXT_CHARACTERS)
     if named := re.match(r'"?sep=(.)"?\r?\n', text):
         separator, text = named[1], text[named.end() :]

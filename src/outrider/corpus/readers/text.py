@@ -12,7 +12,8 @@ _TITLE_WITHIN = 1000
 _TITLE_LINE = re.compile(r"[^\W\d_][^\d.:;]{3,99}")
 
 
-def read_text(text: str) -> Content:
+def read_text(data: bytes) -> Content:
+    text = decode(data)
     return Content(plain_blocks(text), guess_title(text))
 
 
