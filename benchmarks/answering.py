@@ -20,6 +20,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
+import library_defaults  # noqa: F401
 import numpy as np
 from suite import DATA
 

@@ -19,6 +19,8 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import library_defaults  # noqa: F401
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.colours import SETTINGS, Colours, save_colour_model

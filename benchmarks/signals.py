@@ -14,6 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
+import library_defaults  # noqa: F401
 from plots import plot_success
 from suite import DATA
 

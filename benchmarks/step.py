@@ -19,6 +19,7 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import library_defaults  # noqa: F401
 from peers.random_models import SHAPES
 
 from outrider.cli.arguments import pairs

@@ -1,4 +1,4 @@
-"""Everything that users' programs and scripts may depend on, as text. Run this to record an addition.
+"""What the user docs show, and so what programs may depend on, as text. Run this to record an addition.
 
 A heading is a name, a command or a route. Each indented line under it is one fact, so that an addition
 leaves every other line as it was.
@@ -7,6 +7,7 @@ leaves every other line as it was.
 import argparse
 import dataclasses
 import inspect
+import re
 import sys
 from collections import defaultdict
 from enum import Enum
@@ -32,10 +33,10 @@ from outrider.rollouts.loading import OpenEnvironment
 from outrider.search.ask_route import ask_router
 from outrider.service.app import Service, ServiceSettings
 from outrider.training.config import TrainConfig
-from outrider.viewer.app import make_app
-from outrider.viewer.state import Viewer
 
-SNAPSHOT = Path(__file__).parents[1] / "compatibility/surface.txt"
+ROOT = Path(__file__).parents[2]
+SNAPSHOT = ROOT / "tests/compatibility/surface.txt"
+_WORD = r"\w+"
 REFRESH = "PYTHONPATH=tests .venv/bin/python -m support.surface"
 PUBLIC = {
     "outrider": " ".join(outrider.__all__),
@@ -63,8 +64,20 @@ ONLY_MEMBERS = {
 def describe():
     """Return a set of (heading, fact). Each heading also stands alone, with an empty fact."""
     parts = _api(), _environments(), _commands(), _settings(TrainConfig), _routes()
-    facts = {fact for part in parts for fact in part}
+    shown = _words_in_the_docs()
+    facts = {(heading, fact) for part in parts for heading, fact in part if _is_shown(heading, fact, shown)}
     return facts | {(heading, "") for heading, _ in facts}
+
+
+def _words_in_the_docs():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*/*.md")]
+    text = "".join(page.read_text(encoding="utf-8") for page in pages)
+    return set(re.findall(_WORD, " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", text))))
+
+
+def _is_shown(heading, fact, shown):
+    """The docs name no class of a result or of a request's body, only some of their fields."""
+    return not heading.startswith(("result ", "service body ")) or re.findall(_WORD, fact)[0] in shown
 
 
 def recorded():
@@ -224,7 +237,6 @@ def _routes():
             service = Service({"ENV": echo}, "model", folder, ServiceSettings(), TokenBudget(0))
             schema = service.app(ask_router(search, service.pool, service.settings.limits)).openapi()
     yield from _operations("service", schema)
-    yield from _operations("viewer", make_app(Viewer([])).openapi())
     for name, model in schema["components"]["schemas"].items():
         for field in model.get("properties", ()) if "ValidationError" not in name else ():
             yield f"service body {name}", field + " (required)" * (field in model.get("required", ()))

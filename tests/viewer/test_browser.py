@@ -285,7 +285,7 @@ def test_learn_leaves_a_report_and_its_agent_is_watched_as_it_searches(
     check_each_look(page, verdict)
     page.set_viewport_size({"width": 360, "height": 800})
     page.locator(".ladder thead").evaluate("head => head.scrollIntoView({block: 'center'})")
-    for column in "Success", "95% interval", "Kept rung's lead", "Questions":
+    for column in "Success", "95% interval", "Kept system's gain", "Questions":
         expect(page.locator(".ladder th", has_text=column)).to_be_in_viewport(ratio=1)
     page.set_viewport_size({"width": 1280, "height": 800})
 

@@ -50,7 +50,9 @@ Template = Annotated[
     ),
 ]
 Seed = Annotated[int | None, typer.Option("--seed", help="The seed of every random choice (default 0).")]
-MaxTurns = Annotated[int | None, typer.Option(help="Default: the environment's.")]
+MaxTurns = Annotated[
+    int | None, typer.Option(help="The replies that the agent gets. Default: the environment's.")
+]
 EndpointUrl = Annotated[
     str | None, typer.Option(metavar="URL", help="Its OpenAI-compatible endpoint, up to /v1.")
 ]
@@ -66,7 +68,9 @@ class TrainingFlags:
     config: Annotated[Path | None, typer.Option(help="A TOML file of training settings.")] = None
     overrides: Overrides = None
     template: Template = None
-    steps: Annotated[int | None, typer.Option(help="Stop after this many RL steps (default 60).")] = None
+    steps: Annotated[
+        int | None, typer.Option(help="Stop after this many RL steps. Default: 60, or 10 for learn.")
+    ] = None
     tokens: Annotated[int | None, typer.Option(help="Train on at most this many tokens.")] = None
     minutes: Annotated[float | None, typer.Option(help="Stop training after this long.")] = None
     seed: Seed = None
@@ -82,14 +86,20 @@ class TrainingFlags:
 
 @dataclass(frozen=True)
 class LimitFlags:
-    max_reply_tokens: Annotated[int | None, typer.Option(help="Default: the environment's.")] = None
-    max_context_tokens: Annotated[int | None, typer.Option(help="For a local model. Default: 8192.")] = None
+    max_reply_tokens: Annotated[
+        int | None, typer.Option(help="The length of one reply. Default: the environment's.")
+    ] = None
+    max_context_tokens: Annotated[
+        int | None, typer.Option(help="The length of a local model's context. Default: 8192.")
+    ] = None
     context: Annotated[
         Literal["stop", "drop", "summary"] | None,
         typer.Option(help="At a full context: stop (default), drop old results, or write a summary."),
     ] = None
     tool_timeout: Annotated[float | None, typer.Option(help="Seconds for a tool call. Default: 120.")] = None
-    episode_timeout: Annotated[float | None, typer.Option(help="Seconds. Default: 3600.")] = None
+    episode_timeout: Annotated[float | None, typer.Option(help="Seconds for an episode. Default: 3600.")] = (
+        None
+    )
 
     def read(self, max_turns: int | None) -> dict[str, Any]:
         return without_unset(max_turns=max_turns, **asdict(self))
@@ -101,7 +111,9 @@ class RayFlags:
         str | None,
         typer.Option(metavar="local|HOST:PORT", help="Play on Ray workers: start Ray, or join a cluster."),
     ] = None
-    ray_workers: Annotated[int | None, typer.Option(help="Default: one for each CPU.")] = None
+    ray_workers: Annotated[int | None, typer.Option(help="Worker processes. Default: one for each CPU.")] = (
+        None
+    )
     ray_slots: Annotated[
         int | None, typer.Option(help="Episodes at once on each worker. Default: an even share.")
     ] = None

@@ -22,7 +22,7 @@ def command(
     options: arguments.Options = None,
     limit: Annotated[int | None, typer.Option(help="Tasks to play each cheat on. Default: 24.")] = None,
     split: Annotated[str | None, typer.Option(help="Default: train, or else the first with tasks.")] = None,
-    max_turns: Annotated[int | None, typer.Option(help="Default: the environment's.")] = None,
+    max_turns: arguments.MaxTurns = None,
     tool_timeout: Annotated[float | None, typer.Option(help="Seconds for a tool call. Default: 120.")] = None,
     concurrency: Annotated[int, typer.Option(help="Episodes in flight.")] = 8,
     judging: arguments.JudgeFlags,

@@ -42,12 +42,14 @@ def command(
     split: Annotated[str, typer.Option(help="train, dev or test.")] = "test",
     limit: Annotated[int | None, typer.Option(help="Play only the first N tasks.")] = None,
     samples: Annotated[int, typer.Option(help="Episodes for each task.")] = 1,
-    temperature: Annotated[float | None, typer.Option(help="Default: 0 for one sample, else 1.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="For sampling. Default: 0 for one sample, else 1.")
+    ] = None,
     max_turns: Annotated[
         str | None,
         typer.Option(
             metavar="N[,N...]",
-            help="Default: the environment's. A list gives accuracy against turns, with 0 as naive RAG.",
+            help="The replies that the agent gets. A list gives accuracy against turns, with 0 as naive RAG.",
         ),
     ] = None,
     limit_flags: arguments.LimitFlags,

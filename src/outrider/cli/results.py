@@ -71,7 +71,7 @@ def print_report(report: "LearnReport") -> None:
         for row in report.rows
     )
     say()
-    print_table((f"Held out ({report.split})", "Success", "95% interval", "Kept rung's lead", "N"), rows)
+    print_table((f"Held out ({report.split})", "Success", "95% interval", "Kept system's gain", "N"), rows)
     say("\nA success answers rightly and cites the evidence.")
     for row in report.rows:
         if row.errors:

@@ -36,7 +36,7 @@ _WRITER_INSTRUCTIONS = (
 
 
 class Agent:
-    """The rung that a run keeps, or for an index the stock pipeline, loaded once. Use it in a `with` block.
+    """The system that a run keeps, or for an index the stock pipeline, loaded once. Use it in a `with` block.
 
     A run may search another `index`. For a bare index, `options` may name a `pipeline`, `ranker` or `reader`.
     A `writer` puts each answer in prose, from the same citations. Each question sees the index as it then is.
@@ -126,7 +126,7 @@ def ask(
 
 
 def trained_options(run: Run, index: str | Path | None) -> dict[str, Any]:
-    """Return the options of `ServedSearch` for the rung that a run keeps, with the tools that it knows."""
+    """Return the options of `ServedSearch` for the system that a run keeps, with the tools that it knows."""
     manifest = run.manifest
     if manifest["kind"] == "eval" or manifest["identity"]["environment"] != "search":
         raise OutriderError(f"{run.folder} is not a trained search agent: make one with `outrider learn`")

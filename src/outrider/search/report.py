@@ -1,4 +1,4 @@
-"""The outcome of `learn`: the rung of its ladder that a run answers with, and the table that it ends with."""
+"""The outcome of `learn`: the system that a run answers with, and the table that it ends with."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -32,9 +32,9 @@ class ReportRow(BaseModel):
     mean_turns: float | None = None
     evaluation: str | None = None
     lead: Comparison | None = None
-    """The kept rung's success rate less this row's, paired."""
+    """The kept system's success rate less this row's, paired."""
     gain: Comparison | None = None
-    """A rung's success rate less that of the rung below, paired."""
+    """A system's success rate less that of the system below, paired."""
     dev_rate: float | None = None
     trained_tokens: int = 0
     seconds: float = 0.0
@@ -48,7 +48,7 @@ class LearnReport(BaseModel):
     rl_gain: Comparison | None
     verdict: str
     ladder: list[str] = []
-    """What each rung added and cost, and which one is kept."""
+    """What each system added and cost, and which one is kept."""
     notes: list[str]
     kept_evaluation: str
     training: TrainState

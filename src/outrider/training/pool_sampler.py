@@ -134,7 +134,7 @@ class _TrainersPool(Pool):
 
     async def _build(self, spec: BackendSpec, api_key: str | None) -> tuple[Backend, ModelInfo]:
         if self._vllm:
-            return self._vllm, self._vllm.blueprint
+            return self._vllm, self._vllm.model_info
         return await asyncio.to_thread(self._build_now, spec, api_key)
 
     def _build_now(self, spec: BackendSpec, api_key: str | None) -> tuple[Backend, ModelInfo]:

@@ -66,8 +66,8 @@ class ManagedVllm(Vllm):
     """The first `wake` starts it. Its key does not guard /sleep or /collective_rpc, so it has no port."""
 
     def __init__(self, learner: Learner, config: TrainConfig, log: Path) -> None:
-        self.blueprint = ModelInfo(learner.model.base, learner.model.yarn, learner.model.format.options)
-        super().__init__(URL, None, None, self.blueprint)
+        self.model_info = ModelInfo(learner.model.base, learner.model.yarn, learner.model.format.options)
+        super().__init__(URL, None, None, self.model_info)
         self._learner, self._config, self._log = learner, config, log
         # A socket's path holds 107 bytes, and the names of vLLM's own take 37.
         parent = None if len(os.fsencode(tempfile.gettempdir())) <= 50 else "/tmp"

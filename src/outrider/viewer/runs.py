@@ -22,7 +22,7 @@ PHASES = {
     "eval": "Evaluation",
     "rl": "RL",
     "dev": "Dev checks",
-    "warm_start": "Warm start",
+    "warm_start": "SFT",
     "guide": "Guides",
 }
 _LARGEST = 1e100

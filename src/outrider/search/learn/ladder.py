@@ -103,7 +103,7 @@ class Ladder:
         kept = self._keep()
         rl_gain = self.rungs[-1].gain if training and training.updates else None
         if self.split == "dev":
-            notes.append("Dev also set the thresholds and chose the rung, so the result may flatter them.")
+            notes.append("Dev also set the thresholds and chose the system, so the result may flatter them.")
         rows = [*self.rungs[:2], *others, *self.rungs[2:]]
         said = verdict(rl_gain, training) if training else "No agent was trained."
         report = LearnReport(
