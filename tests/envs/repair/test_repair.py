@@ -205,9 +205,16 @@ def test_a_rows_fix_is_paid_and_a_patch_that_hangs_is_scored_before_the_tool_tim
 
 def test_a_task_that_its_own_fix_fails_is_an_error(play):
     change = {"test_patch": write_diff(TESTS, OLD_TESTS, f"import absent\n{NEW_TESTS}")}
-    episode = play(change=change)
+    episode = play([], change=change)
     assert episode.reward is None
-    assert "own fix doesn't pass" in episode.error and "No module named 'absent'" in episode.error
+    assert "check the options packages" in episode.error and "No module named 'absent'" in episode.error
+
+
+def test_a_task_that_cannot_run_apart_is_graded_only_on_request(play, caplog):
+    change = {"FAIL_TO_PASS": [f"{TESTS}::test_one_process"]}
+    assert "-o require_apart=false" in play([], change=change).error
+    assert "Task someone__sums-1 can't be graded" in caplog.text
+    assert reward(play(change=change, require_apart=False)) == 1
 
 
 def test_a_task_that_needs_no_fix_is_an_error(play):
@@ -215,9 +222,10 @@ def test_a_task_that_needs_no_fix_is_an_error(play):
     assert episode.reward is None and "with no fix" in episode.error
 
 
-def test_tests_of_another_runner_are_not_graded_but_the_patch_is_kept(play, row):
+def test_tests_of_another_runner_are_not_graded_but_the_patch_is_kept(play, row, caplog):
     episode = play(change={"FAIL_TO_PASS": ["test_halve (sums.Halving)"]})
     assert episode.reward is None and "pytest's names" in episode.error
+    assert "1 of 1 tasks, such as someone__sums-1, don't name" in caplog.text
     assert notes(episode)["patch"] == row["patch"]
 
 

@@ -1,5 +1,6 @@
 """The `repair` environment: from the agent's sandbox to its patch, and from the patch to a verdict."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import Field
 
@@ -23,6 +24,8 @@ from outrider.envs.repair.trees import EXECUTABLE, LINK, File, Tree, from_commit
 from outrider.envs.sandboxed import SandboxedEnvironment
 from outrider.envs.task_files import ReadsTaskFiles
 from outrider.sandbox import Sandbox, require_sandbox
+
+logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES, MAX_PATCH_CHARS = 2**21, 2**22
 _LEADING_FOLDERS = re.compile(r"^([^\[]*\[)/(?!/)[^*]*/(?=[^*/]*\][^\]]*$)")
@@ -53,10 +56,13 @@ class Repair(SandboxedEnvironment, ReadsTaskFiles):
     packages: tuple[str, ...] = ()
     hide_tests: bool = True
     test_seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 50.0
+    require_apart: bool = True
+    """If false, a task is graded even if its tests can't run apart. A patch could then forge its pass."""
     sandbox_disk_mb: int = DISK_MB
 
     instructions = "Fix the bug in this repository, then say that you are done."
     max_turns = 12
+    added_options: ClassVar[Mapping[str, Any]] = {"require_apart": True}
     accepts_tasks = False  # A task names a repository or an image on this machine.
 
     _empty = None
@@ -67,6 +73,8 @@ class Repair(SandboxedEnvironment, ReadsTaskFiles):
             raise OutriderError("repositories and images belong to a file of tasks: give -o data=FILE too")
         self._from_commit, self._testbed = (lru_cache(_TREES_KEPT)(read) for read in (from_commit, testbed))
         self._references: dict[tuple[str, str], Report] = {}
+        self._refused: list[str] = []
+        self._warn_of_other_runners()
         if self.images is not None:
             require_sandbox(self._locate(next(task for split in _SPLITS for task in self._tasks[split])))
             self._empty = TemporaryDirectory(prefix="outrider-empty-")
@@ -125,6 +133,11 @@ class Repair(SandboxedEnvironment, ReadsTaskFiles):
             },
         )
 
+    def grading_notes(self, tasks: Sequence[Task]) -> Sequence[str]:
+        if self.require_apart:
+            return ()
+        return ["With require_apart=false, a patch can forge the result of a test that can't run apart."]
+
     def demonstrate(self) -> Script:
         yield from demonstrate(str(self.task.prompt), self._instance.patch, self._project.tree)
 
@@ -152,10 +165,20 @@ class Repair(SandboxedEnvironment, ReadsTaskFiles):
         covered = {TESTBED: Path(self._empty.name)}
         return Project(self._testbed(source, self.limits), self.limits, self.packages, source, covered)
 
+    def _warn_of_other_runners(self) -> None:
+        rows = {task.id: task for split in _SPLITS for task in self._tasks[split]} if self._files else {}
+        if others := [id for id, task in rows.items() if not Instance(**task.hidden).uses_pytest()]:
+            logger.warning(
+                "%d of %d tasks, such as %s, don't name their tests as pytest does, so their episodes will "
+                "be errors. Take them out, or grade their patches elsewhere with `repair predictions`.",
+                len(others),
+                len(rows),
+                others[0],
+            )
+
     def _grade(self, patch: str) -> PatchVerdict:
         """Only the run apart can give the reward. The run in one process can take it away."""
-        instance = self._instance
-        true_fix = partial(self._reference, "fixed", partial(self._test, instance.patch))
+        instance, true_fix = self._instance, self._true_fix
         # Side by side, so that a score takes no longer than two runs of the tests.
         with ThreadPoolExecutor(2) as threads:
             # For every patch: if only those that pass were errors, the task would lower the mean.
@@ -182,18 +205,32 @@ class Repair(SandboxedEnvironment, ReadsTaskFiles):
         reference = self._reference("fixed, apart", partial(self._test_apart, instance.patch))
         able = instance.graded_tests() & _passed_names(reference, reference)
         if unable := [name for name in instance.failing if name not in able]:
-            raise OutriderError(
-                f"the task's own fix doesn't pass {unable[0]} with its code in another sandbox "
-                f"({reference.last_words()}), so a pass could be forged: take the task out, or grade "
-                "the patch elsewhere with `repair predictions`"
-            )
+            judge(Report(), instance, self._true_fix)  # It raises if they fail in one process too.
+            if self.require_apart:
+                raise self._refusal(unable[0], reference)
         return able, reference
+
+    def _refusal(self, test: str, reference: Report) -> OutriderError:
+        cause = (
+            f"the task's own fix passes {test} only in the tests' process, where a pass could be forged "
+            f"({reference.last_words()}): take the task out, grade its patch elsewhere with "
+            "`repair predictions`, or accept the risk with -o require_apart=false"
+        )
+        # Errors are reported when a run ends, which is late to learn that most rows are refused.
+        if not self._refused:
+            self._refused.append(self.task.id)
+            logger.warning("Task %s can't be graded, and others may be like it: %s", self.task.id, cause)
+        return OutriderError(cause)
 
     def _check_bug(self) -> None:
         if self._files:
-            unfixed = self._reference("unfixed, apart", partial(self._test_apart, ""))
-            if _passed_names(unfixed) >= {*self._instance.failing}:
+            # A test that can't run apart fails there whether it needs the fix or not.
+            test = self._test_apart if self.require_apart else self._test
+            if _passed_names(self._reference("unfixed", partial(test, ""))) >= {*self._instance.failing}:
                 raise OutriderError("the task's FAIL_TO_PASS tests pass here with no fix: take it out")
+
+    def _true_fix(self) -> Report:
+        return self._reference("fixed", partial(self._test, self._instance.patch))
 
     @property
     def _seconds(self) -> float:
