@@ -1,13 +1,17 @@
 """What stops a run from resuming, and what does not."""
 
+import shutil
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 from support.playing import Echo, call
 
 from outrider import OutriderError, ScriptedPolicy, evaluate, tool
 from outrider.core.episode import Episode
+from outrider.rollouts.loading import OpenEnvironment
 from outrider.runs import migrations
+from outrider.runs.folders import watching
 from outrider.runs.store import RUN, Run
 
 OLD = {"seed": 0, "rl": {"kl": 0.1}}
@@ -70,3 +74,35 @@ def test_a_folder_that_the_environment_writes_to_is_its_work_space(tmp_path):
     (tmp_path / "log.txt").unlink()
     (tmp_path / "other.txt").write_text("new")
     assert evaluated(tmp_path, call("save")) == 1
+
+
+def test_a_run_that_was_killed_after_writing_to_its_work_space_resumes(tmp_path):
+    (space := tmp_path / "space").mkdir()
+    with Run.writing(tmp_path / "run", "train", OLD, {}) as run, watching(run, {"data": space}):
+        run.add("spent", 0, [], {"tokens": 1})
+        (space / "log.txt").write_text("saved")
+        run.add("rl", 1, [Episode(task_id="a")])
+        killed = Run(shutil.copytree(run.folder, tmp_path / "as a kill leaves it"))
+    with watching(killed, {"data": space}):
+        assert killed.count("rl") == (1, 0)
+
+
+def test_an_option_that_names_another_run_or_a_part_of_this_one_is_not_watched(old_run, tmp_path_factory):
+    with Run.writing(tmp_path_factory.mktemp("later"), "train", OLD, {}) as run:
+        (prepared := run.folder / "prepared").mkdir()
+        for start in 1, 2:
+            Run(old_run).update_manifest(start=start)
+            (prepared / "notes.txt").write_text(str(start))
+            with watching(run, {"focus": old_run, "data": prepared}):
+                run.add("rl", start, [Episode(task_id="a")])
+        assert run.count("rl") == (2, 0)
+
+
+class Weighted(Echo):
+    weights: tuple[float, ...] = (1.0, 0.0)
+    added_options: ClassVar = {"weights": (1.0, 0.0)}
+
+
+def test_an_added_option_is_recorded_only_when_it_differs_from_the_old_behaviour():
+    assert "weights" not in OpenEnvironment(Weighted).recorded_options()
+    assert OpenEnvironment(Weighted, {"weights": "[1, 2]"}).recorded_options()["weights"] == [1.0, 2.0]

@@ -64,7 +64,7 @@ class _ServerReply:
 
 
 class TokenServer(TokenBackend):
-    """A server that takes token ids and gives token ids. A new kind writes `_sample`."""
+    """A server that takes token ids and gives token ids. A new kind writes `ping`, `check` and `_sample`."""
 
     product: ClassVar[str]
 
@@ -77,6 +77,14 @@ class TokenServer(TokenBackend):
         with self._reading():
             sampled = await self._sample(list(prompt), self._within_window(prompt, sampling), weights)
             return self._checked(sampled, len(prompt), weights)
+
+    def vet(self, weights: Weights) -> None:
+        """A kind that can `load` weights replaces this. Any other would serve old ones as the new."""
+        if not weights.is_original or self._model.adapter:
+            raise OutriderError(
+                f"{self.product} at {self.address} can't take an adapter or new weights while it runs: "
+                "serve a merged model, or use the embedded engine, vLLM or SGLang"
+            )
 
     async def disconnect(self) -> None:
         await self._connection.close()
@@ -434,13 +442,6 @@ class LlamaCpp(TokenServer):
         if adapters:
             # It misreports their scales, and keeps its cache when they change.
             raise OutriderError(f"{self.address} was started with --lora: merge the adapter into the model")
-
-    def vet(self, weights: Weights) -> None:
-        if not weights.is_original or self._model.adapter:
-            raise OutriderError(
-                f"llama.cpp at {self.address} can't take an adapter or new weights while it runs: "
-                "serve a merged model, or use the embedded engine, vLLM or SGLang"
-            )
 
     async def _sample(self, prompt: list[int], sampling: Sampling, weights: Weights) -> _ServerReply:
         # Its log-probabilities are raw. Only those taken after the sampler follow the temperature.

@@ -181,8 +181,8 @@ class OpenEnvironment:
 
     def recorded_options(self) -> dict[str, Any]:
         """Return those that identify work. An added option is left out while it behaves as before."""
-        options = self.plain_options(paths=False).items()
-        return {name: value for name, value in options if (name, value) not in self.cls.added_options.items()}
+        options, added = self.plain_options(paths=False), to_jsonable_python(dict(self.cls.added_options))
+        return {name: value for name, value in options.items() if (name, value) not in added.items()}
 
     def fingerprints(self) -> dict[str, str]:
         """Identify the environment and its data. A user's own class is known by its source code too."""

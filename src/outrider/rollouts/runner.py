@@ -56,7 +56,8 @@ class Runner:
 
     def __post_init__(self) -> None:
         require_oracle(self.environment.cls, self.limits)
-        if self.scored:
+        # This runs off the event loop, where a pool that is in use must not be touched.
+        if self.scored and self.environment.prototype.needs_logprobs:
             with self.policy.lease() as policy:
                 require_logprobs(self.environment.prototype, policy)
 

@@ -28,20 +28,37 @@ def watching(run: Run, folders: Mapping[str, Path]) -> Iterator[None]:
     """Go round the work of a run. `folders` are by the name of their option."""
     record = run.folder / RECORD
     earlier = json.loads(record.read_bytes()) if record.exists() and has_work(run.folder) else {}
-    watched = {name: _contents(folder) for name, folder in folders.items() if earlier.get(name, True)}
+    watched = {
+        name: _contents(folder)
+        for name, folder in folders.items()
+        if earlier.get(name, True) and not _belongs_to_a_run(folder, run)
+    }
     for name in watched:
         if earlier.get(name, watched[name]) != watched[name]:
             raise OutriderError(
                 f"{run.folder} holds another run (different files in option {name}): restore them, or choose "
                 f"another --out. If the environment itself wrote them, delete {record}"
             )
+    known = earlier | watched
     if watched:
-        write_atomically(record, json.dumps(earlier | watched))
+        write_atomically(record, json.dumps(known))
+
+    def note_work_spaces() -> None:
+        if changed := [name for name in watched if known[name] and _contents(folders[name]) != known[name]]:
+            known.update(dict.fromkeys(changed))
+            write_atomically(record, json.dumps(known))
+
+    # Not only at the end, which a killed run never reaches.
+    run.before_first_work.append(note_work_spaces)
     try:
         yield
     finally:
-        if work_spaces := {name: None for name in watched if _contents(folders[name]) != watched[name]}:
-            write_atomically(record, json.dumps(earlier | watched | work_spaces))
+        note_work_spaces()
+
+
+def _belongs_to_a_run(folder: Path, run: Run) -> bool:
+    """A run's files change whenever its command is repeated, even with nothing left to do."""
+    return RUN.holds(folder) or folder.resolve().is_relative_to(run.folder.resolve())
 
 
 def _contents(folder: Path) -> str:

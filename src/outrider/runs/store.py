@@ -53,6 +53,8 @@ class Run:
         self.manifest = RUN.read(self.folder)
         if not self.manifest.get("identity"):
             raise OutriderError(f"{folder} stopped before any training: run the same `learn` command again")
+        self.before_first_work: list[Callable[[], None]] = []
+        """Each is called once, before the next scored episode is stored."""
 
     @classmethod
     @contextmanager
@@ -150,6 +152,9 @@ class Run:
     def add(
         self, phase: str, step: int, episodes: Iterable[Episode], metrics: Mapping[str, Any] | None = None
     ) -> None:
+        episodes = list(episodes)
+        while self.before_first_work and not all(each.error for each in episodes):
+            self.before_first_work.pop()()
         rows = (
             (phase, step, each.task_id, each.sample, each.error is not None, each.model_dump_json())
             for each in episodes
