@@ -100,6 +100,10 @@ def test_it_says_what_is_missing_and_abstains_off_the_subject(agent):
     assert (off.abstained, off.citations) == (True, [])
 
 
+def test_an_unknown_word_that_may_be_a_verb_is_not_called_a_name(agent):
+    assert agent.ask("How do I bake bread?").answer == 'I don\'t know. No document has the word "bake".'
+
+
 def test_a_writer_sees_only_the_citations_and_keeps_them(index, agent):
     plain, requests = agent.ask(question := "how do I prime the pump?"), []
 

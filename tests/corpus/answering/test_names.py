@@ -74,6 +74,20 @@ def test_a_name_that_no_document_has_is_reported(names, question, missing):
     assert names.find(question).missing == missing
 
 
+@pytest.mark.parametrize(
+    ("question", "missing", "is_guess"),
+    [
+        ("Do I bake bread?", "bake", True),
+        ("what does zorblax pay", "zorblax", True),
+        ("What does Zorblax pay?", "Zorblax", False),
+        ("rent in the zorblax lease?", "zorblax", False),
+    ],
+)
+def test_only_capitals_or_its_place_show_that_an_unknown_word_is_a_name(names, question, missing, is_guess):
+    naming = names.find(question)
+    assert (naming.missing, naming.is_guess) == (missing, is_guess)
+
+
 def test_a_hidden_document_is_missing(names):
     question = "Which law governs the Quillon Ferries lease?"
     naming = names.find(question, hidden=[names.find(question).documents[0].id])

@@ -45,6 +45,8 @@ class Naming:
     """A name that no document has."""
     subject: str = ""
     """If names were taken out, the query without the word that stands in for them, which would match."""
+    is_guess: bool = False
+    """Whether only its rarity marks `missing` as a name, so that it may be any word, such as a verb."""
 
 
 class _Fit(NamedTuple):
@@ -77,12 +79,14 @@ class Names:
         named = {at for fit in chosen for at in fit.words}
         typed = self._typed_names(question, words)
         query, subject = self._query(question, words, chosen, typed)
+        missing = next(self._missing(words, chosen, typed, hidden), ())
         return Naming(
             tuple(fit.record for fit in chosen),
             query,
             tuple(dict.fromkeys(_text(question, words, run) for run in _runs(named))),
-            next((_text(question, words, run) for run in self._missing(words, chosen, typed, hidden)), ""),
+            _text(question, words, missing) if missing else "",
             subject,
+            is_guess=any(at not in typed and not self._modifies_a_kind(words, at) for at in missing),
         )
 
     def _mentioned(self, text: str) -> list[tuple[str, Record]]:
@@ -197,15 +201,17 @@ class Names:
         corpus, word = self._corpus, words[at]
         if len(word.text) <= 2 or not word.text.isalpha() or corpus.is_anywhere((word.term,), hidden):
             return False
-        # "The birch lease" has an article, which is a stop word. "Renew lease" has none.
-        follows_stop_word = word.place - (words[at - 1].place if at else -1) > 1
-        precedes_kind = any(
-            w.term in corpus.kinds and w.place == word.place + 1 for w in words[at + 1 : at + 2]
-        )
-        if follows_stop_word and precedes_kind:
+        if self._modifies_a_kind(words, at):
             return True
         is_inflected = len(word.text) - len(word.term) > 1
         return not (is_inflected or corpus.is_ordinary(word)) and sum(corpus.kinds.values()) >= _MOSTLY
+
+    def _modifies_a_kind(self, words: Sequence[Word], at: int) -> bool:
+        # "The birch lease" has an article, which is a stop word. "Renew lease" has none.
+        place, kinds = words[at].place, self._corpus.kinds
+        follows_stop_word = place - (words[at - 1].place if at else -1) > 1
+        precedes_kind = any(w.term in kinds and w.place == place + 1 for w in words[at + 1 : at + 2])
+        return follows_stop_word and precedes_kind
 
 
 class _Run(NamedTuple):

@@ -59,7 +59,8 @@ logger = logging.getLogger(__name__)
 _LANGUAGE_SAMPLE = 200
 _MOST_NAMED = 10
 _STAYS = (
-    "the given folder may be another than the one that it came from, so it stays, unless you give --replace"
+    "the given folder may be another than the one that it came from, "
+    "so it stays, unless you run `outrider index` with --replace"
 )
 
 _PARSED_FOLDER = "parsed"

@@ -15,7 +15,7 @@ from outrider.envs.search.environment import Search
 from outrider.envs.search.results import is_under, missing_name, unknown_id
 
 NO_ANSWER = "I don't know."
-_NO_NAME = " The question names no document: name one, or give it as `within`."
+_NO_NAME = "The question names no document: name one, or give it as `within`."
 
 
 Watcher = Callable[[Sequence[Message]], object]
@@ -76,9 +76,8 @@ class ServedSearch(Search):
         citations = [found for id in parsed.citations if is_under(id, scope) and (found := self._cited(id))]
         naming = self._assistant.asked.naming if self.assist else Naming((), question)
         if naming.missing or parsed.abstained or not (parsed.text or citations):
-            lacks_name = self.assist and self.helper.lacks_name(naming, scope)
-            reason = f" {missing_name(naming.missing)}" if naming.missing else _NO_NAME if lacks_name else ""
-            return Answer(question=question, answer=NO_ANSWER + reason, citations=[], abstained=True)
+            words = f"{NO_ANSWER} {self._why_not(naming, scope)}".rstrip()
+            return Answer(question=question, answer=words, citations=[], abstained=True)
         words, quote = parsed.text, citations[0].quote if citations else ""
         if words[:1] + words[-1:] == "“”":
             words = _as_laid_out(words[1:-1], quote)
@@ -107,6 +106,13 @@ class ServedSearch(Search):
         if passages := [passage for passage in super()._passages(id) if is_under(passage.id, scope)]:
             return passages
         raise unknown_id(id)
+
+    def _why_not(self, naming: Naming, scope: str | None) -> str:
+        if naming.missing and naming.is_guess:
+            return f'No document has the word "{naming.missing}".'
+        if naming.missing:
+            return missing_name(naming.missing)
+        return _NO_NAME if self.assist and self.helper.lacks_name(naming, scope) else ""
 
     def _cited(self, id: str) -> Citation | None:
         """Return None for an id that was made up, or that names more than a passage."""
