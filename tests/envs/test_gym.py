@@ -12,7 +12,7 @@ from support.asgi import served
 from support.playing import call, play
 
 from outrider import Message, OutriderError, ScriptedPolicy, ToolCall
-from outrider.envs.gym import DatasetRow, Gym
+from outrider.envs.gym import Gym, GymRow
 from outrider.rollouts.event_loop import run_to_end
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
@@ -178,7 +178,7 @@ def test_a_prompt_may_hold_parts_and_earlier_calls():
         {"type": "function_call", "call_id": "a", "name": "add", "arguments": '{"amount": 1}'},
         {"type": "function_call_output", "call_id": "a", "output": "4"},
     ]
-    assert DatasetRow({"responses_create_params": {"input": items}}, "here").prompt == [
+    assert GymRow({"responses_create_params": {"input": items}}, "here").prompt == [
         Message(role="system", content="Be brief."),
         Message(
             role="assistant",

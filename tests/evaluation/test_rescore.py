@@ -3,6 +3,7 @@ from random import Random
 
 import pytest
 from support.chat_server import chat_server, completion
+from support.in_process import invoke
 from support.marks import needs_sandbox
 from support.playing import Chatty, Dictated, Echo, call
 
@@ -19,7 +20,6 @@ from outrider import (
     read_episodes,
     tool,
 )
-from outrider.cli import rescore as command
 from outrider.evaluation.rescore import rescore
 from outrider.runs.store import Run
 
@@ -169,12 +169,11 @@ def test_a_trainings_steps_replay_with_their_own_seeds(tiny, tmp_path):
 
 
 @needs_sandbox
-def test_the_command_finds_an_installed_environment_and_its_files(tmp_path, capfd):
+def test_the_command_finds_an_installed_environment_and_its_files(tmp_path):
     rows = [{"problem": f"What is {number} + 1?", "answer": str(number + 1)} for number in range(3)]
     (file := tmp_path / "problems.jsonl").write_text("\n".join(map(json.dumps, rows)))
     evaluate("math", ScriptedPolicy(["Answer: 2"]), tmp_path / "old", options={"data": file})
-    command.command(tmp_path / "old", tmp_path / "new")
-    assert "Success: 33.3%" in capfd.readouterr().out
+    assert "Success: 33.3%" in invoke("rescore", tmp_path / "old", "--out", tmp_path / "new")
     assert Run(tmp_path / "new").manifest["model"] == "ScriptedPolicy"
     file.unlink()
     with pytest.raises(OutriderError, match="-o data=PATH"):

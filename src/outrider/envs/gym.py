@@ -152,7 +152,7 @@ class Gym(ReadsTaskFiles):
         return self._tasks[split]
 
     async def setup(self) -> None:
-        self._row = DatasetRow(self.task.hidden["row"], f"task {self.task.id}")
+        self._row = GymRow(self.task.hidden["row"], f"task {self.task.id}")
         self.max_reply_tokens = self._row.max_reply_tokens or self.max_reply_tokens
         self._breaks_before = await self._watch.breaks()
         self._session = GymSession(self._client, self.server or "")
@@ -243,7 +243,7 @@ class _GymFields(BaseModel):
     responses_create_params: _ResponsesRequest
 
 
-class DatasetRow:
+class GymRow:
     """What the agent is given by a row of either form. `flat` is the classic form, which the server gets."""
 
     def __init__(self, row: dict[str, Any], place: str) -> None:
@@ -401,5 +401,5 @@ def _open_client() -> aiohttp.ClientSession:
 
 
 def _task(entry: TaskRow) -> Task:
-    row = DatasetRow(entry.row, entry.place)
+    row = GymRow(entry.row, entry.place)
     return Task(id=entry.id, prompt=row.prompt, hidden={"row": row.flat})
