@@ -16,7 +16,9 @@ def test_it_answers_casual_and_two_step_questions_and_abstains(tmp_path, monkeyp
     monkeypatch.setattr(sample, "_SIZES", {"train": (28, 1), "dev": (4, 1), "test": (3, 1)})
     run = tmp_path / "demo"
     printed = invoke("demo", "--out", run, *(f"--set={setting}" for setting in SETTINGS))
-    assert "The run keeps the agent after SFT" in printed and 'No document matches "thornwick"' in printed
+    assert (
+        "The run keeps the agent after SFT" in printed and 'No document has the word "thornwick"' in printed
+    )
     with Agent(run) as agent:
         *casual, two_steps, missing, off_subject = agent.ask_all(showcase(run / "questions"))
     cited = [
