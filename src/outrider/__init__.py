@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from outrider.core.answer import Answer, Citation
     from outrider.core.environment import Environment, Grammar, Script
     from outrider.core.episode import Episode, Reward
     from outrider.core.errors import OutriderError, ToolError
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Agent",
+    "Answer",
+    "Citation",
     "Endpoint",
     "Environment",
     "Episode",
@@ -58,6 +61,7 @@ __all__ = [
 
 # Loaded on first use, so that `import outrider` and `--help` need neither torch nor Pydantic.
 _MODULES = {
+    "core.answer": "Answer Citation",
     "core.environment": "Environment Grammar Script",
     "core.episode": "Episode Reward",
     "core.errors": "OutriderError ToolError",

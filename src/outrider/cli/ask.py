@@ -15,9 +15,7 @@ from outrider.core.errors import OutriderError
 
 
 def command(
-    run: Annotated[
-        Path, typer.Argument(metavar="RUN", help="A run of learn, demo or `train search`, or an index.")
-    ],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run of learn, demo or train, or an index.")],
     question: Annotated[
         str | None, typer.Argument(metavar="[QUESTION]", help="Left out, questions are read one to a line.")
     ] = None,
@@ -25,6 +23,9 @@ def command(
         str | None, typer.Option(metavar="ID", help="Search only this file, document id or section id.")
     ] = None,
     index: Annotated[Path | None, typer.Option(help="Search this index instead of the run's own.")] = None,
+    environment: Annotated[
+        str | None, typer.Option("--env", metavar="ENV", help="file.py:Class, if the run's file has moved.")
+    ] = None,
     options: arguments.Options = None,
     writer: Annotated[
         str | None,
@@ -39,7 +40,9 @@ def command(
     with working():
         from outrider.search.ask import Agent
 
-        agent = Agent(run, index=index, options=arguments.pairs(options), writer=endpoint)
+        agent = Agent(
+            run, index=index, options=arguments.pairs(options), writer=endpoint, environment=environment
+        )
     with agent:
         if within is not None:
             agent.find(within)  # A wrong name is refused before any question is typed.

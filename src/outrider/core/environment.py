@@ -154,6 +154,10 @@ class Environment(metaclass=_WithOptions):
 
     # The conversation.
 
+    def task_for(self, prompt: str) -> Task:
+        """Make the task for a user's own prompt, for `ask` and `serve`. Its `hidden` is for the tools."""
+        return Task(id="asked", prompt=prompt)
+
     def user_reply(self, message: str) -> str | Awaitable[str | None] | None:
         """Play the user: reply to a message that calls no tool, or return None to take it as the answer."""
         return None

@@ -1,4 +1,4 @@
-"""What a product that is built on an environment adds to `eval`, `compare`, `export` and `serve`.
+"""What a product that is built on an environment adds to `ask`, `serve`, `eval`, `compare` and `export`.
 
 A package names its `Application` in the entry points `outrider.applications`, under its environment's name.
 """
@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from outrider.core.errors import OutriderError
 from outrider.inference.policy import PolicySource
 from outrider.inference.scripted import Demonstrator
+from outrider.rollouts.answering import Answerer, EnvironmentAnswerer
 from outrider.rollouts.loading import EnvironmentSource
-from outrider.runs.store import Run
+from outrider.runs.store import RUN, Run
 
 if TYPE_CHECKING:
     from fastapi import APIRouter
 
+_ENTRY_POINTS = "outrider.applications"
 Routes = Callable[[PolicySource], "APIRouter"]
 """Makes HTTP routes, which answer with the service's model."""
 
@@ -85,13 +87,29 @@ class Application:
     def export_extras(self, run: Run) -> ExportExtras:
         return ExportExtras()
 
+    def answers_from(self, folder: Path) -> bool:
+        """Say whether a folder that is no run is one that `answerer` takes."""
+        return False
+
+    def answerer(
+        self,
+        folder: Path,
+        index: Path | None,
+        options: Mapping[str, Any] | None,
+        environment: EnvironmentSource | None,
+    ) -> Answerer:
+        """Open what answers users, for `ask` and `serve`."""
+        if index:
+            raise OutriderError(f"{folder} searches no index: leave out --index")
+        return EnvironmentAnswerer(Run(folder), environment, options)
+
     def routes(self, run: Run, index: Path | None) -> AbstractContextManager[Routes]:
         """Open what `serve RUN` adds to the service. `index` is that of `--index`."""
         raise OutriderError(f"{run.folder} has no routes of its own to serve: give it as --model")
 
 
 def find_application(environment: EnvironmentSource) -> Application:
-    installed = entry_points(group="outrider.applications")
+    installed = entry_points(group=_ENTRY_POINTS)
     if not isinstance(environment, str) or environment not in installed.names:
         return Application()
     application: Application = installed[environment].load()()
@@ -100,3 +118,29 @@ def find_application(environment: EnvironmentSource) -> Application:
 
 def application_of(run: Run) -> Application:
     return find_application(run.manifest["identity"]["environment"])
+
+
+def can_answer(folder: Path) -> bool:
+    """Say whether a folder is a run, or something else that an application answers from, such as an index."""
+    return RUN.holds(folder) or _application_for(folder) is not None
+
+
+def open_answerer(
+    folder: Path,
+    index: Path | None = None,
+    options: Mapping[str, Any] | None = None,
+    environment: EnvironmentSource | None = None,
+) -> Answerer:
+    """Open a trained run, or a folder that an application answers from. The rest replace the run's own."""
+    if RUN.holds(folder) or not (application := _application_for(folder)):
+        if (run := Run(folder)).manifest["kind"] == "eval":
+            raise OutriderError(
+                f"{folder} is an evaluation: give a run of `outrider learn` or `outrider train`"
+            )
+        application = application_of(run)
+    return application.answerer(folder, index, options, environment)
+
+
+def _application_for(folder: Path) -> Application | None:
+    names = sorted(entry_points(group=_ENTRY_POINTS).names) if folder.is_dir() else []
+    return next((each for each in map(find_application, names) if each.answers_from(folder)), None)

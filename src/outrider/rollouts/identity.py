@@ -1,6 +1,7 @@
 """What a run records of its environment, tasks and model, and opening the environment as a run had it."""
 
 import os.path
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -49,6 +50,29 @@ def locate(paths: Mapping[str, str | Path], run: Path) -> dict[str, list[str]]:
         relative = os.path.relpath(path, run.resolve())
         places[name] = [relative] if path.is_relative_to(run.resolve()) else [relative, str(path)]
     return places
+
+
+def source_of(cls: type) -> str | None:
+    """Spell a user's class as `file.py:Class`. A script's own has none, since importing it would run it."""
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    is_apart = (
+        cls.__module__.partition(".")[0] not in ("__main__", "outrider") and "." not in cls.__qualname__
+    )
+    return f"{Path(file).resolve()}:{cls.__name__}" if file and is_apart else None
+
+
+def trained_source(run: Run) -> str:
+    """Name the environment that a run was trained in: an installed one, or a file that has not moved.
+
+    Only a full path counts, so that a run from elsewhere can't bring code of its own to be imported.
+    """
+    name, source = run.manifest["identity"]["environment"], run.manifest.get("source") or ""
+    if name in entry_points(group=ENTRY_POINTS).names:
+        return str(name)
+    if (file := Path(source.rpartition(":")[0])).is_file() and file == file.resolve():
+        return source
+    lost = f"{file} is gone" if source else f"the run does not say where {name} is"
+    raise OutriderError(f"{lost}: name it with --env FILE.py:{name}, or in Python with environment={name}")
 
 
 def migrated_options(source: EnvironmentSource, stored: Mapping[str, Any]) -> dict[str, Any]:

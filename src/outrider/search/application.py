@@ -4,15 +4,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from outrider.core.errors import OutriderError
 from outrider.corpus.answering.pipeline import PIPELINE
+from outrider.corpus.store import INDEX_FORMAT
 from outrider.envs.search.baselines import PlainRag, PromptedSearch
 from outrider.envs.search.given_answers import GivenAnswers
+from outrider.rollouts.answering import Answerer, trained_limits
 from outrider.rollouts.application import Application, Baseline, ExportExtras, NoModel, Routes
 from outrider.rollouts.identity import inherited_options
+from outrider.rollouts.limits import Limits
+from outrider.rollouts.loading import EnvironmentSource
 from outrider.runs.store import Run
-from outrider.search.ask import follow_search, trained_limits, trained_options
+from outrider.search.answerer import SearchAnswerer, follow_search, trained_options
 from outrider.search.report import (
     PIPELINE_FOLDER,
     PIPELINE_POLICY,
@@ -64,6 +69,24 @@ class SearchApplication(Application):
             result=_as_markdown(report) if report else "",
             usage=_ASSISTED_USAGE if options["assist"] else _PLAIN_USAGE,
         )
+
+    def answers_from(self, folder: Path) -> bool:
+        return INDEX_FORMAT.holds(folder)
+
+    def answerer(
+        self,
+        folder: Path,
+        index: Path | None,
+        options: Mapping[str, Any] | None,
+        environment: EnvironmentSource | None,
+    ) -> Answerer:
+        if environment not in (None, "search"):
+            raise OutriderError(f"{folder} answers from documents: leave out --env")
+        if self.answers_from(folder):
+            return SearchAnswerer({**(options or {}), "index": index or folder, "no_agent": True}, Limits())
+        if options:
+            raise OutriderError("a run answers as it was trained: options are for a bare index")
+        return SearchAnswerer(trained_options(run := Run(folder), index), trained_limits(run))
 
     @contextmanager
     def routes(self, run: Run, index: Path | None) -> Iterator[Routes]:

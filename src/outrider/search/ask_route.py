@@ -19,7 +19,7 @@ from outrider.rollouts.clock import EpisodeClock
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.loop import run_episode
-from outrider.search.ask import environment_for
+from outrider.search.answerer import environment_for
 from outrider.search.report import PIPELINE_POLICY
 from outrider.service.routes import JSON_LINES
 from outrider.service.schema import RequestError, Storable, json_line

@@ -14,7 +14,7 @@ from outrider.core.task import Task
 from outrider.evaluation.audit import quick_audit
 from outrider.inference.endpoint import Endpoint
 from outrider.rollouts.cluster import open_workers
-from outrider.rollouts.identity import identify, locate, required_tasks
+from outrider.rollouts.identity import identify, locate, required_tasks, source_of
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.runs.folders import watching
 from outrider.runs.spending import charging
@@ -72,7 +72,7 @@ def _sample_here(prepare: Prepare, config: TrainConfig, run: Run, learner: Learn
         open_workers(config.ray, [environment], config.limits, config.concurrency) as workers,
     ):
         paths = locate(environment.plain_options(paths=True), run.folder)
-        run.update_manifest(paths=paths, interface=environment.interface())
+        run.update_manifest(paths=paths, interface=environment.interface(), source=source_of(environment.cls))
         if config.sampler.kind != "embedded" or config.rl.max_lag or learner.model.is_sharded:
             yield PoolSampler(environment, learner, config, workers, run.folder)
         else:

@@ -5,9 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from pydantic import BaseModel
-
-from outrider import Episode, Message, OutriderError, Tool
+from outrider import Answer, Citation, Episode, OutriderError, Tool
 from outrider.corpus import Hit, Passage, UnknownIdError
 from outrider.corpus.answering.names import Naming
 from outrider.envs.search.answers import parse_answer
@@ -18,34 +16,11 @@ NO_ANSWER = "I don't know."
 _NO_NAME = "The question names no document: name one, or give it as `within`."
 
 
-Watcher = Callable[[Sequence[Message]], object]
-
-
-class Citation(BaseModel):
-    """A passage as the index has it. The model only names it."""
-
-    id: str
-    document: str
-    section: str
-    page: int | None = None
-    quote: str
-
-
-class Answer(BaseModel):
-    """`answer` is a few words, or the sentences of the first citation that answer."""
-
-    question: str
-    answer: str
-    citations: list[Citation]
-    abstained: bool
-
-
 class ServedSearch(Search):
     """No tool shows anything outside the id in the task's `within`, whatever the model asks for."""
 
     known_tools: list[str] | None = None
     """Another index may have vectors, and so a tool that the model has never seen."""
-    _watcher: Watcher | None = None
 
     def find(self, name: str) -> str:
         """Return the id that an id or a file's name stands for."""
@@ -61,16 +36,8 @@ class ServedSearch(Search):
             raise OutriderError(f"{name!r} fits {len(found)} documents: give one, such as {examples}")
         return found[0].id
 
-    def watch(self, watcher: Watcher) -> None:
-        """Have it given the messages so far, before each of the agent's turns."""
-        self._watcher = watcher
-
     def answer(self, episode: Episode) -> Answer:
         """Read the episode that this instance has played, and quote what it cites."""
-        if episode.error:
-            raise OutriderError(f"the agent failed: {episode.error}")
-        if not episode.turns:
-            raise OutriderError("the question is too long for the model's context: shorten it")
         question, scope = self.question.question, self.task.hidden["within"]
         parsed = parse_answer(episode.answer)
         citations = [found for id in parsed.citations if is_under(id, scope) and (found := self._cited(id))]
@@ -84,11 +51,6 @@ class ServedSearch(Search):
         if not words:
             words = self._assistant.sentences(quote) if self.assist else quote
         return Answer(question=question, answer=words, citations=citations, abstained=False)
-
-    def rewrite_history(self, messages: Sequence[Message]) -> Sequence[Message]:
-        if self._watcher:
-            self._watcher(messages)
-        return super().rewrite_history(messages)
 
     def list_tools(self) -> Sequence[Tool]:
         return [t for t in super().list_tools() if self.known_tools is None or t.name in self.known_tools]

@@ -1,0 +1,128 @@
+"""Answering from documents, with the system that a run keeps or with the stock pipeline."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Mapping
+from contextlib import ExitStack, asynccontextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, cast
+
+from outrider.core.answer import Answer, QuestionError
+from outrider.core.environment import RolloutId
+from outrider.core.errors import OutriderError
+from outrider.core.options import option_types
+from outrider.core.task import Task
+from outrider.corpus.retrieval.following import Following
+from outrider.envs.search.serving import ServedSearch
+from outrider.rollouts.answering import TOO_LONG, Answerer, Request, with_record
+from outrider.rollouts.identity import run_options
+from outrider.rollouts.limits import Limits
+from outrider.rollouts.loading import OpenEnvironment
+from outrider.runs.store import Run
+from outrider.search.report import PIPELINE_POLICY, pipeline_options
+
+logger = logging.getLogger(__name__)
+
+
+class SearchAnswerer(Answerer):
+    """`options` are those of `ServedSearch`. Each question sees the index as it then is."""
+
+    has_documents = True
+    description = "Answers a question from a collection of documents and cites the passage, or abstains."
+
+    def __init__(self, options: Mapping[str, Any], limits: Limits) -> None:
+        self.following = follow_search(options)
+        with self.following.current() as search:
+            self.needs_model = not search.options["no_agent"]
+        super().__init__(limits, None if self.needs_model else PIPELINE_POLICY.concurrency)
+
+    def close(self) -> None:
+        self.following.close()
+
+    def find(self, name: str) -> str:
+        with self.following.current() as search:
+            return _find(search, name)
+
+    def file_names(self, like: str = "", limit: int | None = None) -> list[str]:
+        with self.following.current() as search:
+            corpus = _served(search).corpus
+            names = (corpus.label(document) or document.id for document in corpus.documents())
+            return list(islice((name for name in names if like.casefold() in name.casefold()), limit))
+
+    async def _answer(self, request: Request) -> Answer:
+        async with self._current() as search:
+            environment = await asyncio.to_thread(environment_for, search, request.question, request.within)
+            policy = request.policy if self.needs_model else PIPELINE_POLICY
+            episode = await self._play(environment, policy, request)
+            if not episode.turns:
+                raise QuestionError(TOO_LONG)
+            answer = await asyncio.to_thread(environment.answer, episode)
+        return with_record(answer, episode).model_copy(update={"within": environment.task.hidden["within"]})
+
+    @asynccontextmanager
+    async def _current(self) -> AsyncIterator[OpenEnvironment]:
+        """Opening a changed index takes long, and closing the old one may start work of its own."""
+        held = ExitStack()
+        opening = asyncio.ensure_future(asyncio.to_thread(held.enter_context, self.following.current()))
+        try:
+            yield await asyncio.shield(opening)
+        finally:
+            opening.add_done_callback(lambda done: done.get_loop().run_in_executor(None, held.close))
+
+
+def trained_options(run: Run, index: str | Path | None) -> dict[str, Any]:
+    """Return the options of `ServedSearch` for the system that a run keeps, with the tools that it knows."""
+    options: dict[str, Any] = {"index": index or _find_index(run)}
+    options |= run_options(run, ServedSearch, option_types(ServedSearch).keys() - {"index", "questions"})
+    if index:
+        options["chains"] = False  # It only adds to the built-in sample.
+    if kept := pipeline_options(run.folder):
+        return options | kept
+    # A run that stopped before its training began has recorded no tools.
+    if tools := run.manifest.get("interface", {}).get("tools"):
+        options["known_tools"] = [tool["function"]["name"] for tool in tools]
+    return options
+
+
+def follow_search(options: Mapping[str, Any]) -> Following[OpenEnvironment]:
+    """Open `ServedSearch`, and again whenever its index has changed."""
+    index = options["index"] and Path(options["index"]).absolute()
+
+    def open_search() -> OpenEnvironment:
+        search = OpenEnvironment(ServedSearch, {**options, "index": index})
+        offered = {tool.name for tool in search.prototype.list_tools()}
+        if missing := set(options.get("known_tools", ())) - offered:
+            logger.warning("The agent was trained with %s, which needs an index with vectors.", min(missing))
+        return search
+
+    return Following(index, open_search)
+
+
+def environment_for(search: OpenEnvironment, question: str, within: str | None) -> ServedSearch:
+    """Make the instance that plays one question, and then gives its `answer`."""
+    if not question.strip():
+        raise QuestionError("the question is empty")
+    scope = None if within is None else _find(search, within)
+    task = Task(id="asked", prompt=question.strip(), hidden={"within": scope})
+    return cast(ServedSearch, search.instance(task, RolloutId()))
+
+
+def _served(search: OpenEnvironment) -> ServedSearch:
+    return cast(ServedSearch, search.prototype)
+
+
+def _find(search: OpenEnvironment, name: str) -> str:
+    try:
+        return _served(search).find(name)
+    except OutriderError as error:
+        raise QuestionError(str(error)) from None
+
+
+def _find_index(run: Run) -> Path | None:
+    """Return None for a run that was trained on the built-in sample."""
+    places = [run.folder / place for place in run.manifest.get("paths", {}).get("index", ())]
+    found = next((place for place in places if place.is_dir()), None)
+    if places and found is None:
+        raise OutriderError(f"the run's index is no longer at {places[-1]}: say where it is with --index")
+    return found
