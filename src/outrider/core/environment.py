@@ -162,6 +162,13 @@ class Environment(metaclass=_WithOptions):
         """Play the user: reply to a message that calls no tool, or return None to take it as the answer."""
         return None
 
+    def respond(self, reply: Message) -> Sequence[Message] | Awaitable[Sequence[Message]]:
+        """Take each whole reply and return the messages that follow, in place of tools and `user_reply`.
+
+        It is for an environment with a loop of its own. Only `end_episode` or a limit then ends the episode.
+        """
+        raise NotImplementedError
+
     def extract_answer(self, message: str) -> str:
         """Return the part of the final message that is `episode.answer`, if a protocol adds other parts."""
         return message
