@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -88,6 +88,8 @@ class Environment(metaclass=_WithOptions):
     """Raise it when a change to tools or scoring makes earlier results incomparable."""
     added_options: ClassVar[Mapping[str, Any]] = {}
     """Options that stored runs may lack, each with the value that behaves as those runs did."""
+    safeguards: ClassVar[Collection[str]] = ()
+    """Those of `added_options` that keep a grade right. A trained model does not bring its values of them."""
     demonstration_rate: ClassVar[float] = 1.0
     """The share of tasks on which the audit expects the demonstration to succeed."""
     accepts_tasks: ClassVar[bool] = True

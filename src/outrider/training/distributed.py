@@ -82,7 +82,13 @@ def join_processes(parallel: str | None, device: str) -> Iterator[ProcessGroup]:
         torch.cuda.set_device(open_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}"))
     if is_ours := not dist.is_initialized():
         try:
-            dist.init_process_group("nccl" if wanted.type == "cuda" else "gloo", timeout=_WAIT_FOR_WORK)
+            dist.init_process_group(
+                "nccl" if wanted.type == "cuda" else "gloo",
+                init_method=os.environ.get("OUTRIDER_RENDEZVOUS"),  # A file:// address opens no port for it.
+                rank=int(os.environ.get("RANK", -1)),
+                world_size=size,
+                timeout=_WAIT_FOR_WORK,
+            )
             # NCCL connects at its first use. Later, PyTorch's allocator may have left it no memory.
             dist.all_reduce(torch.zeros(1, device=wanted))
         except (ValueError, RuntimeError) as error:
