@@ -136,7 +136,7 @@ def test_the_count_of_operators_grows_with_neither_episodes_nor_branches(
     for module in cuda.attention, cuda.elementwise:
         monkeypatch.setattr(module, "launch", lambda *_, **__: torch.empty(0))
 
-    monkeypatch.setattr("outrider.models.fused.projections._FEW_ROWS", 0)  # Only a CPU packs its weights.
+    monkeypatch.setattr("outrider.models.matmul._FEW_ROWS", 0)  # Only a CPU packs its weights.
 
     def count(work, *arguments):
         with Operators() as operators:

@@ -19,9 +19,11 @@ from support.sampling import assert_exact, branching_prompts, generate
 from outrider.core.errors import PolicyError
 from outrider.devices import Sizes
 from outrider.inference import decoding
-from outrider.inference.decoding import FastDecoder, Stream
-from outrider.inference.engine import Engine, sample
+from outrider.inference.decoding import DraftingDecoder, FastDecoder, Stream
+from outrider.inference.drafting import Drafter, Guess
+from outrider.inference.engine import Engine
 from outrider.inference.policy import Sampling
+from outrider.inference.sampling import Draw, sample
 
 
 @pytest.mark.parametrize(
@@ -73,7 +75,7 @@ def test_a_model_that_the_fast_path_cannot_serve_says_so_and_is_exact(
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5_text"])
 def test_a_group_shares_its_prompt_and_a_later_turn_finds_its_history(tiny, architecture):
-    engine, prompt = Engine(with_random_adapter(tiny(architecture))), list(range(100))
+    engine, prompt = Engine(with_random_adapter(tiny(architecture)), drafts=False), list(range(100))
     first = generate(engine, [prompt] * 8)
     decoded = {tuple(each.ids[:end]) for each in first for end in range(1, len(each.ids))}
     assert engine.computed_tokens == 100 + len(decoded)
@@ -93,6 +95,40 @@ def test_replies_share_their_work_until_they_part(tiny, tmp_path, architecture, 
         prompts = [[*prompt, *each.ids, 7] for prompt, each in zip(prompts, completions, strict=True)]
     assert len({tuple(prompt) for prompt in prompts}) > 2
     assert len({tuple(prompt[:4]) for prompt in prompts}) < 8
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+def test_drafts_change_no_token_and_leave_each_history_in_its_slot(tiny, tmp_path, monkeypatch, architecture):
+    model, passes = with_random_adapter(tiny(architecture)), Counter()
+    stock, logits = stock_copy(model, tmp_path), model.logits
+    prompts, limits = [[1, 2, 3]] * 8 + [[4, 5]] * 4, [30 + n for n in range(12)]
+
+    def play_turn(engine, prompts):
+        monkeypatch.setattr(model, "logits", lambda *given: passes.update([engine]) or logits(*given))
+        # So cold that a random model repeats itself, though not always, and replies part within a draft.
+        return generate(engine, prompts, limits, temperature=0.03)
+
+    drafting, plain = Engine(model), Engine(model, drafts=False)
+    for _ in range(2):
+        found, expected = play_turn(drafting, prompts), play_turn(plain, prompts)
+        assert [each.ids for each in found] == [each.ids for each in expected]
+        assert_exact(stock, prompts, found, 0.03)
+        prompts = [[*prompt, *each.ids, 7] for prompt, each in zip(prompts, found, strict=True)]
+    assert passes[drafting] < passes[plain]
+    assert len({tuple(prompt[:30]) for prompt in prompts}) > 2
+    before = drafting.computed_tokens
+    generate(drafting, prompts, [1] * 12)
+    assert drafting.computed_tokens - before <= 2 * 12
+
+
+def test_a_draft_copies_from_the_longest_match_until_guesses_keep_failing():
+    drafter = Drafter({0})
+    guess = drafter.guess([1, 2, 3, 4, 5, 0, 6, 9, 3, 8, 1, 2, 3])
+    assert (guess, drafter.guess([1, 2, 3]).tokens) == (Guess([4, 5], matched=3), [])
+    assert (drafter.draft(guess, replies=1), drafter.draft(guess, replies=64)) == ([4, 5], [4])
+    for _ in range(30):
+        drafter.observe(guess, [7])
+    assert drafter.draft(guess, replies=1) == []
 
 
 def test_a_short_reply_leaves_and_a_new_one_joins_while_a_long_one_runs(tiny):
@@ -134,14 +170,16 @@ def test_a_stop_string_ends_a_reply_and_stays_in_its_ids(tiny):
 
 
 def test_fault_09_temperature_is_in_the_log_probability():
-    assert sample(torch.tensor([[2.0, 1.0, 0.0]]), [(0.5, 0.9)]) == [(0, pytest.approx(-0.143, abs=5e-4))]
+    assert sample(torch.tensor([[2.0, 1.0, 0.0]]), [Draw(0, 0.5, 0.9)]) == [
+        (0, pytest.approx(-0.143, abs=5e-4))
+    ]
 
 
 @pytest.mark.parametrize(("vocabulary", "rare", "common"), [(5, 1, 3), (640, 127, 128), (700, 3, 699)])
 def test_tokens_are_drawn_in_proportion_and_never_at_zero_probability(vocabulary, rare, common):
-    logits = torch.full((1001, vocabulary), -math.inf)
+    logits = torch.full((1, vocabulary), -math.inf)
     logits[:, rare], logits[:, common] = math.log(1), math.log(3)
-    drawn = Counter(token for token, _ in sample(logits, [(1.0, n / 1000) for n in range(1001)]))
+    drawn = Counter(token for token, _ in sample(logits, [Draw(0, 1.0, n / 1000) for n in range(1001)]))
     assert drawn == pytest.approx({rare: 250, common: 750}, abs=2)
 
 
@@ -150,10 +188,10 @@ def test_a_draw_picks_what_one_running_sum_would_beside_greedy_rows():
     logits, draws = 3 * torch.randn(200, 1000, generator=dice), torch.rand(200, generator=dice)
     expected = torch.searchsorted((logits.double() / 0.8).softmax(-1).cumsum(-1), 1 - draws[:, None])[:, 0]
     expected[::2] = logits[::2].argmax(-1)
-    found = sample(logits, [(0.8 * (n % 2), draw) for n, draw in enumerate(draws.tolist())])
+    found = sample(logits, [Draw(n, 0.8 * (n % 2), draw) for n, draw in enumerate(draws.tolist())])
     assert [token for token, _ in found] == expected.tolist()
     with pytest.raises(PolicyError, match="not finite"):
-        sample(logits[:1] * math.nan, [(1.0, 0.5)])
+        sample(logits[:1] * math.nan, [Draw(0, 1.0, 0.5)])
 
 
 def test_fault_12_no_cache_outlives_its_weights(tiny):
@@ -175,12 +213,12 @@ def test_the_engine_goes_on_in_smaller_batches_or_names_the_setting(tiny, monkey
         calls = [engine.generate([1, 2, n], Sampling(1.0, 5, seed=n)) for n in range(8)]
         return [reply.ids for reply in await asyncio.gather(*calls)]
 
-    def decode(decoder, running, decode=FastDecoder.decode):
+    def decode(decoder, running, decode=DraftingDecoder.decode):
         if len(running) > most:
             raise torch.OutOfMemoryError
         return decode(decoder, running)
 
-    monkeypatch.setattr(FastDecoder, "decode", decode)
+    monkeypatch.setattr(DraftingDecoder, "decode", decode)
     expected, most = asyncio.run(replies()), 2
     assert asyncio.run(replies()) == expected
     most = 0
@@ -199,4 +237,4 @@ def test_a_long_prompt_waits_while_streams_that_share_a_slot_may_need_one_each(t
     assert decoder.room([Stream([5] * 100, 128)], running, 5) == 0
     for token, stream in enumerate(running):
         stream.tokens.append(token)
-    assert len(decoder.decode(running).unique(dim=0)) == 4
+    assert len(decoder.decode(running).table.unique(dim=0)) == 4

@@ -49,12 +49,12 @@ class SlotCache:
 
     def grow(self, slots: int, length: int, keep: int) -> bool:
         """Hold `length` tokens in up to `slots` slots. Refuse if that would cost one of the first `keep`."""
-        # On a card, growing means recording the graphs again, so it is done by doubling.
-        held, capacity, doubles = len(self.tokens), self.capacity, self.device.type == "cuda"
-        slots = max(slots, 2 * held if doubles and slots > held else held)
+        # Growing copies the cache, and on a card records the graphs again, so it is done by doubling.
+        held, capacity = len(self.tokens), self.capacity
+        slots = max(slots, 2 * held if self.device.type == "cuda" and slots > held else held)
         if length > capacity:
             capacity = -(-max(length, capacity * 5 // 4) // _ROUNDING) * _ROUNDING
-            if doubles and self._slots_within_budget(2 * capacity) >= slots:
+            if self._slots_within_budget(2 * capacity) >= slots:
                 capacity *= 2
         slots = max(1, min(slots, self._slots_within_budget(capacity)))
         if slots < keep:
@@ -92,9 +92,10 @@ class SlotCache:
     def lengths(self) -> np.ndarray:
         return np.asarray((self.tokens != _EMPTY).sum(axis=1))
 
-    def assign(self, slot: int, prompt: Sequence[int]) -> None:
-        self.tokens[slot] = _EMPTY
-        self.tokens[slot, : len(prompt)] = prompt
+    def assign(self, slot: int, tokens: Sequence[int], start: int = 0) -> None:
+        """Replace all that a slot holds from `start` on."""
+        self.tokens[slot, start:] = _EMPTY
+        self.tokens[slot, start : start + len(tokens)] = tokens
 
     def fork(self, sources: Sequence[int], slots: Sequence[int]) -> None:
         """Give each slot all that its source holds, even if that source is being replaced too."""

@@ -67,9 +67,8 @@ def _sampling_gap(model: LanguageModel) -> float:
         streams = [Stream(ids[:length], len(ids)) for length in lengths]
         decoder.room(streams, [], 2)
         for step in range(3):
-            found = (
-                (decoder.decode(streams) if step else decoder.prefill(streams, [])).float().log_softmax(-1)
-            )
+            table, rows = decoder.decode(streams) if step else decoder.prefill(streams, [])
+            found = table[list(rows)].float().log_softmax(-1)
             expected = (
                 torch.stack([logits[0, len(each.tokens) - 1] for each in streams]).float().log_softmax(-1)
             )

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
-from typing import Any, Protocol
+from itertools import accumulate, count
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from outrider.devices import sizes, to_device
 from outrider.inference.cache import DecodePlan, Fill, PrefillPlan, SlotCache
+from outrider.inference.drafting import Drafter, Guess
 from outrider.models.cuda.graphs import Graphs
 from outrider.models.model import LanguageModel
 
@@ -23,6 +24,15 @@ class Stream:
     limit: int
     slot: int = -1
     plain_cache: dict[str, Any] | None = None
+    draft: Sequence[int] = ()
+    """Tokens that may come next, which the last pass has computed too."""
+
+
+class Logits(NamedTuple):
+    """Each stream's row of the table. Those after each token of its draft follow that row."""
+
+    table: Tensor
+    rows: Sequence[int]
 
 
 class Decoder(Protocol):
@@ -33,17 +43,25 @@ class Decoder(Protocol):
     def room(self, joining: Sequence[Stream], running: Sequence[Stream], slots: int) -> int:
         """Say how many of the joining streams can start now, with up to `slots` in memory."""
 
-    def prefill(self, joining: Sequence[Stream], running: Sequence[Stream]) -> Tensor:
+    def prefill(self, joining: Sequence[Stream], running: Sequence[Stream]) -> Logits:
         """Start streams, and return the logits after each one's prompt."""
 
-    def decode(self, running: Sequence[Stream]) -> Tensor:
-        """Return the logits after each stream's newest token."""
+    def decode(self, running: Sequence[Stream]) -> Logits:
+        """Return the logits after each stream's newest token, and after the draft that this gives it."""
+
+    def accept(self, running: Sequence[Stream]) -> None:
+        """Hear that tokens have been sampled from the last `decode`."""
 
 
-def make_decoder(model: LanguageModel, cache_bytes: int, graphs: Graphs | None = None) -> Decoder:
+def make_decoder(
+    model: LanguageModel, cache_bytes: int, graphs: Graphs | None = None, drafts: bool = False
+) -> Decoder:
     if not model.is_fast:
         return PlainDecoder(model)
-    return (RecurrentDecoder if model.is_recurrent else FastDecoder)(model, cache_bytes, graphs)
+    if model.is_recurrent:
+        return RecurrentDecoder(model, cache_bytes, graphs)
+    is_drafting = drafts and model.device.type == "cpu" and not graphs
+    return (DraftingDecoder if is_drafting else FastDecoder)(model, cache_bytes, graphs)
 
 
 class FastDecoder:
@@ -69,18 +87,21 @@ class FastDecoder:
             self._graphs.forget()
         return max(0, min(len(self._cache.tokens), slots) - len(running))
 
-    def prefill(self, joining: Sequence[Stream], running: Sequence[Stream]) -> Tensor:
+    def prefill(self, joining: Sequence[Stream], running: Sequence[Stream]) -> Logits:
         leaders, rows = _distinct(joining, lambda stream: tuple(stream.tokens))
         self._choose_slots(leaders, running)
         for stream, row in zip(joining, rows, strict=True):
             stream.slot = leaders[row].slot
-        return self._read_prompts(leaders)[to_device(rows, self._model.device)]
+        return Logits(self._read_prompts(leaders), rows)
 
-    def decode(self, running: Sequence[Stream]) -> Tensor:
-        leaders, rows = _distinct(running, lambda stream: (stream.slot, stream.tokens[-1]))
-        self._part(leaders)
-        for stream, row in zip(running, rows, strict=True):
-            stream.slot = leaders[row].slot
+    def decode(self, running: Sequence[Stream]) -> Logits:
+        leaders, rows = self._part(running)
+        return Logits(self._read_newest(leaders), rows)
+
+    def accept(self, running: Sequence[Stream]) -> None:
+        pass
+
+    def _read_newest(self, leaders: Sequence[Stream]) -> Tensor:
         table = np.array([(stream.tokens[-1], len(stream.tokens) - 1, stream.slot) for stream in leaders]).T
         ids, positions, slots = table
         self._cache.tokens[slots, positions] = ids
@@ -89,18 +110,17 @@ class FastDecoder:
             spare = len(self._cache.tokens)
             padded = np.tile([[0], [0], [spare]], min(_graph_rows(len(leaders)), spare))
             padded[:, : len(leaders)] = table
-            logits = self._graphs.run(self._step, torch.from_numpy(padded))
-        else:
-            logits = self._step(to_device(table.copy(), self._model.device))
-        return logits[to_device(rows, self._model.device)]
+            return self._graphs.run(self._step, torch.from_numpy(padded))[: len(leaders)]
+        return self._step(to_device(table.copy(), self._model.device))
 
     def _step(self, table: Tensor) -> Tensor:
         ids, positions, slots = table
         every = torch.arange(len(ids), device=ids.device)
         return self._model.logits(ids, positions, every, DecodePlan(self._cache, slots, positions))
 
-    def _part(self, leaders: Sequence[Stream]) -> None:
-        """Where streams have shared a slot, all but the first go on in a copy of it."""
+    def _part(self, running: Sequence[Stream]) -> tuple[list[Stream], list[int]]:
+        """Find the distinct streams. Of those that shared a slot, all but the first go on in a copy of it."""
+        leaders, rows = _distinct(running, lambda each: (each.slot, len(each.tokens), each.tokens[-1]))
         firsts = {stream.slot: stream for stream in reversed(leaders)}
         if parting := [stream for stream in leaders if stream is not firsts[stream.slot]]:
             sources = [stream.slot for stream in parting]
@@ -109,6 +129,9 @@ class FastDecoder:
                 stream.slot = next(spare)
                 self._last_used[stream.slot] = next(self._clock)
             self._cache.fork(sources, [stream.slot for stream in parting])
+        for stream, row in zip(running, rows, strict=True):
+            stream.slot = leaders[row].slot
+        return leaders, rows
 
     def _longest_unused(self, free: set[int]) -> Iterator[int]:
         return iter(sorted(free, key=lambda slot: (self._last_used.get(slot, 0), slot)))
@@ -159,6 +182,42 @@ class FastDecoder:
         self.computed_tokens += len(ids)
         plan = PrefillPlan(self._cache, [fill for _, fill in fills])
         return self._model.logits(ids, positions, ends or [0], plan)[: len(ends)]
+
+
+class DraftingDecoder(FastDecoder):
+    """Also computes a guess at each stream's next tokens, so that a pass can give it several."""
+
+    def __init__(self, model: LanguageModel, cache_bytes: int, graphs: Graphs | None = None) -> None:
+        super().__init__(model, cache_bytes, graphs)
+        self._drafter = Drafter(model.format.end_ids)
+        self._guesses: list[tuple[Stream, int, Guess]] = []
+
+    def decode(self, running: Sequence[Stream]) -> Logits:
+        leaders, places = self._part(running)
+        self._guesses = [(each, len(each.tokens), self._drafter.guess(each.tokens)) for each in leaders]
+        fills, ids = [], list[int]()
+        for stream, length, guess in self._guesses:
+            stream.draft = self._drafter.draft(guess, len(leaders))[: stream.limit - length - 1]
+            self._cache.assign(stream.slot, [stream.tokens[-1], *stream.draft], length - 1)
+            fills.append(Fill(stream.slot, stream.slot, length - 1, length + len(stream.draft)))
+            ids += stream.tokens[-1], *stream.draft
+        for stream, place in zip(running, places, strict=True):
+            stream.draft = leaders[place].draft
+        if len(ids) == len(leaders):
+            return Logits(self._read_newest(leaders), places)
+        self.computed_tokens += len(ids)
+        positions = [position for fill in fills for position in range(fill.start, fill.end)]
+        table = self._model.logits(ids, positions, np.arange(len(ids)), PrefillPlan(self._cache, fills))
+        firsts = list(accumulate((fill.end - fill.start for fill in fills), initial=0))
+        return Logits(table, [firsts[place] for place in places])
+
+    def accept(self, running: Sequence[Stream]) -> None:
+        """A slot forgets what no stream kept of its draft, so that a next turn knows it for its history."""
+        for stream, length, guess in self._guesses:
+            self._drafter.observe(guess, stream.tokens[length:])
+        longest = {each.slot: len(each.tokens) for each in sorted(running, key=lambda each: len(each.tokens))}
+        for slot, length in longest.items():
+            self._cache.assign(slot, [], length - 1)
 
 
 class RecurrentDecoder(FastDecoder):
@@ -229,10 +288,10 @@ class PlainDecoder:
     def room(self, joining: Sequence[Stream], running: Sequence[Stream], slots: int) -> int:
         return 1 - len(running)
 
-    def prefill(self, joining: Sequence[Stream], running: Sequence[Stream]) -> Tensor:
+    def prefill(self, joining: Sequence[Stream], running: Sequence[Stream]) -> Logits:
         return self.decode(joining)
 
-    def decode(self, running: Sequence[Stream]) -> Tensor:
+    def decode(self, running: Sequence[Stream]) -> Logits:
         [stream] = running
         ids = stream.tokens[-1:] if stream.plain_cache else stream.tokens
         output = self._model.network(
@@ -244,8 +303,10 @@ class PlainDecoder:
         names = ("cache", "past_key_values", "cache_params")
         stream.plain_cache = next(({name: output[name]} for name in names if name in output), None)
         self.computed_tokens += len(ids)
-        logits: Tensor = output.logits[:, -1]
-        return logits
+        return Logits(output.logits[:, -1], [0])
+
+    def accept(self, running: Sequence[Stream]) -> None:
+        pass
 
 
 def _graph_rows(rows: int) -> int:

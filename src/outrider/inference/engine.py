@@ -7,7 +7,6 @@ than `patience` is not waited for. With no patience, requests join as they arriv
 
 import asyncio
 import logging
-import math
 import random
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,11 +19,12 @@ import torch
 from torch import Tensor
 
 from outrider.core.errors import OutriderError, PolicyError, explain
-from outrider.devices import cache_budget, is_out_of_memory, sizes, to_device
+from outrider.devices import cache_budget, is_out_of_memory, sizes
 from outrider.inference.backend import TokenBackend, Weights
 from outrider.inference.check import check_sampling
-from outrider.inference.decoding import Decoder, Stream, make_decoder
+from outrider.inference.decoding import Decoder, Logits, Stream, make_decoder
 from outrider.inference.policy import DEFAULT_REPLY_TOKENS, Completion, Sampling, TokenPolicy
+from outrider.inference.sampling import Draw, sample
 from outrider.inference.scoring import continuation_logprobs
 from outrider.models.adapter import Adapter
 from outrider.models.cuda.graphs import graphs_for
@@ -32,7 +32,6 @@ from outrider.models.model import LanguageModel
 from outrider.process import share_heap_between_threads
 
 logger = logging.getLogger(__name__)
-_STRETCH = 128
 _STEPS_AT_ONCE = 16
 
 
@@ -43,16 +42,23 @@ class _Generation(Stream):
     result: asyncio.Future[Completion]
     logprobs: list[float | None] = field(default_factory=list)
     finish: Literal["end", "stop", "length"] | None = None
+    chances: list[float] = field(default_factory=list)
 
     @property
     def sampled(self) -> list[int]:
         return self.tokens[len(self.tokens) - len(self.logprobs) :]
 
+    def next_chances(self) -> list[float]:
+        """Each position has its own draw, so a draft that fails uses up none."""
+        end = len(self.logprobs) + 1 + len(self.draft)
+        self.chances += [self.rng.random() for _ in range(end - len(self.chances))]
+        return self.chances[len(self.logprobs) : end]
+
 
 class Engine(TokenPolicy):
     """Samples from a model in this process. Change the model's weights only while no request is running.
 
-    By default `max_batch` and `cache_bytes` follow the device.
+    By default `max_batch` and `cache_bytes` follow the device. Only a CPU makes `drafts`.
     """
 
     def __init__(
@@ -62,6 +68,7 @@ class Engine(TokenPolicy):
         max_batch: int | None = None,
         cache_bytes: int | None = None,
         patience: float = 3.0,
+        drafts: bool = True,
     ) -> None:
         check_sampling(model)
         self.model, self.format, self.window = model, model.format, model.window
@@ -69,7 +76,7 @@ class Engine(TokenPolicy):
         self.computed_tokens = 0
         """Tokens that have gone through the model, as against those found in the cache."""
         self._max_batch = max_batch or sizes(model.device).replies
-        self._cache_bytes, self._patience = cache_bytes, patience
+        self._cache_bytes, self._patience, self._drafts = cache_bytes, patience, drafts
         self._graphs = graphs_for(model.device)
         share_heap_between_threads()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="outrider-engine")
@@ -149,7 +156,7 @@ class Engine(TokenPolicy):
             if half := min(self._max_batch, max(self._in_flight, len(requests))) // 2:
                 logger.warning("The engine ran out of memory, and goes on with %d replies at once.", half)
                 for request in unfinished:
-                    request.plain_cache = None
+                    request.plain_cache, request.draft = None, ()
                 self._max_batch, self._waiting = half, unfinished + self._waiting
                 return
             cause = f"one reply does not fit in the memory of {self.model.device}: lower max_context_tokens"
@@ -183,18 +190,19 @@ class Engine(TokenPolicy):
 
     @torch.no_grad()
     def _advance(self, running: list[_Generation], joining: list[_Generation]) -> int:
-        """Sample one token for each running request and each that fits. Return how many joined."""
+        """Sample on for each running request and each that fits. Return how many joined."""
         if self._decoder is None or self._decoder_revision != self.model.revision:
             if running:
                 raise PolicyError("the weights changed in the middle of a reply")
             self._decoder = None  # Its cache counts as free.
             # With patience, the cache goes before any update begins.
             budget = self._cache_bytes or cache_budget(self.model.device, is_alone=self._patience > 0)
-            self._decoder = make_decoder(self.model, budget, self._graphs)
+            self._decoder = make_decoder(self.model, budget, self._graphs, self._drafts)
             self._decoder_revision = self.model.revision
         decoder, before = self._decoder, self._decoder.computed_tokens
         if running:
             self._sample(running, decoder.decode(running))
+            decoder.accept(running)
         if joining:
             slots = min(self._max_batch, max(self._in_flight, len(running) + len(joining)))
             joining = joining[: decoder.room(joining, running, slots)]
@@ -203,21 +211,32 @@ class Engine(TokenPolicy):
         self.computed_tokens += decoder.computed_tokens - before
         return len(joining)
 
-    def _sample(self, requests: Sequence[_Generation], logits: Tensor) -> None:
-        settings = [(request.sampling.temperature, request.rng.random()) for request in requests]
-        for row, (request, (token, logprob)) in enumerate(
-            zip(requests, sample(logits, settings), strict=True)
-        ):
-            if request.sampling.pattern and not self._is_allowed(request, token):
-                token, logprob = self._best_allowed(request, logits[row])
-            request.tokens.append(token)
-            request.logprobs.append(logprob)
-            if token in self.format.end_ids:
-                request.finish = "end"
-            elif request.sampling.stop and self._reached_stop(request):
-                request.finish = "stop"
-            elif len(request.tokens) >= request.limit:
-                request.finish = "length"
+    def _sample(self, requests: Sequence[_Generation], logits: Logits) -> None:
+        """Give each request a token, and one more after each that its draft foresaw."""
+        draws = [
+            Draw(row, request.sampling.temperature, chance)
+            for request, first in zip(requests, logits.rows, strict=True)
+            for row, chance in enumerate(request.next_chances(), first)
+        ]
+        picks = iter(sample(logits.table, draws))
+        for request, first in zip(requests, logits.rows, strict=True):
+            own = [(drafted, *next(picks)) for drafted in (*request.draft, None)]
+            for row, (drafted, token, logprob) in enumerate(own, first):
+                if request.sampling.pattern and not self._is_allowed(request, token):
+                    token, logprob = self._best_allowed(request, logits.table[row])
+                self._append(request, token, logprob)
+                if request.finish or token != drafted:
+                    break
+
+    def _append(self, request: _Generation, token: int, logprob: float) -> None:
+        request.tokens.append(token)
+        request.logprobs.append(logprob)
+        if token in self.format.end_ids:
+            request.finish = "end"
+        elif request.sampling.stop and self._reached_stop(request):
+            request.finish = "stop"
+        elif len(request.tokens) >= request.limit:
+            request.finish = "length"
 
     def _is_allowed(self, request: _Generation, token: int) -> bool:
         is_end = token in self.format.end_ids
@@ -281,45 +300,6 @@ class EmbeddedBackend(TokenBackend):
             self._layout = None
             self.model.replace_adapter(adapter.peft_config(), state)
             self._layout = layout
-
-
-def sample(logits: Tensor, settings: Sequence[tuple[float, float]]) -> list[tuple[int, float]]:
-    """Pick a token for each row, by its temperature and uniform draw, and give its log-probability.
-
-    Temperature 0 is greedy, and reports as 1. All the results reach the host in one transfer.
-    """
-    kinds = {temperature for temperature, _ in settings}
-    temperatures, draws = to_device(settings, logits.device, torch.float32).T[:, :, None]
-    if kinds - {0, 1}:
-        logits = logits / temperatures.masked_fill(temperatures == 0, 1)
-    logprobs = logits.log_softmax(-1, dtype=torch.float32)
-    tokens = logprobs.argmax(-1, keepdim=True) if kinds == {0} else _draw(logprobs.exp(), 1 - draws)
-    if 0 in kinds and len(kinds) > 1:
-        tokens = torch.where(temperatures == 0, logprobs.argmax(-1, keepdim=True), tokens)
-    found = torch.cat([tokens.float(), logprobs.gather(-1, tokens)], 1).tolist()
-    if not all(math.isfinite(logprob) for _, logprob in found):
-        raise PolicyError("the model's output is not finite")
-    return [(int(token), logprob) for token, logprob in found]
-
-
-def _draw(probabilities: Tensor, shares: Tensor) -> Tensor:
-    """Find where each row's running sum reaches its share: first the stretch, since long sums are slow."""
-    rows, vocabulary = probabilities.shape
-    if vocabulary % _STRETCH:
-        probabilities = torch.nn.functional.pad(probabilities, (0, -vocabulary % _STRETCH))
-    stretches = probabilities.view(rows, -1, _STRETCH)
-    stretch, shares = _reach(stretches.sum(-1), shares)
-    place, _ = _reach(stretches.gather(1, stretch[:, :, None].expand(-1, 1, _STRETCH))[:, 0], shares)
-    return (stretch * _STRETCH + place).clamp(max=vocabulary - 1)
-
-
-def _reach(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the first weight at which each row has that share of its total, and the share of that weight."""
-    sums = weights.cumsum(-1)
-    goal = shares.clamp(1e-9, 1) * sums[:, -1:]
-    # A card adds in parallel, so its sums may rise by a rounding where a weight is 0.
-    index = ((sums >= goal) & (weights > 0)).byte().argmax(-1, keepdim=True)
-    return index, 1 - (sums.gather(1, index) - goal) / weights.gather(1, index)
 
 
 def _canonical_order(request: _Generation) -> tuple[int, list[int], int]:

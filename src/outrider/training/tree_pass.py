@@ -27,6 +27,7 @@ from outrider.models.attention import (
     causal_weights,
     on_card,
 )
+from outrider.models.matmul import linear
 from outrider.models.model import LanguageModel, Numbers, take_rows
 from outrider.models.native import NativeAttention
 from outrider.training.packing import Chain, Pack, Row, Target, pack_rows
@@ -167,7 +168,7 @@ class _FrozenHead(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-        logits = hidden @ head.T
+        logits = linear(hidden, head)
         if cuda.has_kernels(logits.device):
             chosen, excess = cuda.elementwise.cross_entropy(logits, tokens, temperature), logits
         else:
@@ -175,7 +176,7 @@ class _FrozenHead(torch.autograd.Function):
             logprobs = torch._log_softmax(logits, -1, False, out=logits)
             chosen = logprobs.gather(1, tokens[:, None])[:, 0]
             excess = logprobs.exp_().scatter_(1, tokens[:, None], chosen.expm1()[:, None])
-        ctx.save_for_backward((excess.to(head.dtype) @ head).div_(-temperature))
+        ctx.save_for_backward(linear(excess.to(head.dtype), head.T).div_(-temperature))
         return chosen
 
     @staticmethod

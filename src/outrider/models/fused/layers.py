@@ -26,13 +26,13 @@ from outrider.models.fused.elementwise import (
 )
 from outrider.models.fused.projections import (
     Gradients,
-    Matrix,
     Merged,
     Projection,
     Projections,
     Unmerged,
     is_plain_lora,
 )
+from outrider.models.matmul import Matrix
 from outrider.process import release_free_memory
 
 
@@ -204,8 +204,9 @@ class FusedNetwork:
         return normed
 
     def logits(self, hidden: Tensor) -> Tensor:
-        few = None if hidden.requires_grad else self._head.multiply_few(hidden)
-        return hidden @ self._head.weight.T if few is None else few
+        return (
+            hidden @ self._head.weight.T if hidden.requires_grad else self._head.multiply(hidden, None, True)
+        )
 
     def _begin(self, x: Tensor, positions: Tensor, plan: AttentionPlan, sampling: bool) -> _Pass:
         if self.projections.prepare(sampling):
