@@ -202,8 +202,7 @@ def test_one_servers_refusal_leaves_every_back_end_on_the_old_version(served, ad
 @servers
 def test_a_restarted_server_gets_the_adapter_again(served, adapters):
     publish(served.pool, 1, adapters[0])
-    served.server.__exit__()
-    served.server.__enter__()
+    restart(served.server)
     assert_sampled_by(served, adapters[0], 1)
     served.server.__exit__()
     publish(served.pool, 2, adapters[1])
@@ -225,6 +224,76 @@ def test_a_server_that_may_have_lost_replaced_weights_waits_to_be_added_again(se
         served.server.__enter__()
     run_to_end(served.pool.add(BackendSpec(**served.spec)))
     assert generate(served.pool, PROMPT).version == 1
+
+
+def restart(server):
+    server.__exit__()
+    server.__enter__()
+
+
+def sharpened(server):
+    """Replace its weights as a trainer would. The tiny model finds all tokens about equally likely."""
+    server.model.model.norm.weight.data *= 5
+    return server.model
+
+
+@servers
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_a_server_that_restarts_while_idle_never_samples_from_its_old_weights(
+    served, adapters, monkeypatch, has_adapter
+):
+    monkeypatch.setattr(routing, "OUTAGE_SECONDS", 0.2)
+    run_to_end(served.pool.pause())
+    sharpened(served.server)
+    publish(served.pool, 1, None)
+    run_to_end(served.pool.resume())
+    if has_adapter:
+        publish(served.pool, 1, adapters[0])
+    assert generate(served.pool, PROMPT).version == 1
+    # So quick that no ping fails, as behind a load balancer.
+    served.server.model, served.server.adapters = AutoModelForCausalLM.from_pretrained(served.base), {}
+    with pytest.raises(OutriderError, match=r"replies have changed.*may have lost the trainer's weights"):
+        generate(served.pool, PROMPT)
+
+
+@servers
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_a_restart_is_noticed_even_if_the_update_was_too_small_to_show(served, monkeypatch, is_paused):
+    monkeypatch.setattr(routing, "OUTAGE_SECONDS", 0.2)
+    [member] = served.pool._router.members.values()
+    publish(served.pool, 1, None)
+    if is_paused:
+        run_to_end(served.pool.pause())
+    served.server.__exit__()
+    run_to_end(until(lambda: "did not answer" in member.problem))
+    served.server.__enter__()
+    run_to_end(served.pool.resume())
+    with pytest.raises(OutriderError, match="may have lost the trainer's weights"):
+        generate(served.pool, PROMPT)
+
+
+@servers
+def test_a_server_that_restarts_while_idle_reads_a_whole_model_again(served, tmp_path):
+    (trained := sharpened(served.server)).save_pretrained(tmp_path)
+    publish(served.pool, 1, tmp_path)
+    restart(served.server)
+    reply = generate(served.pool, PROMPT)
+    assert_close(reply.logprobs, stock_logprobs(trained, PROMPT + reply.ids, len(PROMPT)), 1e-4)
+
+
+@servers
+def test_a_new_pool_notices_a_restart_from_the_witnesses_of_the_old(served, monkeypatch):
+    monkeypatch.setattr(routing, "OUTAGE_SECONDS", 0.2)
+    sharpened(served.server)
+    publish(served.pool, 1, None)
+    stored = json.loads(json.dumps(served.pool.witnesses()))
+    with open_pool(served.base, served.spec) as pool:
+        run_to_end(pool.publish(1, None, stored))
+        assert generate(pool, PROMPT).version == 1
+    restart(served.server)
+    with open_pool(served.base, served.spec) as pool, pytest.raises(OutriderError, match="have changed"):
+        run_to_end(pool.publish(1, None, stored))
+        generate(pool, PROMPT)
 
 
 @embedded

@@ -38,6 +38,8 @@ class Backend:
 
     address: str | None = None
     window: int | None = None
+    can_restart = True
+    """Whether someone else may start it afresh, with the weights that lie on its disk."""
 
     async def ping(self) -> None:
         """See that it answers, in a way that is quick even when it is busy."""

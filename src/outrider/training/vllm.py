@@ -65,6 +65,8 @@ def check_vllm(config: TrainConfig) -> None:
 class ManagedVllm(Vllm):
     """The first `wake` starts it. Its key does not guard /sleep or /collective_rpc, so it has no port."""
 
+    can_restart = False
+
     def __init__(self, learner: Learner, config: TrainConfig, log: Path) -> None:
         self.model_info = ModelInfo(learner.model.base, learner.model.yarn, learner.model.format.options)
         super().__init__(URL, None, None, self.model_info)

@@ -7,7 +7,7 @@ import asyncio
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -28,6 +28,7 @@ from outrider.inference.policy import (
 )
 from outrider.inference.pool.backends import BackendSpec, BackendStatus, build_token_backend, identify
 from outrider.inference.pool.routing import Health, Placement, PooledBackend, Router
+from outrider.inference.pool.witness import PROMPT, Witness
 
 if TYPE_CHECKING:
     from outrider.models.chat.template import ChatFormat
@@ -106,14 +107,16 @@ class Pool(PolicySource):
                 if check or spec.kind == "embedded":
                     await self._prepare(member.backend)
                     member.serving = router.weights
-                member.has_answered = False
+                member.vouch_for_weights()
             if router.is_closed:
                 await member.backend.disconnect()
                 raise OutriderError("the back ends have been closed")
             member.capacity, router.members[member_id] = spec.capacity, member
             self._model_info, self._is_chat = model_info, spec.kind == "chat"
+            self._health.prompt = model_info.format.encode(PROMPT) if model_info else ()
             self._health.start()
             router.dispatch()
+            await self._health.take_witnesses()
             return self._status(member)
 
     async def remove(self, id: str) -> None:
@@ -156,11 +159,21 @@ class Pool(PolicySource):
     async def resume(self) -> None:
         self._router.release("pause")
         self._health.sweep()
+        await self._health.take_witnesses()
 
-    async def publish(self, version: int, folder: Path | None) -> None:
-        """Serve an adapter's or a whole model's folder, or with None what a trainer put in its engines."""
+    async def publish(
+        self, version: int, folder: Path | None, witnesses: Mapping[str, Witness] | None = None
+    ) -> None:
+        """Serve an adapter's or a whole model's folder, or with None what a trainer put in its engines.
+
+        To publish the same in a new pool, give the old one's `witnesses`, which the servers must repeat.
+        """
         # A caller that goes away must not leave the back ends half moved.
-        await asyncio.shield(self._publish(version, folder))
+        await asyncio.shield(self._publish(version, folder, witnesses))
+
+    def witnesses(self) -> dict[str, Witness]:
+        """By back end, the evidence of which weights a trainer put in it. It is plain JSON."""
+        return {id: member.witness for id, member in self._router.members.items() if member.witness}
 
     async def probe(
         self, prompt: Sequence[int], samplings: Sequence[Sampling]
@@ -178,7 +191,9 @@ class Pool(PolicySource):
         self._router.close()
         await asyncio.gather(*map(self.remove, list(self._router.members)), return_exceptions=True)
 
-    async def _publish(self, version: int, folder: Path | None) -> None:
+    async def _publish(
+        self, version: int, folder: Path | None, witnesses: Mapping[str, Witness] | None
+    ) -> None:
         async with self._changing:
             if self._is_chat:
                 raise OutriderError(
@@ -186,6 +201,11 @@ class Pool(PolicySource):
                     "serve the model with the embedded engine, vLLM or SGLang"
                 )
             await _switch_weights(self._router, await asyncio.to_thread(self._read, version, folder))
+            if witnesses is None:
+                await self._health.take_witnesses()
+            else:
+                for id, member in self._router.members.items():
+                    member.witness = witnesses.get(id)
 
     def _read(self, version: int, folder: Path | None) -> Weights:
         if folder is None:
@@ -266,14 +286,15 @@ class _Lease(Policy):
         started = time.monotonic()
         member.requests += 1
         try:
+            await self._health.confirm(member)
             result = await send(member.backend)
         except PolicyError:
-            member.failures += 1
+            member.failures, member.is_confirmed = member.failures + 1, False
             raise
         finally:
             member.seconds += time.monotonic() - started
             self._router.end_call(member)
-        member.quiet_since, member.has_answered = time.monotonic(), True
+        member.quiet_since = time.monotonic()
         member.tokens += len(result.ids) if isinstance(result, Completion) else result.completion_tokens
         return result
 
@@ -338,6 +359,8 @@ async def _switch_weights(router: Router, new: Weights) -> None:
         loaded = [member for member in loaded if router.members.get(member.id) is member]
         for member in loaded:
             member.serving = new
+            if new.folder:
+                member.vouch_for_weights()
         await _unload(loaded, old, kept=new)
     finally:
         router.release("publish")
@@ -388,7 +411,10 @@ async def _unload(members: Sequence[PooledBackend], weights: Weights, kept: Weig
 
 async def _vouch_for(member: PooledBackend) -> None:
     """The trainer says that its engines have the weights. That can't include one that is still down."""
-    with suppress(OutriderError):
+    try:
         if member.serving is None:
             await member.backend.ping()
-        member.has_answered = False
+    except OutriderError:
+        member.is_doubted = True
+    else:
+        member.vouch_for_weights()

@@ -4,15 +4,16 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from itertools import count
 
 from outrider.core.errors import OutriderError, PolicyError, explain
-from outrider.inference.backend import Backend, Weights
-from outrider.inference.connection import TransientError
+from outrider.inference.backend import Backend, TokenBackend, Weights
+from outrider.inference.connection import PROBE_TIMEOUT, TransientError
 from outrider.inference.kinds import BackendKind
+from outrider.inference.pool.witness import TOLERANCE, Witness, distance, take_witness
 
 logger = logging.getLogger(__name__)
 TICK = 1.0
@@ -30,8 +31,14 @@ class PooledBackend:
     capacity: int
     serving: Weights | None = None
     problem: str = ""
-    has_answered: bool = False
-    """Whether it has completed a call since anyone vouched for its base weights."""
+    is_doubted: bool = False
+    """Whether it has been lost since anyone vouched for its base weights."""
+    witness: Witness | None = None
+    """What it replied once its base weights had been replaced."""
+    is_confirmed: bool = False
+    """Whether it has replied the same since it was last idle, or last dropped a call."""
+    confirming: asyncio.Lock = field(default_factory=asyncio.Lock)
+    was_down_in_a_pause: bool = False
     probe: asyncio.Task[None] | None = None
     quiet_since: float = 0.0
     last_placed: int = 0
@@ -41,6 +48,10 @@ class PooledBackend:
     failures: int = 0
     seconds: float = 0.0
     tokens: int = 0
+
+    def vouch_for_weights(self) -> None:
+        self.witness = None
+        self.is_doubted = self.is_confirmed = self.was_down_in_a_pause = False
 
 
 @dataclass(eq=False, slots=True)
@@ -86,7 +97,7 @@ class Router:
         if member is None:
             raise PolicyError("the episode has ended")
         if not member.running:
-            member.quiet_since = time.monotonic()
+            member.quiet_since, member.is_confirmed = time.monotonic(), False
         member.running += 1
         self._running += 1
         return member
@@ -182,10 +193,15 @@ class Router:
 
 
 class Health:
-    """Finds out which back ends are dead, and brings them back. One that is answering is never probed."""
+    """Finds out which back ends are dead, and brings them back. One that is answering is never probed.
+
+    A server that restarts drops weights that replaced its own. So while it holds such weights it is pinged
+    when idle, which any restart outlasts, and it must repeat its witness before it gets calls again.
+    """
 
     def __init__(self, router: Router) -> None:
         self._router = router
+        self.prompt: Sequence[int] = ()
         self._watcher: asyncio.Task[None] | None = None
         self._last_served = time.monotonic()
 
@@ -200,13 +216,43 @@ class Health:
         """Decide whether a back end that failed a call is dead. All who ask at once share one probe."""
         await asyncio.wait([self._start_probe(member, thorough=True)])
 
+    async def confirm(self, member: PooledBackend) -> None:
+        """Raise `TransientError` unless the back end still has the weights that replaced its own."""
+        if not self._could_lose_weights(member) or not isinstance(member.backend, TokenBackend):
+            return
+        async with member.confirming:
+            if not self._router.is_live(member):
+                raise TransientError(member.problem)
+            if member.is_confirmed:
+                return
+            weights, witness = self._router.weights, await take_witness(member.backend, self.prompt)
+            if weights is not self._router.weights:
+                return
+            member.witness = member.witness or witness
+            if distance(member.witness, witness) > TOLERANCE:
+                self._mark_dead(member, "its replies have changed, as after a restart")
+                raise TransientError(member.problem)
+            member.is_confirmed = True
+
+    async def take_witnesses(self) -> None:
+        """Do so as soon as weights are vouched for, but not in a pause, when engines may be asleep."""
+        if not self._router.holds:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(PROBE_TIMEOUT):
+                    new = (member for member in self._router.live() if member.witness is None)
+                    await asyncio.gather(*map(self.confirm, new), return_exceptions=True)
+
     def sweep(self) -> None:
         router, now = self._router, time.monotonic()
         for member in router.members.values():
+            if member.was_down_in_a_pause and not router.holds:
+                self._mark_dead(member, member.problem)
             if not router.is_live(member):
                 if not self._may_have_lost_its_weights(member):
                     self._start_probe(member, thorough=True)
-            elif member.running and now - member.quiet_since > QUIET_SECONDS:
+            elif (member.running and now - member.quiet_since > QUIET_SECONDS) or (
+                not member.running and self._could_lose_weights(member)
+            ):
                 self._start_probe(member, thorough=False)
         if router.holds or router.live():
             self._last_served = now
@@ -219,10 +265,13 @@ class Health:
             await asyncio.sleep(TICK)
             self.sweep()
 
+    def _could_lose_weights(self, member: PooledBackend) -> bool:
+        return self._router.weights.replaced and member.kind != "embedded" and member.backend.can_restart
+
     def _may_have_lost_its_weights(self, member: PooledBackend) -> bool:
         """A server that restarts reads its weights from disk, and so drops those that a trainer sent it."""
         weights = self._router.weights
-        return weights.replaced and not weights.folder and member.has_answered
+        return weights.replaced and not weights.folder and member.is_doubted
 
     def _start_probe(self, member: PooledBackend, thorough: bool) -> asyncio.Task[None]:
         if member.probe is None or member.probe.done():
@@ -238,6 +287,8 @@ class Health:
                 if weights.folder and (weights is not router.weights or "publish" in router.holds):
                     return  # Loading these would overwrite the newer ones.
                 await member.backend.load(weights)
+                if weights.folder:
+                    member.vouch_for_weights()
         except Exception as error:
             if not isinstance(error, OutriderError):
                 logger.exception("Probing the back end %s went wrong.", member.id)
@@ -250,14 +301,18 @@ class Health:
             member.serving = weights
             router.dispatch()
 
-    async def _lose(self, member: PooledBackend, problem: str) -> None:
+    def _mark_dead(self, member: PooledBackend, problem: str) -> None:
         member.problem = problem
+        member.was_down_in_a_pause = bool(self._router.holds) and self._could_lose_weights(member)
         if not self._router.holds and member.serving is not None:
-            member.serving = None
+            member.serving, member.is_doubted = None, True
             if self._may_have_lost_its_weights(member):
                 member.problem += " (it may have lost the trainer's weights: add it again once it has them)"
             logger.warning("The back end %s is dead: %s", member.id, member.problem)
             self._router.dispatch()
+
+    async def _lose(self, member: PooledBackend, problem: str) -> None:
+        self._mark_dead(member, problem)
         if member.running:
             # Calls to a frozen server would otherwise hold their episodes, and any pause, for minutes.
             await member.backend.disconnect()
