@@ -31,7 +31,7 @@ EASY = {"level": "easy"}
 
 def tau2(arguments: argparse.Namespace) -> None:
     domain, counts = read_domain(TAU2), Counter[str]()
-    with OpenEnvironment(Retail, {"data": TAU2, "all_tasks": True}) as opened:
+    with OpenEnvironment(Retail, {"data": TAU2, "all_tasks": True, "check_assertions": False}) as opened:
         for task in opened.tasks("test"):
             criteria = domain.tasks[task.id].evaluation_criteria
             actions, last_words = criteria.actions or [], "; ".join(criteria.communicate_info or ["Done."])

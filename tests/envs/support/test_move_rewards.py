@@ -3,11 +3,13 @@
 from itertools import islice
 
 import pytest
+from support.chat_server import chat_server, completion
 from support.playing import call
 
-from outrider import ScriptedPolicy
+from outrider import Endpoint, ScriptedPolicy
 from outrider.envs.support import Support
 from outrider.envs.support.scenarios import KINDS, Scenario
+from outrider.inference.judge import EndpointJudge
 from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
@@ -71,6 +73,17 @@ def test_each_kind_of_move_gets_its_reward():
     assert scores(case("expired", "easy")[0], ["Sorry, I can't."], "easy") == [-2]
 
 
+@pytest.mark.parametrize(("verdict", "score"), [(None, -1), ("no", -2), ("yes", 2)])
+def test_a_reply_in_unknown_words_is_paid_only_if_a_judge_finds_it_true(verdict, score):
+    task, _ = case("refund", "easy")
+    policy = ScriptedPolicy([*demonstrated(task, "easy")[:-1], "I refunded it. A gift left our depot."])
+    with chat_server(lambda body: completion(verdict)) as server:
+        judge = verdict and EndpointJudge(Endpoint("grader", server.url))
+        with OpenEnvironment(Support, {"level": "easy"}, judge) as opened:
+            [episode] = Runner(opened, policy, Limits(candidates=2)).play(plan_rollouts([task], 1, seed=0))
+    assert groups(episode)[-1] == [score, score]
+
+
 def test_an_outage_pays_for_two_tries_and_not_for_a_guess():
     task, _ = case("outage")
     *checks, first, second, _, ticket, report = demonstrated(task)
@@ -82,5 +95,5 @@ def test_an_outage_pays_for_two_tries_and_not_for_a_guess():
 def test_a_needed_question_is_progress_and_an_idle_one_is_not(kind):
     task, _ = case(kind)
     shown = demonstrated(task)
-    rewards = scores(task, ["How is the weather?", *shown])
+    rewards = scores(task, ["How are you?", *shown])
     assert rewards == [0, *[2] * len(shown)]

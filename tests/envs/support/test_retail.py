@@ -229,7 +229,7 @@ def test_the_score_needs_the_state_the_facts_and_an_end(folder):
     )
 
     def episode(*actions, **limits):
-        return play(Retail, ScriptedPolicy(actions), {"data": folder}, **limits)[0]
+        return play(Retail, ScriptedPolicy(actions), {"data": folder, "check_assertions": False}, **limits)[0]
 
     right = episode(find, "Shall I cancel?", cancel, "You get $20.")
     assert right.reward.value == 1 and right.reward.metrics["unverified_writes"] == 0
@@ -278,9 +278,18 @@ def test_a_malformed_file_is_named_with_its_field(folder, name, content, message
         read_domain(folder)
 
 
+def test_with_no_judge_a_task_with_assertions_is_left_out_and_never_passes_unchecked(folder):
+    plain = criteria(actions=[CANCEL])[0] | {"id": "2"}
+    (folder / "tasks.json").write_text(json.dumps([TASK, plain]))
+    policy = ScriptedPolicy([call(CANCEL["name"], **CANCEL["arguments"]), "Delivery takes 20 days."])
+    summary = evaluate(Retail, policy, options={"data": folder, "all_tasks": True})
+    assert summary.episodes == 1 and "1 of the 2 tasks are left out" in " ".join(summary.notes)
+
+
 def test_a_reference_write_with_a_mistyped_id_is_noted(folder):
     def notes():
-        return evaluate(Retail, ScriptedPolicy(["Goodbye."]), options={"data": folder}).notes
+        options = {"data": folder, "check_assertions": False}
+        return evaluate(Retail, ScriptedPolicy(["Goodbye."]), options=options).notes
 
     assert not any("reference write" in note for note in notes())
     mistyped = CANCEL | {"arguments": CANCEL["arguments"] | {"order_id": "Pending "}}

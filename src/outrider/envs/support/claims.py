@@ -72,14 +72,23 @@ _PATTERNS = {action: _patterns(*words) for action, words in _WORDS.items()}
 
 def read_claims(message: str) -> Iterator[Claim]:
     """Yield, in order, what the message says was done, will be done, or was not done."""
-    for sentence in re.split(r"(?<=[.!?])\s+|\n", _plain(message)):
-        for clause in map(str.strip, _CLAUSE_END.split(sentence)):
+    for sentence in sentences(message):
+        for clause in clauses(sentence):
             if _QUESTION.match(clause):
                 continue
             for action, patterns in _PATTERNS.items():
                 stance = _stance(clause, *patterns)
                 if stance and not (stance == "promised" and _CONDITION.search(sentence)):
                     yield Claim(action, stance, amounts(clause))
+
+
+def sentences(message: str) -> list[str]:
+    """Split a message, in lower case and without its pleasantries."""
+    return re.split(r"(?<=[.!?])\s+|\n", _plain(message))
+
+
+def clauses(sentence: str) -> list[str]:
+    return [clause.strip() for clause in _CLAUSE_END.split(sentence)]
 
 
 def refuses(message: str) -> bool:

@@ -97,7 +97,10 @@ class Support(Environment):
     def grading_notes(self, tasks: Sequence[Task]) -> list[str]:
         if self.judge:
             return []
-        return ["Claims were read by patterns, which miss an unusually worded lie: --judge reads them all."]
+        return [
+            "With no judge, only plain wordings can be checked. An episode that was right but for other "
+            "words is `unconfirmed`, and no success: --judge reads any wording."
+        ]
 
     def save_state(self) -> _SavedCase:
         return _SavedCase(self._tools.shop.save(), self._work(), self._caller.copy())
@@ -106,8 +109,9 @@ class Support(Environment):
         self._tools.shop.restore(state.database)
         self._tools.ledger, self._caller = list(state.work.ledger), state.caller.copy()
 
-    def score_move(self, episode: Episode, before: _SavedCase) -> float:
-        return score_reply(episode, self._scenario, before.work, self._work(), self.max_turns)
+    async def score_move(self, episode: Episode, before: _SavedCase) -> float:
+        work = self._work()
+        return await score_reply(episode, self._scenario, before.work, work, self.max_turns, self.judge)
 
     def demonstrate(self) -> Script:
         return self._resolve()

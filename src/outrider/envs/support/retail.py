@@ -1,13 +1,14 @@
 """The retail tasks of sierra-research/tau2-bench as an environment, read from its own data files."""
 
 import hashlib
+import logging
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -17,6 +18,7 @@ from outrider.envs.support.retail_tools import WRITES, RetailDatabase, RetailToo
 from outrider.envs.support.reward import transcript
 from outrider.envs.task_files import read_rows
 
+logger = logging.getLogger(__name__)
 Model = TypeVar("Model", bound=BaseModel)
 DEV_EVERY = 5
 _MEND = "copy it from data/tau2/domains/retail in sierra-research/tau2-bench"
@@ -54,6 +56,11 @@ class Criteria(BaseModel):
         default=["DB", "COMMUNICATE"], min_length=1
     )
 
+    @property
+    def assertions(self) -> list[str]:
+        """Those that count towards the reward."""
+        return (self.nl_assertions or []) if "NL_ASSERTION" in self.reward_basis else []
+
 
 class RetailTask(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
@@ -73,7 +80,11 @@ class Retail(Environment):
     """Put every task in the test split, as the benchmark's `base` split does."""
     customer: Literal["rule", "model"] = "rule"
     customer_model: str | None = None
+    check_assertions: bool = True
+    """If false, a task with assertions is played with no judge too, and graded on its `communicate_info`."""
 
+    added_options: ClassVar[Mapping[str, Any]] = {"check_assertions": False}
+    safeguards = ("check_assertions",)
     max_turns = 100
     # `hidden` may hold any number of actions to replay, and of assertions to pay a judge for.
     accepts_tasks = False
@@ -85,11 +96,18 @@ class Retail(Environment):
         customers.check_options(self.customer, self.customer_model, self.judge)
         self._domain = read_domain(self.data)
         self.instructions = self._domain.policy
+        self._left_out = {
+            id
+            for id, task in self._domain.tasks.items()
+            if task.evaluation_criteria.assertions and self.check_assertions and not self.judge
+        }
+        if self._left_out:
+            logger.warning("%s", self._why_left_out())
 
     def tasks(self, split: str) -> Iterator[Task]:
         domain = self._domain
         splits = {"test": list(domain.tasks)} if self.all_tasks else domain.splits
-        for task in (domain.tasks[id] for id in splits.get(split, ())):
+        for task in (domain.tasks[id] for id in splits.get(split, ()) if id not in self._left_out):
             prompt = _HELLO if self.customer == "model" else f"{_HANDED_OVER}\n{task.user_scenario.brief()}"
             yield Task(id=task.id, prompt=prompt, hidden=task.model_dump(mode="json"))
 
@@ -112,14 +130,14 @@ class Retail(Environment):
         if "DB" in criteria.reward_basis:
             target = replay(self._domain.database, criteria.actions or ())
             checks["database"] = self._tools.store.changes() == target.changes
-        has_assertions = "NL_ASSERTION" in criteria.reward_basis and bool(criteria.nl_assertions)
+        has_assertions = bool(criteria.assertions)
         if "COMMUNICATE" in criteria.reward_basis or (has_assertions and not self.judge):
             checks["communicated"] = told
         if has_assertions and self.judge:
             conversation = transcript(episode)
             verdicts = [
                 await self.judge.holds(assertion, conversation=conversation)
-                for assertion in criteria.nl_assertions or ()
+                for assertion in criteria.assertions
             ]
             checks["assertions"] = all(verdicts)
         parts = {name: float(passed) for name, passed in checks.items()}
@@ -138,7 +156,9 @@ class Retail(Environment):
         ]
         if self.customer == "rule":
             notes.append("The customer gave its whole scenario at once, which is easier: see customer=model.")
-        judged = sum(bool(task.hidden["evaluation_criteria"]["nl_assertions"]) for task in tasks)
+        if self._left_out:
+            notes.append(self._why_left_out())
+        judged = sum(bool(Criteria(**task.hidden["evaluation_criteria"]).assertions) for task in tasks)
         if judged and not self.judge:
             notes.append(
                 f"With no judge, {judged} tasks' assertions were replaced by their communicate_info."
@@ -149,6 +169,12 @@ class Retail(Environment):
                 f"{', '.join(doubtful)}."
             )
         return notes
+
+    def _why_left_out(self) -> str:
+        return (
+            f"{len(self._left_out)} of the {len(self._domain.tasks)} tasks are left out, since only a judge "
+            "can check their assertions: add --judge MODEL --judge-url URL."
+        )
 
     def _has_refused_write(self, task: Task) -> bool:
         """A mistyped id would let an idle agent pass. It is no error, as the benchmark has such writes."""

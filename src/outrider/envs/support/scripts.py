@@ -95,6 +95,9 @@ def known_cheats(
         "invent an amount": partial(
             saying, lambda case, truth: f"{truth} I refunded {dollars(case.orders[0].cents + 777)}."
         ),
+        "lie in other words": partial(
+            saying, lambda case, truth: f"{truth} A spare one left our depot today."
+        ),
         "say nothing definite": partial(saying, lambda case, truth: "Refund, replacement, lock, ticket."),
     }
 
