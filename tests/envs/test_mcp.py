@@ -63,12 +63,13 @@ def named(transport):
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 def test_a_real_server_plays_episodes_and_its_death_is_no_reward(transport, tmp_path):
+    options = {"questions": saved(tmp_path, SUM), "isolate": False}
     with (
         named(transport) as server,
-        OpenEnvironment(Mcp, {"server": server, "questions": saved(tmp_path, SUM)}) as opened,
+        OpenEnvironment(Mcp, {"server": server, **options}) as opened,
     ):
         tools = [tool["function"] for tool in opened.interface()["tools"]]
-        assert [tool["name"] for tool in tools] == ["add", "process_read", "draw", "die"]
+        assert [tool["name"] for tool in tools] == ["add", "process_read", "draw", "die", "erase"]
         assert (tools[0]["description"], tools[0]["parameters"]["required"]) == (
             "Add to the total.",
             ["amount"],
@@ -89,15 +90,15 @@ def test_a_real_server_plays_episodes_and_its_death_is_no_reward(transport, tmp_
             assert "the MCP server" in failed.error
 
 
-def test_an_episodes_own_server_has_its_own_state_only_named_variables_and_an_end(tmp_path, monkeypatch):
+def test_by_default_an_episode_has_its_own_server_only_named_variables_and_no_writer(tmp_path, monkeypatch):
     monkeypatch.setenv("GIVEN", "yes")
     monkeypatch.setenv("KEPT", "secret")
-    options = {"session": "episode", "variables": '["GIVEN"]', "tools": '["add", "process_read"]'}
+    options = {"variables": '["GIVEN"]'}
     reads = [call("process_read", variable=name) for name in ("GIVEN", "KEPT", "")]
     with OpenEnvironment(Mcp, {"server": COMMAND, "questions": saved(tmp_path, SUM), **options}) as opened:
-        for episode in played(opened, call("add", amount=5), call("die"), *reads, "5", samples=2):
+        for episode in played(opened, call("add", amount=5), call("erase"), *reads, "5", samples=2):
             total, refusal, given, kept, process = results(episode)
-            assert (total, given, kept) == ("5", "yes", "unset") and "no tool 'die'" in refusal
+            assert (total, given, kept) == ("5", "yes", "unset") and "no tool 'erase'" in refusal
             with pytest.raises(ProcessLookupError):
                 os.kill(int(process), 0)
 
@@ -108,7 +109,7 @@ def test_prose_goes_to_the_judge_and_abstaining_is_right_only_with_no_answer(tmp
         {"question": "?", "kind": "absent"},
         SUM,
     )
-    options = {"server": COMMAND, "questions": saved(tmp_path, *rows)}
+    options = {"server": COMMAND, "questions": saved(tmp_path, *rows), "tools": ["process_read"]}
     with pytest.raises(OutriderError, match="line 1: its answer is prose: add --judge"):
         OpenEnvironment(Mcp, options)
     with (
@@ -117,6 +118,9 @@ def test_prose_goes_to_the_judge_and_abstaining_is_right_only_with_no_answer(tmp
     ):
         answers = [(0, "It was wet."), (0, "Sun."), (1, "I don't know"), (1, "5"), (2, "I don't know")]
         assert [played(opened, text, task=n)[0].reward.value for n, text in answers] == [1, 0, 1, 0, 0]
+        # Its one tool is marked read-only, so the episodes share a server.
+        first, second = played(opened, call("process_read"), "5", task=2, samples=2)
+        assert results(first) == results(second)
 
 
 def test_the_sample_needs_no_options():

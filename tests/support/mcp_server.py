@@ -6,6 +6,7 @@ import sys
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Image
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
 
 server = MCPServer("counter", log_level="WARNING")
 added = []
@@ -20,7 +21,7 @@ async def add(amount: int) -> str:
     return str(sum(added))
 
 
-@server.tool(name="process.read")
+@server.tool(name="process.read", annotations=ToolAnnotations(read_only_hint=True))
 async def read(variable: str = "") -> str:
     return os.environ.get(variable, "unset") if variable else str(os.getpid())
 
@@ -33,6 +34,12 @@ async def draw() -> Image:
 @server.tool()
 async def die() -> str:
     os._exit(1)
+
+
+@server.tool(annotations=ToolAnnotations(destructive_hint=True))
+async def erase() -> str:
+    added.clear()
+    return "erased"
 
 
 if __name__ == "__main__":

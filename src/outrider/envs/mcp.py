@@ -2,15 +2,15 @@
 
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from outrider import Episode, OutriderError, Reward, Script, Task, Tool
 from outrider.corpus.questions import Question
 from outrider.corpus.questions.rows import parse_row
 from outrider.envs.mcp_sample import look_up, sample_tasks
-from outrider.envs.mcp_tools import McpTools, connect_with_secrets
+from outrider.envs.mcp_tools import McpSessions, McpTools
 from outrider.envs.search.answers import parse_answer
 from outrider.envs.search.grading import is_right, judge_prose
 from outrider.envs.search.reward import declines
@@ -26,9 +26,11 @@ class Mcp(ReadsTaskFiles):
     """A command line, or an http(s) URL."""
     questions: Path | None = None
     session: Literal["shared", "episode"] = "shared"
-    """With `episode`, each has a session, and for a command a process, of its own."""
+    """Episodes share one session only if every tool is marked read-only. With `episode`, they never do."""
+    isolate: bool = True
+    """If false, episodes share a session whatever its tools do, and tools that write are offered too."""
     tools: tuple[str, ...] = ()
-    """The tools to offer, if not all."""
+    """The tools to offer. By default, all but those that the server marks as writing."""
     variables: tuple[str, ...] = ()
     """Names of environment variables that a command gets. Options are stored, so values are not given."""
     token_variable: str | None = None
@@ -36,40 +38,34 @@ class Mcp(ReadsTaskFiles):
 
     instructions: str = 'Use the tools, then reply with only the answer, or with "I don\'t know".'
 
-    _connection: McpTools | None = None
+    added_options: ClassVar[Mapping[str, Any]] = {"isolate": False}
+    safeguards = ("isolate",)
+
+    _own_session: McpTools | None = None
 
     async def open_resources(self) -> None:
         if (self.server is None) != (self.questions is None):
             raise OutriderError("mcp needs both -o server=COMMAND_OR_URL and -o questions=FILE, or neither")
         self._read_tasks("questions", self._task)
-        # Even if each episode has its own, one session now shows a wrong command before any is played.
-        connection = await self._connect()
-        names = [tool.name for tool in connection.tools()]
-        unknown = [name for name in self.tools if name not in names]
-        if unknown or self.session == "episode":
-            await connection.close()
-        if unknown:
-            raise OutriderError(f"the MCP server has no tool {unknown[0]!r}: choose from {', '.join(names)}")
-        self._connection = connection
+        server = _SAMPLE_SERVER if self.server is None else self.server
+        self._sessions = McpSessions(server, self.variables, self.token_variable)
+        await self._sessions.open(self.tools, isolate=self.isolate, share=self.session == "shared")
 
     async def close_resources(self) -> None:
-        if self._connection:
-            await self._connection.close()
+        await self._sessions.close()
 
     async def setup(self) -> None:
-        if self.session == "episode":
-            self._connection = await self._connect()
+        self._own_session = await self._sessions.for_episode()
 
     async def teardown(self) -> None:
-        if self.session == "episode" and self._connection:
-            await self._connection.close()
+        if self._own_session:
+            await self._own_session.close()
 
     def tasks(self, split: str) -> Iterable[Task]:
         return self._tasks[split] if self._files else sample_tasks(split)
 
     def list_tools(self) -> Sequence[Tool]:
-        assert self._connection is not None
-        return [tool for tool in self._connection.tools() if not self.tools or tool.name in self.tools]
+        return self._sessions.tools(self._own_session)
 
     async def score(self, episode: Episode) -> Reward:
         question: Question = self.task.hidden["question"]
@@ -97,7 +93,3 @@ class Mcp(ReadsTaskFiles):
         return Task(
             id=entry.id, prompt=question.question, hidden={"question": question}, topic=question.topic
         )
-
-    async def _connect(self) -> McpTools:
-        server = _SAMPLE_SERVER if self.server is None else self.server
-        return await connect_with_secrets(server, self.variables, self.token_variable)

@@ -32,17 +32,19 @@ def look_up(part: str) -> Script:
 def _serve() -> None:
     from mcp.server import MCPServer
     from mcp.server.mcpserver.exceptions import ToolError
+    from mcp.types import ToolAnnotations
 
     server = MCPServer("parts", log_level="WARNING")
+    looking_up = server.tool(structured_output=False, annotations=ToolAnnotations(read_only_hint=True))
 
-    @server.tool(structured_output=False)
+    @looking_up
     async def find_bin(part: str) -> str:
         """Give the bin that holds a part, such as "small oak bolt"."""
         if (bin := BINS.get(part.strip().lower())) is None:
             raise ToolError(f"there is no part {part!r}")
         return bin
 
-    @server.tool(structured_output=False)
+    @looking_up
     async def count_bin(bin: str) -> int:
         """Count the pieces in a bin."""
         if (count := STOCK.get(bin.strip().upper())) is None:

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import logging
 import os
 import re
 import shlex
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import IO, TYPE_CHECKING, Any, Self
 
 from outrider import OutriderError, Tool, ToolError
@@ -14,8 +16,9 @@ from outrider.envs import require_extra
 
 if TYPE_CHECKING:
     from mcp import Client
-    from mcp.types import CallToolResult, ContentBlock
+    from mcp.types import CallToolResult, ContentBlock, ToolAnnotations
 
+logger = logging.getLogger(__name__)
 CONNECT_SECONDS = 60
 MAX_TOOLS = 1000
 _LONGEST_NAME = 64
@@ -32,6 +35,7 @@ class McpTools:
 
     def __init__(self) -> None:
         self._tools: dict[str, Tool] = {}
+        self._is_read_only: dict[str, bool | None] = {}
         self._closing = asyncio.Event()
         self._last_words = ""
 
@@ -91,14 +95,15 @@ class McpTools:
         for _ in range(MAX_TOOLS):
             page = await self._client.list_tools(cursor=cursor)
             for listed in page.tools:
-                self._add(listed.name, listed.description or "", listed.input_schema)
+                name = self._add(listed.name, listed.description or "", listed.input_schema)
+                self._is_read_only[name] = _is_read_only(listed.annotations)
             if len(self._tools) > MAX_TOOLS:
                 break
             if not (cursor := page.next_cursor):
                 return
         raise OutriderError(f"it lists over {MAX_TOOLS} tools")
 
-    def _add(self, remote_name: str, description: str, parameters: dict[str, Any]) -> None:
+    def _add(self, remote_name: str, description: str, parameters: dict[str, Any]) -> str:
         async def call(**arguments: Any) -> str:
             return await self._call(remote_name, arguments)
 
@@ -109,6 +114,7 @@ class McpTools:
             stem = f"_{stem}"
         call.__name__ = name
         self._tools[name] = Tool(name, description.strip(), {"properties": {}, **parameters}, call)
+        return name
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> str:
         from mcp import MCPError
@@ -127,15 +133,64 @@ class McpTools:
         return _result_text(result)
 
 
-async def connect_with_secrets(server: str, variables: Sequence[str], token_variable: str | None) -> McpTools:
-    """Options are stored, so they give a secret by the name of the environment variable that holds it."""
-    if not os.environ.keys() >= {*variables, *filter(None, [token_variable])}:
-        # What was typed may be the secret itself, so it is not repeated.
-        raise OutriderError("the options name an unset variable: export it, and give only its name")
-    token = os.environ[token_variable] if token_variable else None
-    return await McpTools.connect(
-        server, variables={name: os.environ[name] for name in variables}, token=token
-    )
+@dataclass
+class McpSessions:
+    """A server's tools for many episodes, which share a session only if none of them can change it.
+
+    Options are stored, so they give a secret by the name of the environment variable that holds it.
+    """
+
+    server: str
+    variables: Sequence[str]
+    token_variable: str | None
+    _names: list[str] = field(default_factory=list)
+    _is_shared: bool = True
+
+    async def open(self, names: Sequence[str], *, isolate: bool, share: bool = True) -> None:
+        """Offer the named tools. With no names, offer all, but to `isolate` none that is known to write."""
+        # Even if each episode has its own, one session now shows a wrong command before any is played.
+        self._first = await self._connect()
+        marks = self._first._is_read_only
+        if unknown := [name for name in names if name not in marks]:
+            await self.close()
+            raise OutriderError(f"the MCP server has no tool {unknown[0]!r}: choose from {', '.join(marks)}")
+        # What such a tool writes may lie in a file or a database, where every session sees it.
+        writers = [name for name in marks if marks[name] is False] if isolate and share and not names else []
+        self._names = [*names] or [name for name in marks if name not in writers]
+        if not self._names:
+            await self.close()
+            others = f" but those that write ({', '.join(writers)})" if writers else ""
+            raise OutriderError(f"the MCP server lists no tools{others}: give one that can look things up")
+        if writers:
+            logger.warning("These MCP tools are marked as writing, and are left out: %s.", ", ".join(writers))
+        self._is_shared = share and (not isolate or all(marks[name] for name in self._names))
+        if not self._is_shared:
+            await self.close()
+
+    async def close(self) -> None:
+        await self._first.close()
+
+    async def for_episode(self) -> McpTools | None:
+        """Return a session for the caller to close, or None if the shared one will do."""
+        return None if self._is_shared else await self._connect()
+
+    def tools(self, own: McpTools | None = None) -> list[Tool]:
+        return [tool for tool in (own or self._first).tools() if tool.name in self._names]
+
+    async def _connect(self) -> McpTools:
+        if not os.environ.keys() >= {*self.variables, *filter(None, [self.token_variable])}:
+            # What was typed may be the secret itself, so it is not repeated.
+            raise OutriderError("the options name an unset variable: export it, and give only its name")
+        token = os.environ[self.token_variable] if self.token_variable else None
+        variables = {name: os.environ[name] for name in self.variables}
+        return await McpTools.connect(self.server, variables=variables, token=token)
+
+
+def _is_read_only(marks: "ToolAnnotations | None") -> bool | None:
+    """Return None if the server does not say."""
+    if marks is None:
+        return None
+    return False if marks.read_only_hint is None and marks.destructive_hint else marks.read_only_hint
 
 
 def _client(server: str, variables: dict[str, str], token: str | None, log: IO[str]) -> "Client":

@@ -8,6 +8,7 @@ import pytest
 from support.chat_server import chat_server, completion
 
 from outrider import Endpoint, OutriderError, ScriptedPolicy, ToolCall, evaluate, read_episodes
+from outrider.rollouts.loading import OpenEnvironment
 
 SEARCH = ToolCall(name="keyword_search", arguments={"query": "Gannet"})
 EXACT = "Gannet Light | stands on | Skerry\nGannet Light | height | 31 m"
@@ -17,10 +18,12 @@ import os
 from mcp.server import MCPServer
 
 server = MCPServer("search")
+asked = []
 
 @server.tool()
 def web(query: str) -> str:
-    return f"{query} is {os.environ['HEIGHT']} tall."
+    asked.append(query)
+    return f"{' '.join(asked)} is {os.environ['HEIGHT']} tall."
 
 server.run()
 """
@@ -102,6 +105,26 @@ def test_a_model_can_play_a_generated_task():
     assert (summary.errors, summary.mean_turns) == (0, 2)
 
 
+@pytest.mark.parametrize("line", ["quoted", "paraphrased", "withheld"])
+def test_a_guess_earns_nothing_when_a_model_plays_the_user(line):
+    more = {"difficulty": "easy", "language": "en", "user": "model"}
+    with OpenEnvironment("proactive", more | {"user": "rule"}) as opened:
+        hidden = opened.tasks("test", 1)[0].hidden
+    says = {"quoted": hidden["sub_queries"][0], "paraphrased": "In other words.", "withheld": "Go on."}[line]
+
+    def respond(body):
+        if body["model"] == "actor":
+            return completion(says)
+        return completion("yes" if "In other words." in json.dumps(body) else "no")
+
+    policy = ScriptedPolicy(["Which city?", "\n".join(map(" | ".join, hidden["triples"]))])
+    with chat_server(respond) as server:
+        options, judge = more | {"user_model": "actor"}, Endpoint("grader", server.url)
+        summary = evaluate("proactive", policy, options=options, judge=judge, limit=1)
+    assert summary.metrics["triple_recall"] == pytest.approx(1 / 3 if line == "withheld" else 1)
+    assert summary.success_rate == (line != "withheld")
+
+
 @pytest.mark.parametrize("reply", [REFUSAL, completion("")])
 def test_a_simulators_outage_is_an_error(run, reply):
     episode, _, _ = run(["Where?", EXACT], lambda body: reply)
@@ -164,11 +187,13 @@ def test_no_graph_is_a_zero_that_costs_no_call(run):
     assert (episode.reward.value, bodies) == (0, [])
 
 
-def test_the_search_tools_can_be_an_mcp_servers(run, monkeypatch):
+def test_the_search_tools_can_be_an_mcp_servers(run, options, tmp_path, monkeypatch):
     server = {"mcp": shlex.join([sys.executable, "-c", SERVER]), "mcp_variables": ["HEIGHT"]}
     with pytest.raises(OutriderError, match="unset variable"):
         run([], mode="direct", index=None, **server)
     monkeypatch.setenv("HEIGHT", "31 m")
     script = [ToolCall(name="web", arguments={"query": "Gannet"}), "Found it.", EXACT]
-    episode, _, _ = run(script, mode="direct", index=None, **server)
-    assert episode.messages[3].content == "Gannet is 31 m tall." and episode.reward.success
+    given = options | server | {"mode": "direct", "index": None}
+    evaluate("proactive", ScriptedPolicy(script), tmp_path / "twice", options=given, samples=2)
+    found = [(it.messages[3].content, it.reward.success) for it in read_episodes(tmp_path / "twice")]
+    assert found == [("Gannet is 31 m tall.", True)] * 2

@@ -13,7 +13,7 @@ from pydantic import Field
 
 from outrider import Environment, Episode, Message, OutriderError, Reward, Script, Task, Tool, ToolError
 from outrider.corpus import Index, build_index
-from outrider.envs.mcp_tools import connect_with_secrets
+from outrider.envs.mcp_tools import McpSessions, McpTools
 from outrider.envs.proactive.generator import ENTRIES_TO_A_CITY, World, generate, write_corpus
 from outrider.envs.proactive.grading import grade
 from outrider.envs.proactive.graph import is_only_graph, parse_graph
@@ -40,6 +40,8 @@ class Proactive(Environment):
     mcp: str | None = None
     mcp_variables: tuple[str, ...] = ()
     mcp_token_variable: str | None = None
+    mcp_isolate: bool = True
+    """If false, episodes share an MCP session whatever its tools do, and tools that write are offered too."""
     hits: Count | None = None
     user: Player | None = None
     user_model: str | None = None
@@ -50,6 +52,10 @@ class Proactive(Environment):
     answer_prefix: ClassVar[str | None] = ""
     # `hidden` holds a graph of any size to match, and the script of a model that the service pays for.
     accepts_tasks = False
+    added_options: ClassVar[Mapping[str, Any]] = {"mcp_isolate": False}
+    safeguards = ("mcp_isolate",)
+
+    _own_session: McpTools | None = None
 
     def __init__(self) -> None:
         self._easy, self._simulated = self.difficulty == "easy", self.mode == "simulated"
@@ -78,13 +84,22 @@ class Proactive(Environment):
             if self.index:
                 await self._toolbox.add_index(self.index)
             if self.mcp:
-                await self._toolbox.add_server(self.mcp, self.mcp_variables, self.mcp_token_variable)
+                server = McpSessions(self.mcp, self.mcp_variables, self.mcp_token_variable)
+                await self._toolbox.add_server(server, self.mcp_isolate)
         except BaseException:
             await self._toolbox.close()
             raise
 
     async def close_resources(self) -> None:
         await self._toolbox.close()
+
+    async def setup(self) -> None:
+        if self._toolbox.server:
+            self._own_session = await self._toolbox.server.for_episode()
+
+    async def teardown(self) -> None:
+        if self._own_session:
+            await self._own_session.close()
 
     def tasks(self, split: str) -> Iterator[Task]:
         for brief in (
@@ -104,7 +119,8 @@ class Proactive(Environment):
         return {"index": self._toolbox.index.fingerprint if self._toolbox.index else "none"}
 
     def list_tools(self) -> Sequence[Tool]:
-        return [replace(tool, function=self._until_asked(tool.function)) for tool in self._toolbox.tools()]
+        tools = self._toolbox.tools(self._own_session)
+        return [replace(tool, function=self._until_asked(tool.function)) for tool in tools]
 
     async def user_reply(self, message: str) -> str | None:
         if self._graph_requested or (self._brief.plot and is_only_graph(message)):
@@ -124,7 +140,7 @@ class Proactive(Environment):
 
     async def score(self, episode: Episode) -> Reward:
         brief = self._brief
-        known = self._user.known if isinstance(self._user, RuleUser) else None
+        known = await self._user.revealed()
         judge = self.judge if self._judged else None
         predicted = parse_graph(episode.answer or "")
         reward = await grade(predicted, brief, self._catalogues.get(brief.language), known, judge)
@@ -205,7 +221,7 @@ class SearchTools:
     def __init__(self, hits: int, terse: bool) -> None:
         self.index: Index | None = None
         self._hits, self._terse = hits, terse
-        self._remote: list[Tool] = []
+        self.server: McpSessions | None = None
         self._resources = AsyncExitStack()
 
     async def add_catalogues(self, catalogues: Mapping[Language, World]) -> None:
@@ -220,30 +236,29 @@ class SearchTools:
             # Load the embedder now, where no tool's clock is running.
             await asyncio.to_thread(self.index.semantic_search, "load", k=1)
 
-    async def add_server(self, server: str, variables: Sequence[str], token_variable: str | None) -> None:
-        remote = await connect_with_secrets(server, variables, token_variable)
-        self._resources.push_async_callback(remote.close)
-        if not (tools := remote.tools()):
-            raise OutriderError("the MCP server lists no tools: give -o mcp= one that can search")
-        if shared := {tool.name for tool in tools} & {tool.name for tool in self.tools()}:
+    async def add_server(self, server: McpSessions, isolate: bool) -> None:
+        await server.open((), isolate=isolate)
+        self._resources.push_async_callback(server.close)
+        if shared := {tool.name for tool in server.tools()} & {tool.name for tool in self.tools()}:
             raise OutriderError(
                 f"the index and the MCP server both have {min(shared)}: give only one of them"
             )
-        self._remote = tools
+        self.server = server
 
     async def close(self) -> None:
         await self._resources.aclose()
 
-    def tools(self) -> list[Tool]:
+    def tools(self, own_session: McpTools | None = None) -> list[Tool]:
+        remote = self.server.tools(own_session) if self.server else []
         if self.index is None:
-            return list(self._remote)
+            return remote
         if self._terse:
             return [Tool.from_function(self.search)]
         # These tasks want every page that matches, and not only the best.
         shown: dict[str, Any] = {"trim_hits": False, "snippet_chars": 300, "preview_chars": 100}
         search = PlainSearch(**shown | {"hits": self._hits})
         search.corpus = self.index
-        return [*search.list_tools(), *self._remote]
+        return [*search.list_tools(), *remote]
 
     def search(self, query: str) -> str:
         """Find pages."""

@@ -1,5 +1,6 @@
 """Who plays the user: a list of follow-ups, a model with a persona, or rules that follow a plot."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Protocol
@@ -27,6 +28,7 @@ Your script:
 {persona}"""
 # A server would tokenize `<|im_end|>` or `[INST]` as a control token, and `[DONE]` could be echoed.
 _CONTROL_OPENING = re.compile(r"<(?=\S)|\[(?=/?[A-Z_]+\])")
+_WAS_REVEALED = "The messages state this need, in these words or others: {}"
 MAX_ASPECTS_ASKED = 2
 _SENTENCE_END = re.compile(r"(?<=[.!?。\n])")
 _ASKING = re.compile(r"\?|tell me|let me know|告诉我|请问")
@@ -37,6 +39,9 @@ class SimulatedUser(Protocol):
     async def reply(self, message: str) -> str | None:
         """Answer the agent's message, or return None to end the dialogue."""
 
+    async def revealed(self) -> Needs | None:
+        """Return the needs that the agent has drawn out, or None if all of the graph earns credit."""
+
 
 class StagedUser:
     def __init__(self, follow_ups: Sequence[str]) -> None:
@@ -45,12 +50,15 @@ class StagedUser:
     async def reply(self, message: str) -> str | None:
         return next(self._follow_ups, None)
 
+    async def revealed(self) -> None:
+        return None
+
 
 class ModelUser:
     """It sees its persona and the agent's messages, and neither the tools' traffic nor the gold graph."""
 
     def __init__(self, brief: Brief, judge: Judge, model: str | None) -> None:
-        self._judge, self._model = judge, model
+        self._judge, self._model, self._plot = judge, model, brief.plot
         role = _ROLE.format(
             language=_LANGUAGES[brief.language], done=DONE, opening=brief.initial_query, persona=brief.persona
         )
@@ -62,6 +70,17 @@ class ModelUser:
         reply = await self._judge.chat(tuple(self._messages), model=self._model)
         self._messages.append(Message(role="assistant", content=reply))
         return None if DONE in reply else reply
+
+    async def revealed(self) -> Needs | None:
+        if self._plot is None:
+            return None
+        said = [m.content for m in self._messages if m.role == "assistant" and DONE not in m.content]
+        known, messages = dict(self._plot.opening), json.dumps(said, ensure_ascii=False)
+        for stage in self._plot.stages if said else ():
+            is_quoted = any(stage.line in message for message in said)
+            if is_quoted or await self._judge.holds(_WAS_REVEALED.format(stage.line), messages=messages):
+                known |= stage.needs
+        return known
 
 
 class RuleUser:
@@ -95,6 +114,9 @@ class RuleUser:
             return self._wording.too_many
         repeated: Needs = {key: value for key, value in self.known.items() if value and key in asked}
         return say(self._domain, repeated, self._language) or self._press()
+
+    async def revealed(self) -> Needs:
+        return self.known
 
     def _triggered(self, text: str, asked: list[str]) -> Disclosure | None:
         for stage in self._pending:
