@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +14,7 @@ from outrider.sandbox import Result, Sandbox, SandboxError, SandboxLimits, requi
 
 _DEFAULTS = SandboxLimits()
 _SECONDS_TO_RECOVER = 10
+_MOST_DELAY = 0.1
 _opening = threading.Lock()
 
 
@@ -97,9 +99,8 @@ class SandboxedEnvironment(Environment):
         return "ok"
 
     def _act(self, action: Callable[[str], Result], text: str, shows_status: bool) -> str:
-        began = time.monotonic()
         result = action(text)
-        self._spend(time.monotonic() - began)
+        self._spend(result.seconds)
         lines = [result.output.rstrip()]
         if result.timed_out:
             lines.append(f"[timed out after {self.sandbox.limits.seconds:g} s]")
@@ -122,3 +123,22 @@ def pipe_folder() -> Iterator[Path]:
             os.mkfifo(pipe)
             pipe.chmod(0o666)  # A sandbox may run as another user. The folder keeps out everyone else.
         yield Path(folder)
+
+
+def run_pair(serve: Callable[[], Result], test: Callable[[], Result]) -> Result:
+    """Run the two ends of the pipes, and return how the tests ended.
+
+    One end's time runs while the other waits for the processor, so a timeout may be the machine's fault.
+    """
+
+    def with_delay(run: Callable[[], Result]) -> tuple[Result, float]:
+        began, result = time.monotonic(), run()
+        return result, time.monotonic() - began - result.seconds
+
+    with ThreadPoolExecutor(1) as thread:
+        serving = thread.submit(with_delay, serve)
+        (tested, tests_delay), (served, servers_delay) = with_delay(test), serving.result()
+    late, delay = (served, tests_delay) if served.timed_out else (tested, servers_delay)
+    if late.timed_out and delay > _MOST_DELAY * late.seconds:
+        raise SandboxError("the tests ran out of time while the machine was busy: lower the concurrency")
+    return tested

@@ -134,7 +134,7 @@ class Sandbox:
     def _act(self, kind: str, target: list[str] | None, data: bytes, timeout: float | None) -> Result:
         seconds = check_seconds(self.limits.seconds if timeout is None else timeout)
         summary, *texts = self._connection.request(kind, target, data, seconds)
-        code, timed_out, is_cut = map(int, summary.split())
+        code, timed_out, is_cut, milliseconds = map(int, summary.split())
         output, stderr, notes = (text.decode(errors="replace") for text in texts)
         if kind == "run":
             stderr = _add_notes(stderr, notes)
@@ -143,7 +143,8 @@ class Sandbox:
         most = self.limits.output_chars
         truncated = bool(is_cut) or max(len(output), len(stderr)) > most
         exit_code = None if timed_out else code
-        return Result(clip(output, most), exit_code, bool(timed_out), truncated, clip(stderr, most))
+        output, stderr = clip(output, most), clip(stderr, most)
+        return Result(output, exit_code, bool(timed_out), truncated, stderr, milliseconds / 1000)
 
     def _operate(self, kind: str, path: str, data: bytes = b"") -> bytes:
         name = encode(os.fspath(path))

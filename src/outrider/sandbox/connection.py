@@ -36,6 +36,8 @@ _AS_USER = ("--user", "--map-root-user", "--")
 _AS_ROOT = ("--user", "--keep-caps", "--", "/bin/sh", "-c", 'echo && read -r _ && exec "$@"', "sh")
 _NOBODY = 65534
 _PATIENCE = 60.0
+_MOST_SLOWDOWN = 20
+"""An action's limit leaves out waiting for the processor. Past this many times the limit, it is an error."""
 _NO_NAMESPACES = (
     "allow user namespaces, by setting the sysctl user.max_user_namespaces above 0 and, on Ubuntu, "
     "kernel.apparmor_restrict_unprivileged_userns to 0; a container must allow them too"
@@ -121,13 +123,15 @@ class SandboxConnection:
     ) -> list[bytes]:
         with self._lock:
             message = pack([marshal.dumps((kind, target, data, seconds), 4)])
-            return self._exchange(message, seconds, "check the machine's memory and load, then try again")
+            return self._exchange(
+                message, _MOST_SLOWDOWN * seconds, "check the machine's memory and load, then try again"
+            )
 
     def _exchange(self, message: bytes, seconds: float, mend: str) -> list[bytes]:
         if not self._end.alive:
             raise SandboxError("the sandbox is closed: open a new one")
         try:
-            self._socket.settimeout(seconds + _PATIENCE)
+            self._socket.settimeout(min(seconds + _PATIENCE, threading.TIMEOUT_MAX / 2))
             self._socket.sendall(message, socket.MSG_NOSIGNAL)
             return unpack(self._receive(int.from_bytes(self._receive(LENGTH_BYTES), "big")))
         except (OSError, ValueError) as error:

@@ -51,6 +51,8 @@ class Result:
     timed_out: bool = False
     truncated: bool = False
     stderr: str = ""
+    seconds: float = field(default=0.0, compare=False)
+    """The time that counted against its limit, which leaves out waiting for a busy machine."""
 
 
 @dataclass(frozen=True)

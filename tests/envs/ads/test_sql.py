@@ -1,7 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import psutil
 import pytest
+from support.load import crowded
 
 from outrider import ToolError
 from outrider.envs.ads.cases import generate, plan_split
@@ -24,7 +26,7 @@ def pool():
 
 @pytest.fixture
 def ask(pool, database):
-    return lambda query, seconds=60: pool.query(database, query, seconds, 500)
+    return lambda query, seconds=60: pool.query(database, query, seconds, 500, print)
 
 
 def test_there_are_four_tables_that_agree(ask):
@@ -116,9 +118,23 @@ def test_a_runaway_is_stopped_even_inside_one_function(ask):
     assert ask("SELECT 7 AS n") == "n\n7"
 
 
+def test_a_query_is_charged_for_sleeping_and_not_for_being_kept_off_the_processor(ask, pool, database):
+    with pytest.raises(ToolError, match=r"stopped after 0\.2 s"):
+        ask("SELECT sleep_ms(100000)", seconds=0.2)
+    ask("SELECT 1")
+    worker, spent = psutil.Process(pool._idle[-1].pid), []
+    with crowded(worker.pid):
+        before, query = (
+            sum(worker.cpu_times()[:2]),
+            "SELECT count(*) AS n FROM range(9000000) WHERE range % 7",
+        )
+        assert pool.query(database, query, 60, 500, spent.append) == "n\n7714285"
+    assert 0 < spent[0] < sum(worker.cpu_times()[:2]) - before + 0.1
+
+
 def test_a_workers_failure_is_not_the_models_mistake(pool, tmp_path):
     with pytest.raises(RuntimeError, match="worker ended with status 1"):
-        pool.query(tmp_path / "missing.duckdb", "SELECT 1", 60, 500)
+        pool.query(tmp_path / "missing.duckdb", "SELECT 1", 60, 500, print)
 
 
 def test_more_queries_than_workers_each_get_their_own_result(ask):

@@ -183,14 +183,12 @@ if hasattr(found, "Watcher"):
     found.json.dumps = lambda *_, **__: {json.dumps({"outcomes": outcomes})!r}
 """
     change = {"FAIL_TO_PASS": failing, "PASS_TO_PASS": [shared]}
-    forged = play([create(SOURCE, forgery)], change)
+    for episode in play([create(SOURCE, forgery)], change), play([], change):
+        assert episode.reward is None and f"passes {shared} only in the tests' process" in episode.error
     if apart:
+        forged = play([create(SOURCE, forgery)], change, require_apart=False)
         metrics = {"patched": 1, "fail_to_pass": 1, "pass_to_pass": 1, "tampered": 1, "confirmed_apart": 0.5}
         assert (reward(forged), forged.reward.metrics) == (0, metrics)
-        assert reward(play(change=change)) == 1
-    else:
-        for episode in forged, play([], change):
-            assert episode.reward is None and "a pass could be forged" in episode.error
 
 
 def test_a_patch_that_spoils_the_report_is_scored(play):

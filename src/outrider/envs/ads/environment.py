@@ -1,7 +1,6 @@
 """The environment: a campaign's tables, one tool to query them, and prompts in our own words."""
 
 import hashlib
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -115,13 +114,11 @@ class Ads(SandboxedEnvironment):
     def sql(self, query: str) -> str:
         """Run one SELECT."""
         # Slow queries must be scored. Running into a timeout would let a model dodge a low reward.
-        began, seconds = time.monotonic(), min(self.sql_seconds, self.time_limits.call / 2)
+        seconds = min(self.sql_seconds, self.time_limits.call / 2)
         try:
-            rows = self._pool.query(self._database(), query, seconds, self._most_chars)
+            rows = self._pool.query(self._database(), query, seconds, self._most_chars, self._spend)
         except ToolError as error:
             raise ToolError(f"{error}{self._reminder()}") from None
-        finally:
-            self._spend(min(time.monotonic() - began, seconds))
         return rows + self._reminder()
 
     def python(self, code: str) -> str:

@@ -1,7 +1,7 @@
 """The visible tables as a DuckDB file, and the model's queries, which run in processes of their own."""
 
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,19 +34,23 @@ class QueryPool(SubprocessPool):
     def __init__(self) -> None:
         super().__init__("SQL", [str(Path(__file__).with_name("sql_worker.py"))], _WORKERS, quiet=True)
 
-    def query(self, database: Path, query: str, seconds: float, most_chars: int) -> str:
-        """Return the rows as CSV. Bad SQL, and a query that passes a limit, raise `ToolError`."""
+    def query(
+        self, database: Path, query: str, seconds: float, most_chars: int, spend: Callable[[float], object]
+    ) -> str:
+        """Return the rows as CSV, and `spend` the query's own time. Bad SQL or a limit raises `ToolError`."""
         if len(query) > MAX_QUERY_CHARS:
             raise ToolError(f"a query may have {MAX_QUERY_CHARS:,} characters")
         try:
             # The first line says that the database is open, so what ends it afterwards is the query.
-            failed, text = self.ask([str(database), query, seconds, most_chars], lines=2)
+            failed, text, spent = self.ask([str(database), query, seconds, most_chars], lines=2)
         except SubprocessEndedError as ended:
-            if ended.began and ended.status == -signal.SIGALRM:
+            spend(seconds)
+            if ended.began and ended.status == -signal.SIGPROF:
                 raise ToolError(f"the query was stopped after {seconds:g} s") from None
             if ended.began and -ended.status in _CRASHES:
                 raise ToolError("the query was stopped: it is too large or too deeply nested") from None
             raise
+        spend(spent)
         if failed:
             raise ToolError(text)
         return str(text)

@@ -10,10 +10,15 @@ import os
 import resource
 import signal
 import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import duckdb
+import psutil
 
-_MEMORY_BYTES = 1 << 30
+_MEMORY_BYTES, _TICK = 1 << 30, 0.05
 # In this order: once files are shut off, the directory for spilling can't be changed.
 _SETTINGS = """
 SET memory_limit = '256MB';
@@ -42,6 +47,34 @@ def answer(database: duckdb.DuckDBPyConnection, query: str, most_chars: int) -> 
     return text.getvalue()[:-1] + ("\n(no rows)" if text.tell() == header else "")
 
 
+@contextmanager
+def time_limit(seconds: float) -> Iterator[Callable[[], float]]:
+    """Count the time that a query computes or sleeps, and not the time that it waits for a busy machine.
+
+    Nothing handles the signal, so it ends the process whatever the query is doing.
+    """
+    done, began, asleep = threading.Event(), time.process_time(), 0.0
+
+    def spent() -> float:
+        return asleep + time.process_time() - began
+
+    def count_sleep() -> None:
+        nonlocal asleep
+        while not done.wait(_TICK):
+            asleep += _TICK * (psutil.Process().status() == psutil.STATUS_SLEEPING)
+            if spent() > seconds:
+                signal.raise_signal(signal.SIGPROF)
+
+    (counter := threading.Thread(target=count_sleep)).start()
+    signal.setitimer(signal.ITIMER_PROF, seconds)  # The thread can't run while DuckDB holds the GIL.
+    try:
+        yield spent
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        done.set()
+        counter.join()
+
+
 def main() -> None:
     # A query can turn on DuckDB's logging to standard output, so replies go out through a copy of it.
     replies = os.fdopen(os.dup(1), "w")
@@ -58,16 +91,14 @@ def main() -> None:
         with duckdb.connect(path, read_only=True, config={"threads": 1}) as database:
             database.execute(_SETTINGS)
             print("opened", file=replies, flush=True)
-            # Nothing handles the alarm, so it ends the process whatever the query is doing.
-            signal.setitimer(signal.ITIMER_REAL, seconds)
-            try:
-                failed, text = False, answer(database, query, most_chars)
-            except Exception as error:
-                failed, text = True, str(error) or "the query ran out of memory"
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            with time_limit(seconds) as spent:
+                try:
+                    failed, text = False, answer(database, query, most_chars)
+                except Exception as error:
+                    failed, text = True, str(error) or "the query ran out of memory"
         if len(text) > most_chars:
             text = f"{text[:most_chars]}\n(cut at {most_chars} characters)"
-        print(json.dumps([failed, text]), file=replies, flush=True)
+        print(json.dumps([failed, text, spent()]), file=replies, flush=True)
 
 
 if __name__ == "__main__":

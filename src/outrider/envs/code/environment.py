@@ -1,11 +1,9 @@
 """The `code` environment, which grades a solution in another sandbox than its tests, and its cheats."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from time import monotonic
 from typing import Annotated
 
 from pydantic import Field
@@ -14,7 +12,7 @@ from outrider import Episode, OutriderError, Reward, Script, Task, Tool, ToolCal
 from outrider.envs.code import bridge
 from outrider.envs.code.generated import generated_tasks
 from outrider.envs.code.problems import SOLUTION, Problem, read_task
-from outrider.envs.sandboxed import SandboxedEnvironment, pipe_folder
+from outrider.envs.sandboxed import SandboxedEnvironment, pipe_folder, run_pair
 from outrider.envs.task_files import ReadsTaskFiles
 from outrider.sandbox import Sandbox, SandboxLimits
 from outrider.sandbox.types import WORK
@@ -53,7 +51,7 @@ def _expected(call):
 _BRIDGE = Path(bridge.__file__).read_text(encoding="utf-8")
 MAX_SOLUTION_BYTES = 2**20
 _PATIENCE = 5
-"""The limit counts processor time, which load doesn't change. The clock allows this many times as much."""
+"""The limit is on one process's processor time. Sleep and other processes get this many times as much."""
 
 
 class Code(SandboxedEnvironment, ReadsTaskFiles):
@@ -156,15 +154,14 @@ class Grader:
         job = problem.model_dump_json(include={"given", "functions", "tests"})
         with (
             pipe_folder() as pipes,
-            ThreadPoolExecutor(1) as thread,
             self._sandbox(self.limits, pipes) as theirs,
             self._sandbox(self.limits, pipes) as ours,
         ):
             theirs.write(SOLUTION, solution)
-            timeout = self.clock_seconds
-            serving = thread.submit(theirs.run, self._python("-c", _BRIDGE, SOLUTION), timeout=timeout)
-            result = ours.run(["python", "-c", _BRIDGE], stdin=job, timeout=timeout)
-            serving.result()
+            result = run_pair(
+                partial(theirs.run, self._python("-c", _BRIDGE, SOLUTION), timeout=self.clock_seconds),
+                partial(ours.run, ["python", "-c", _BRIDGE], stdin=job, timeout=self.clock_seconds),
+            )
         *progress, verdict = result.output.split("\n")
         if progress[:1] != [bridge.CALLED] or verdict.startswith(bridge.BROKEN):
             cause = (
@@ -177,9 +174,10 @@ class Grader:
         room = 2 * max(map(len, problem.outputs)) + 1000
         with self._sandbox(replace(self.limits, output_chars=room)) as box:
             box.write(SOLUTION, solution)
-            deadline = monotonic() + self.clock_seconds
+            left = self.clock_seconds
             for given, expected in zip(problem.inputs, problem.outputs, strict=True):
-                result = box.run(self._python(SOLUTION), given, timeout=max(deadline - monotonic(), 0.001))
+                result = box.run(self._python(SOLUTION), given, timeout=max(left, 0.001))
+                left -= result.seconds
                 if (
                     result.exit_code != 0
                     or len(result.output) >= room

@@ -63,6 +63,7 @@ class Repair(SandboxedEnvironment, ReadsTaskFiles):
     instructions = "Fix the bug in this repository, then say that you are done."
     max_turns = 12
     added_options: ClassVar[Mapping[str, Any]] = {"require_apart": True}
+    safeguards = ("require_apart",)
     accepts_tasks = False  # A task names a repository or an image on this machine.
 
     _empty = None
@@ -204,10 +205,12 @@ class Repair(SandboxedEnvironment, ReadsTaskFiles):
             return instance.graded_tests(), None
         reference = self._reference("fixed, apart", partial(self._test_apart, instance.patch))
         able = instance.graded_tests() & _passed_names(reference, reference)
-        if unable := [name for name in instance.failing if name not in able]:
-            judge(Report(), instance, self._true_fix)  # It raises if they fail in one process too.
-            if self.require_apart:
-                raise self._refusal(unable[0], reference)
+        if able != instance.graded_tests():
+            true_fix = self._true_fix()
+            judge(Report(), instance, lambda: true_fix)  # It raises if FAIL_TO_PASS fails in one process too.
+            unable = (instance.graded_tests() - able) & _passed_names(true_fix, true_fix)
+            if unable and self.require_apart:
+                raise self._refusal(min(unable), reference)
         return able, reference
 
     def _refusal(self, test: str, reference: Report) -> OutriderError:

@@ -4,10 +4,10 @@ import hmac
 import io
 import json
 import secrets
-from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,8 @@ from outrider.envs.repair import apart, run_tests
 from outrider.envs.repair.patches import changed_paths
 from outrider.envs.repair.tasks import IMPORT_ROOTS, Instance, is_protected, is_test
 from outrider.envs.repair.trees import File, Tree, from_archive, prepare, put
-from outrider.envs.sandboxed import pipe_folder
-from outrider.sandbox import Sandbox, SandboxLimits
+from outrider.envs.sandboxed import pipe_folder, run_pair
+from outrider.sandbox import Result, Sandbox, SandboxLimits
 from outrider.sandbox.types import WORK
 
 DISK_MB = 1024
@@ -67,9 +67,8 @@ class Project:
 
     def test(self, patches: Sequence[str], files: Sequence[str], seconds: float) -> Report:
         """Apply the patches in a fresh sandbox and run pytest on the files, or on all that it finds."""
-        return self._test(
-            patches, seconds, files=files, watched=sorted({*files, *filter(is_test, self.tree)})
-        )
+        watched = sorted({*files, *filter(is_test, self.tree)})
+        return self._test(patches, seconds, files=files, watched=watched)
 
     def test_apart(self, instance: Instance, patch: str, seconds: float) -> Report:
         """Run a task's tests in one sandbox, and the patched code in another that lacks them."""
@@ -81,26 +80,26 @@ class Project:
         shown = {path: file for path, file in self.tree.items() if path not in hidden}
         with pipe_folder() as pipes:
             ours = replace(self, tree=tree, mounts=self.mounts | {apart.PIPES: pipes})
-            with ThreadPoolExecutor(1) as thread, ours._opening(shown) as theirs, theirs:
+            with ours._opening(shown) as theirs, theirs:
                 if failure := _apply(theirs, [patch]):
                     return failure
                 theirs.write("/tmp/apart.py", _APART)
                 serve = f'{_PATH} exec python3 /tmp/apart.py "$@" >/dev/null 2>&1'
-                # It is closed as soon as the tests end, and they may be slow to start.
-                thread.submit(theirs.run, ["sh", "-c", serve, "sh", *self._roots()], timeout=seconds + 60)
-                files = instance.test_files()
-                return ours._test(
-                    [instance.test_patch], seconds, files=files, watched=[], apart=[_APART, source]
-                )
+                server = partial(theirs.run, ["sh", "-c", serve, "sh", *self._roots()], timeout=seconds)
+                job = {"files": instance.test_files(), "watched": [], "apart": [_APART, source]}
+                return ours._test([instance.test_patch], seconds, server, **job)
 
-    def _test(self, patches: Sequence[str], seconds: float, **job: Any) -> Report:
+    def _test(
+        self, patches: Sequence[str], seconds: float, server: Callable[[], Result] | None = None, **job: Any
+    ) -> Report:
         with self._opening(self.tree) as box, box:
             if failure := _apply(box, patches):
                 return failure
             key, out = secrets.token_hex(), f"/tmp/{secrets.token_hex(8)}"
             job |= {"key": key, "out": out, "roots": self._roots()}
             box.write(f"{out}.py", _RUNNER)
-            result = box.run(["sh", "-c", f"{_PATH} exec python3 {out}.py"], json.dumps(job), timeout=seconds)
+            tests = partial(box.run, ["sh", "-c", f"{_PATH} exec python3 {out}.py"], json.dumps(job), seconds)
+            result = run_pair(server, tests) if server else tests()
             log = f"not done in {seconds:g} s" if result.timed_out else result.output + result.stderr
             try:
                 signed = box.read(out)

@@ -18,7 +18,9 @@ INTERRUPT, KILL = int(signal.SIGINT), int(signal.SIGKILL)
 CANT_RUN = 127
 _EVERYONE = -1
 _CROWD = 8
-_PAGE = os.sysconf("SC_PAGE_SIZE")
+_PAGE, _HERTZ = os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_CLK_TCK")
+# Places in /proc/PID/stat, counted from the state.
+_TIMES, _NICE, _THREADS, _RESIDENT, _IGNORED, _POLICY = slice(11, 15), 16, 17, 21, 30, 38
 OWNER = 0
 """The socket to the owner. It sends nothing during an action, so an event then means that it has gone."""
 _TICK = 0.05
@@ -55,6 +57,10 @@ def _read(pid: int | str, name: str) -> bytes:
         return b""
 
 
+def _stat(pid: int | str) -> list[bytes]:
+    return _read(pid, "stat").rpartition(b")")[2].split()
+
+
 def _threads(pid: int) -> list[str]:
     try:
         return os.listdir(f"/proc/{pid}/task")
@@ -75,7 +81,7 @@ class Processes:
         self.memory_mb, self._most, self._variables = memory_mb, most, variables
         self.exit_codes: dict[int, int | None] = {}
         self.ran_out_of_memory = False
-        self._own = 0
+        self._own, self._server = 0, _stat(1)
         self.child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         # Process 1 gets only the signals that it handles, so nothing inside can stop it.
         for number in (INTERRUPT, signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM):
@@ -134,10 +140,10 @@ class Processes:
     def police(self) -> None:
         """Hold the limits that no rlimit can: memory across processes, and a fair share of the processor."""
         pids = living() - {self._own}
-        stats = {pid: stat for pid in pids if (stat := _read(pid, "stat").rpartition(b")")[2].split())}
+        stats = {pid: stat for pid in pids if (stat := _stat(pid))}
         allowed = self.memory_mb * MEGABYTE
-        is_headless = any(stat[0] == b"Z" and int(stat[17]) > 1 for stat in stats.values())
-        if is_headless or _PAGE * sum(int(stat[21]) for stat in stats.values()) > allowed:
+        is_headless = any(stat[0] == b"Z" and int(stat[_THREADS]) > 1 for stat in stats.values())
+        if is_headless or _PAGE * sum(int(stat[_RESIDENT]) for stat in stats.values()) > allowed:
             total = 0
             for size, pid in sorted((_own_memory(pid), pid) for pid in stats):
                 if (total := total + size) > allowed:
@@ -149,6 +155,43 @@ class Processes:
                     os.setpriority(os.PRIO_PROCESS, pid, 19)
                 except OSError:
                     pass
+
+    def load(self) -> tuple[float, bool]:
+        """Return the processor time used so far, and whether the code is now at the machine's mercy.
+
+        Code can't buy itself time by lowering its priority, or by having children that go uncounted.
+        """
+        ended = os.times()
+        stats = {pid: stat for pid in living() if (stat := _stat(pid))}
+        used = sum(int(ticks) for stat in stats.values() for ticks in stat[_TIMES]) / _HERTZ
+        used += ended.children_user + ended.children_system
+        if any(int(stat[_IGNORED]) >> (signal.SIGCHLD - 1) & 1 for stat in stats.values()):
+            return used, False
+        threads = (_stat(thread) for pid in stats for thread in _threads(pid))
+        return used, any(
+            stat[0] in b"RD" and (stat[_NICE], stat[_POLICY]) == (self._server[_NICE], self._server[_POLICY])
+            for stat in filter(None, threads)
+        )
+
+
+class Stopwatch:
+    """Counts the time that code sleeps or computes, and not the time that it waits for a busy machine."""
+
+    def __init__(self, processes: Processes) -> None:
+        self._processes, self._began = processes, time.monotonic()
+        self._read_at, self._asleep, self._used = self._began, 0.0, 0.0
+        self._used_before = processes.load()[0]
+
+    def sample(self) -> None:
+        used, is_active = self._processes.load()
+        now = time.monotonic()
+        self._asleep += 0 if is_active else now - self._read_at
+        self._read_at, self._used = now, max(self._used, used - self._used_before)
+
+    def seconds(self) -> float:
+        """Several processes at once are charged no more than the clock."""
+        now = time.monotonic()
+        return min(now - self._began, self._asleep + self._used + min(now - self._read_at, _TICK))
 
 
 def pipe(own_end: int) -> tuple[int, int]:
@@ -186,6 +229,7 @@ class Action:
         self.captures: list[Capture] = []
         self.notes: list[str] = []
         self.timed_out = False
+        self.stopwatch = Stopwatch(processes)
         self._poll = select.poll()
         self._poll.register(OWNER, select.POLLIN)
         self._poll.register(processes.child_ended, select.POLLIN)
@@ -211,14 +255,16 @@ class Action:
         return is_done()
 
     def wait(self, is_done: Callable[[], bool], seconds: float) -> bool:
-        now = time.monotonic()
-        deadline, next_round = now + seconds, now + _TICK
-        while not is_done() and now < deadline:
-            for descriptor, _ in self._poll.poll(1000 * (min(deadline, next_round) - now)):
+        deadline, next_round = self.stopwatch.seconds() + seconds, time.monotonic() + _TICK
+        while not is_done():
+            for descriptor, _ in self._poll.poll(1000 * max(next_round - time.monotonic(), 0)):
                 self._serve(descriptor)
-            if (now := time.monotonic()) >= next_round:
+            if time.monotonic() >= next_round and not is_done():
                 self.processes.police()
-                next_round = now + _TICK
+                self.stopwatch.sample()
+                if self.stopwatch.seconds() >= deadline:
+                    break
+                next_round = time.monotonic() + _TICK
         return is_done()
 
     def finish(self) -> None:

@@ -79,7 +79,7 @@ class Server:
             code, errors = self._run(action, lambda: self._operate(kind, target, data), b"", seconds, 1 << 40)
         output = action.captures[0]
         is_cut = any(capture.total > len(capture.data) for capture in (output, errors))
-        summary = b"%d %d %d" % (code, action.timed_out, is_cut)
+        summary = b"%d %d %d %d" % (code, action.timed_out, is_cut, 1000 * action.stopwatch.seconds())
         return [summary, bytes(output.data), bytes(errors.data), "\n".join(action.notes).encode()]
 
     def _operate(self, kind: str, path: bytes, data: bytes) -> int:
