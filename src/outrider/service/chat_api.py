@@ -8,17 +8,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from outrider.core.messages import Encodable, Message, Text, ToolCall
-from outrider.core.tools import Tool
+from outrider.core.messages import Message, Text, ToolCall
 from outrider.inference.policy import Reply
 from outrider.models.chat.calls import call_from_json
-
-_Stop = Annotated[Text, Field(min_length=1, max_length=256)]
-
-
-class _Part(BaseModel):
-    type: Literal["text"]
-    text: Text
+from outrider.service import wire
 
 
 class _Invocation(BaseModel):
@@ -36,61 +29,53 @@ class _Call(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text | list[_Part] | None = None
+    content: wire.Content = []
     reasoning_content: Text | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: Text | None = None
 
     def message(self) -> Message:
-        content = self.content or ""
         return Message(
             role="system" if self.role == "developer" else self.role,
-            content=content if isinstance(content, str) else "".join(part.text for part in content),
+            content=wire.text_of(self.content),
             reasoning=self.reasoning_content or "",
             tool_calls=tuple(call.call() for call in self.tool_calls or ()),
             tool_call_id=self.tool_call_id or "",
         )
 
 
-class _Function(BaseModel):
-    name: Text
-    description: Text | None = None
-    parameters: Annotated[dict[str, Any] | None, Encodable] = None
-
-
 class _Tool(BaseModel):
-    function: _Function
+    function: wire.Function
 
 
 class _StreamOptions(BaseModel):
     include_usage: bool = False
 
 
-class _ResponseFormat(BaseModel):
-    type: Literal["text"]
-
-
 class ChatRequest(BaseModel):
     """Other fields, sampling settings among them, are ignored. What would need forced decoding is refused."""
 
-    messages: list[_Message] = Field(min_length=1, max_length=10_000)
-    tools: list[_Tool] | None = Field(default=None, max_length=1024)
-    tool_choice: Literal["auto", "none"] | None = None
+    messages: list[_Message] = Field(min_length=1, max_length=wire.MAX_MESSAGES)
+    tools: list[Annotated[_Tool, wire.only("function", because=wire.NOT_A_FUNCTION)]] | None = Field(
+        default=None, max_length=wire.MAX_TOOLS
+    )
+    tool_choice: Annotated[Literal["auto", "none"] | None, wire.UNFORCED] = None
     max_tokens: int | None = Field(default=None, ge=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
+    stop: wire.StopString | Annotated[list[wire.StopString], Field(max_length=wire.MAX_STOPS)] | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     n: Literal[1] | None = None
-    response_format: _ResponseFormat | None = None
+    response_format: Annotated[dict[str, Any] | None, wire.FREE_TEXT] = None
 
-    def offered_tools(self) -> list[Tool]:
-        """The agent runs them, so here they are descriptions alone."""
-        functions = (tool.function for tool in self.tools or ())
-        return [Tool(each.name, each.description or "", each.parameters or {}, str) for each in functions]
-
-    def stop_strings(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+    def call(self) -> wire.ModelCall:
+        return wire.ModelCall(
+            [message.message() for message in self.messages],
+            [tool.function.tool() for tool in self.tools or ()],
+            may_call=self.tool_choice != "none",
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
+        )
 
 
 def completion(reply: Reply, model: str) -> dict[str, Any]:
@@ -104,7 +89,7 @@ def completion(reply: Reply, model: str) -> dict[str, Any]:
             {
                 "id": call.id,
                 "type": "function",
-                "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
+                "function": {"name": call.name, "arguments": wire.arguments_text(call)},
             }
             for call in message.tool_calls
         ]

@@ -1,148 +1,30 @@
 """The recording proxy: an agent's own calls to the model, kept as an episode that can be trained on."""
 
 import asyncio
+import json
 import secrets
-import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
-from pydantic import BaseModel
 
-from outrider.core.digest import derive_seed
-from outrider.core.episode import Reward, Span, Stop
+from outrider.core.episode import Reward, Stop
 from outrider.core.errors import ContextFullError, OutriderError, PolicyError, explain
-from outrider.core.messages import Message, with_call_ids
-from outrider.core.tools import Tool
 from outrider.inference.connection import TransientError
-from outrider.inference.policy import Prompt, Reply, Sampling
 from outrider.inference.pool.pool import Pool
 from outrider.rollouts.limits import Limits
-from outrider.rollouts.recorder import Recorder
-from outrider.service import chat_api
+from outrider.service import chat_api, messages_api, responses_api
+from outrider.service.open_recording import UNANSWERED, Head, OpenRecording, StoredTurn
 from outrider.service.scheduler import CircuitBreaker
 from outrider.service.schema import Outcome, Recording, RecordingRequest, RequestError, ServedEpisode
 from outrider.service.state import State, StateDatabase
+from outrider.service.wire import CONTEXT_FULL, ModelAnswer, ModelCall
 
 MAX_OPEN = 4096
 MAX_CALLS = 1000
-_DEFAULT_REPLY_TOKENS = 1024
 _IDLE_SECONDS = 2
-_UNANSWERED = "the agent gave up on a call before the model had answered it"
-
-
-class _Head(BaseModel):
-    """All of an open recording but its turns, which are stored one by one."""
-
-    episode: ServedEpisode
-    temperature: float
-    seed: int
-    calls: int = 0
-    failure: str | None = None
-    """Why the latest call got no reply, if it got none."""
-
-
-class _StoredTurn(BaseModel):
-    """What one call added to an episode."""
-
-    reply: Message
-    spans: list[Span]
-
-
-class _OpenRecording:
-    """An episode that someone else's agent drives. Each call to the model joins it where its history fits.
-
-    Calls may overlap, repeat, or belong to sub-agents. One that fits no earlier call starts a branch, as does
-    the first after a restart, since the template may have changed. The episode's `messages` are those of the
-    latest call, and its spans hold every call.
-    """
-
-    def __init__(
-        self,
-        head: _Head,
-        turns: Sequence[_StoredTurn],
-        pool: Pool,
-        limits: Limits,
-        expire: Callable[[], None],
-    ) -> None:
-        self.head, self._lease = head, ExitStack()
-        self._policy = policy = self._lease.enter_context(pool.lease())
-        episode, window = head.episode, min(filter(None, [limits.max_context_tokens, policy.window]))
-        self._recorders = [Recorder(policy.format, (), window, episode.spans)] if policy.format else []
-        self._said: dict[str, Message] = {}
-        self.turns: list[_StoredTurn] = []
-        self._spans_in_turns = 0
-        for turn in turns:
-            episode.spans += turn.spans
-            self._add_turn(turn.reply)
-        self.stored_turns, self.calls_running, self.is_ending = len(turns), 0, False
-        # Its clock stands still while the service is down.
-        self._began = time.monotonic() - episode.seconds
-        self._expiry = asyncio.get_running_loop().call_later(limits.episode_timeout - episode.seconds, expire)
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self._began
-
-    @property
-    def failure(self) -> str | None:
-        return _UNANSWERED if self.calls_running else self.head.failure
-
-    async def reply(
-        self, messages: Sequence[Message], tools: Sequence[Tool], sampling: Sampling, *, may_call: bool
-    ) -> Reply:
-        """Sample and record one reply, or raise `ContextFullError` or `PolicyError`."""
-        episode, number = self.head.episode, self.head.calls
-        self.head.calls += 1
-        sampling = replace(sampling, seed=derive_seed(self.head.seed, episode.sample, number))
-        # Clients drop reasoning when they send a reply back, which is no reason to begin a branch.
-        history = [self._said.get(_echo(message), message) for message in messages]
-        request = Prompt(messages, tools, sampling, must_answer=not may_call)
-        if self._recorders:
-            reply = await self._recorded(replace(request, messages=history), number)
-        else:
-            reply = await self._policy.reply(request)
-        self._add_turn(reply.message)
-        episode.messages = [*history, reply.message]
-        episode.calls += reply.message.tool_calls
-        episode.answer = None if reply.message.tool_calls else reply.message.content.strip()
-        episode.turns += 1
-        episode.prompt_tokens += reply.prompt_tokens
-        episode.completion_tokens += reply.completion_tokens
-        return reply
-
-    def rest_if_idle(self, calls: int) -> None:
-        if calls == self.head.calls and not self.calls_running:
-            self._policy.rest()
-
-    def close(self) -> None:
-        self._expiry.cancel()
-        self._lease.close()
-
-    async def _recorded(self, request: Prompt, number: int) -> Reply:
-        longest = max(self._recorders, key=lambda recorder: recorder.leads_to(request.messages))
-        recorder = longest.fork(request.tools)
-        recorder.prompt(request.messages)
-        reply = await self._policy.reply(recorder.with_tokens(request, _DEFAULT_REPLY_TOKENS))
-        message, completion = reply.message, reply.completion
-        assert completion is not None
-        if message.tool_calls and (request.must_answer or any(call.error for call in message.tool_calls)):
-            # The API has no place for a broken call, so it reaches the agent as the text that it is.
-            message = recorder.fork(()).read(completion, request.sampling.stop)
-        message = with_call_ids(message, number)
-        recorder.record(completion, message)
-        self._recorders.append(recorder)
-        return replace(reply, message=message)
-
-    def _add_turn(self, reply: Message) -> None:
-        spans = self.head.episode.spans
-        self._said[_echo(reply)] = reply
-        self.turns.append(_StoredTurn(reply=reply, spans=spans[self._spans_in_turns :]))
-        self._spans_in_turns = len(spans)
 
 
 class Recordings:
@@ -153,12 +35,12 @@ class Recordings:
 
     def __init__(self, state: State, pool: Pool, limits: Limits, breaker: CircuitBreaker) -> None:
         self._state, self._pool, self._limits, self._breaker = state, pool, limits, breaker
-        self._open: dict[str, _OpenRecording] = {}
+        self._open: dict[str, OpenRecording] = {}
         self._expiring: set[asyncio.Task[None]] = set()
 
     async def resume(self, is_same_model: bool) -> None:
         for id, head, turns in await self._state.call(StateDatabase.open_recordings):
-            self._add(id, _Head.model_validate_json(head), [*map(_StoredTurn.model_validate_json, turns)])
+            self._add(id, Head.model_validate_json(head), [*map(StoredTurn.model_validate_json, turns)])
             if not is_same_model:
                 await self._end(id, stop=Stop.POLICY_ERROR, error="the service restarted with another model")
 
@@ -173,7 +55,7 @@ class Recordings:
         episode = ServedEpisode(task_id=request.task_id, sample=request.sample, group=group)
         seed = secrets.randbits(31) if request.seed is None else request.seed
         id = secrets.token_urlsafe(24)
-        head = _Head(episode=episode, temperature=request.temperature, seed=seed)
+        head = Head(episode=episode, temperature=request.temperature, seed=seed)
         try:
             await self._keep(id, self._add(id, head))
         except RequestError:
@@ -181,31 +63,26 @@ class Recordings:
             raise
         return id
 
-    def find(self, id: str) -> _OpenRecording:
+    def find(self, id: str) -> OpenRecording:
         if id not in self._open:
             raise RequestError(404, "there is no such open recording: it has ended or expired")
         return self._open[id]
 
-    async def reply(self, id: str, request: chat_api.ChatRequest, connection: Request) -> Reply:
+    async def reply(self, id: str, call: ModelCall, connection: Request) -> ModelAnswer:
         recording = self.find(id)
         if recording.head.calls >= MAX_CALLS:
             raise RequestError(400, f"a recording may hold {MAX_CALLS:,} calls")
-        caps = request.max_completion_tokens or request.max_tokens, self._limits.max_reply_tokens
-        stop = request.stop_strings() + self._limits.stop
-        sampling = Sampling(recording.head.temperature, min(filter(None, caps), default=None), stop)
-        messages = [message.message() for message in request.messages]
-        tools, may_call = request.offered_tools(), request.tool_choice != "none"
         recording.calls_running += 1
         try:
             # After a kill, this tells that the agent was left waiting.
             await self._keep(id, recording)
             number = recording.head.calls + 1
-            reply = await self._ask(recording, recording.reply(messages, tools, sampling, may_call=may_call))
+            answer = await self._ask(recording, call)
             if not await connection.is_disconnected():
                 recording.head.failure = None
             elif number == recording.head.calls:
-                recording.head.failure = _UNANSWERED
-            return reply
+                recording.head.failure = UNANSWERED
+            return answer
         finally:
             recording.calls_running -= 1
             loop = asyncio.get_running_loop()
@@ -216,22 +93,23 @@ class Recordings:
                 recording.head.failure = str(error)
                 raise
 
-    async def _ask(self, recording: _OpenRecording, call: Awaitable[Reply]) -> Reply:
+    def count_tokens(self, id: str, call: ModelCall) -> int:
+        recording = self.find(id)
+        with _refusing_bad_prompts():
+            return recording.size(call)
+
+    async def _ask(self, recording: OpenRecording, call: ModelCall) -> ModelAnswer:
         try:
-            reply = await call
-        except ContextFullError:
-            raise
+            with _refusing_bad_prompts():
+                answer = await recording.reply(call)
         except PolicyError as error:
             failure = recording.head.failure = explain(error)
             self._breaker.failed(failure)
             if isinstance(error, TransientError):
                 raise RequestError(503, failure, retry_after=1) from None
             raise RequestError(424, failure) from None
-        except Exception as error:  # Templates raise what they like for turns or schemas that they refuse.
-            cause = error if isinstance(error, OutriderError) else type(error).__name__
-            raise RequestError(400, f"the model's template can't render this request: {cause}") from None
         self._breaker.succeeded()
-        return reply
+        return answer
 
     async def end(self, id: str, outcome: Outcome) -> bytes:
         """Store the episode and return it. The same call again returns what was stored."""
@@ -252,11 +130,11 @@ class Recordings:
         self.find(id)
         raise RequestError(409, "the recording is still open: post its reward first")
 
-    def _add(self, id: str, head: _Head, turns: Sequence[_StoredTurn] = ()) -> _OpenRecording:
-        self._open[id] = _OpenRecording(head, turns, self._pool, self._limits, partial(self._expire, id))
+    def _add(self, id: str, head: Head, turns: Sequence[StoredTurn] = ()) -> OpenRecording:
+        self._open[id] = OpenRecording(head, turns, self._pool, self._limits, partial(self._expire, id))
         return self._open[id]
 
-    async def _keep(self, id: str, recording: _OpenRecording) -> None:
+    async def _keep(self, id: str, recording: OpenRecording) -> None:
         if recording.is_ending or id not in self._open:
             return
         recording.head.episode.seconds = recording.seconds
@@ -294,6 +172,19 @@ class Recordings:
             recording.close()
 
 
+@contextmanager
+def _refusing_bad_prompts() -> Iterator[None]:
+    try:
+        yield
+    except ContextFullError:
+        raise RequestError(400, CONTEXT_FULL) from None
+    except PolicyError:
+        raise
+    except Exception as error:  # Templates raise what they like for turns or schemas that they refuse.
+        cause = error if isinstance(error, OutriderError) else type(error).__name__
+        raise RequestError(400, f"the model's template can't render this request: {cause}") from None
+
+
 def recording_router(recordings: Recordings, model: str) -> APIRouter:
     router = APIRouter(prefix="/v1/recordings", tags=["recordings"])
 
@@ -301,23 +192,6 @@ def recording_router(recordings: Recordings, model: str) -> APIRouter:
     async def start_recording(request: Request, body: RecordingRequest | None = None) -> Recording:
         id = await recordings.start(body or RecordingRequest())
         return Recording(id=id, base_url=f"{request.base_url}v1/recordings/{id}")
-
-    @router.post("/{id}/chat/completions")
-    async def complete_chat(id: str, body: chat_api.ChatRequest, request: Request) -> Response:
-        try:
-            whole = chat_api.completion(await recordings.reply(id, body, request), model)
-        except ContextFullError:
-            message = "the messages pass this model's maximum context length"
-            error = {"message": message, "type": "invalid_request_error", "code": "context_length_exceeded"}
-            return JSONResponse({"error": error}, 400)
-        if body.stream:
-            return Response("".join(chat_api.as_stream(whole, body)), media_type="text/event-stream")
-        return JSONResponse(whole)
-
-    @router.get("/{id}/models")
-    async def list_models(id: str) -> dict[str, Any]:
-        recordings.find(id)
-        return {"object": "list", "data": [{"id": model, "object": "model", "created": 0, "owned_by": ""}]}
 
     @router.post("/{id}/reward", response_model=ServedEpisode)
     async def end_recording(id: str, body: Outcome) -> Response:
@@ -327,9 +201,53 @@ def recording_router(recordings: Recordings, model: str) -> APIRouter:
     async def read_recording(id: str) -> Response:
         return Response(await recordings.stored(id), media_type="application/json")
 
+    router.include_router(agents := _agent_router(recordings, model), prefix="/{id}")
+    # Anthropic's SDK adds this to a base URL, and OpenAI's does not.
+    router.include_router(agents, prefix="/{id}/v1", include_in_schema=False)
     return router
 
 
-def _echo(message: Message) -> str:
-    """Return what any client keeps of a message."""
-    return message.model_dump_json(exclude={"reasoning"})
+def _agent_router(recordings: Recordings, model: str) -> APIRouter:
+    """The routes that the agent calls, which need no token."""
+    router = APIRouter()
+
+    @router.post("/chat/completions")
+    async def complete_chat(id: str, body: chat_api.ChatRequest, request: Request) -> Response:
+        whole = chat_api.completion((await recordings.reply(id, body.call(), request)).reply, model)
+        return _send(whole, chat_api.as_stream(whole, body) if body.stream else None)
+
+    @router.post("/responses")
+    async def create_response(id: str, body: responses_api.ResponsesRequest, request: Request) -> Response:
+        answer = await recordings.reply(id, body.call(recordings.find(id).recall), request)
+        whole = responses_api.response(answer, body, model)
+        return _send(whole, responses_api.as_stream(whole) if body.stream else None)
+
+    @router.post("/responses/input_tokens")
+    async def count_input_tokens(id: str, body: responses_api.ResponsesRequest) -> dict[str, Any]:
+        count = recordings.count_tokens(id, body.call(recordings.find(id).recall))
+        return {"object": "response.input_tokens", "input_tokens": count}
+
+    @router.post("/messages")
+    async def create_message(id: str, body: messages_api.MessagesRequest, request: Request) -> Response:
+        body.refuse_prefill()
+        whole = messages_api.message(await recordings.reply(id, body.call(), request), body, model)
+        return _send(whole, messages_api.as_stream(whole) if body.stream else None)
+
+    @router.post("/messages/count_tokens")
+    async def count_message_tokens(id: str, body: messages_api.MessagesRequest) -> dict[str, Any]:
+        return {"input_tokens": recordings.count_tokens(id, body.call())}
+
+    @router.get("/models")
+    async def list_models(id: str) -> dict[str, Any]:
+        recordings.find(id)
+        for_openai = {"id": model, "object": "model", "created": 0, "owned_by": ""}
+        for_anthropic = {"type": "model", "display_name": model, "created_at": "1970-01-01T00:00:00Z"}
+        return {"object": "list", "data": [for_openai | for_anthropic], "has_more": False}
+
+    return router
+
+
+def _send(whole: dict[str, Any], events: Iterable[str] | None) -> Response:
+    if events is None:
+        return Response(json.dumps(whole), media_type="application/json")
+    return Response("".join(events), media_type="text/event-stream")
