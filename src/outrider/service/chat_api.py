@@ -3,7 +3,7 @@
 import json
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
@@ -108,15 +108,17 @@ def completion(reply: Reply, model: str) -> dict[str, Any]:
     }
 
 
-def as_stream(whole: dict[str, Any], request: ChatRequest) -> Iterator[str]:
-    """Send a finished completion as server-sent events."""
+def as_stream(
+    whole: dict[str, Any], request: ChatRequest, extra: Mapping[str, Any] | None = None
+) -> Iterator[str]:
+    """Send a finished completion as server-sent events. The chunk that ends it also holds `extra`."""
     [choice] = whole["choices"]
     delta = dict(choice["message"])
     if "tool_calls" in delta:
         delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(delta["tool_calls"])]
     chunks: list[dict[str, Any]] = [
         {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
-        {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]},
+        {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}], **(extra or {})},
     ]
     if request.stream_options and request.stream_options.include_usage:
         chunks.append({"choices": [], "usage": whole["usage"]})
