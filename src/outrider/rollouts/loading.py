@@ -20,6 +20,7 @@ from outrider.core.errors import OutriderError, explain, raised_at, suggest
 from outrider.core.options import resolve_options
 from outrider.core.task import Task
 from outrider.rollouts.event_loop import run_to_end
+from outrider.runs.folders import DataFolders
 
 if TYPE_CHECKING:
     from outrider.inference.judge import EndpointJudge
@@ -99,6 +100,7 @@ class OpenEnvironment:
                 raise OutriderError(f"{self.name} has no `{required}` method: every environment needs one")
         self.given = dict(options or {})
         self.options = resolve_options(self.cls, self.given)
+        self._folders = DataFolders(self.options if self.cls.fingerprints is Environment.fingerprints else {})
         with self._users_code("open"):
             self.prototype = self.cls(**self.given)
             before = {name: (value, _contents(value)) for name, value in vars(self.prototype).items()}
@@ -115,8 +117,11 @@ class OpenEnvironment:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        with self._users_code("close"):
-            _finish(self.prototype.close_resources())
+        try:
+            with self._users_code("close"):
+                _finish(self.prototype.close_resources())
+        finally:
+            self._folders.close()
 
     @property
     def has_demonstration(self) -> bool:
@@ -195,11 +200,9 @@ class OpenEnvironment:
             }
         return {"environment": digest(self.name, self.cls.version, code), **data}
 
-    def data_folders(self) -> dict[str, Path]:
+    def data_folders(self) -> DataFolders:
         """Return the options that are folders, unless the environment fingerprints its data itself."""
-        if self.cls.fingerprints is not Environment.fingerprints:
-            return {}
-        return {name: path for name, path in self.options.items() if isinstance(path, Path) and path.is_dir()}
+        return self._folders
 
     @contextmanager
     def _users_code(self, doing: str) -> Iterator[None]:
