@@ -51,6 +51,8 @@ class EnvironmentSession:
         if move.is_forced:
             episode.answer = reply.content.strip() or None
             return Stop.TURN_LIMIT
+        if not _is_default(environment.respond):
+            return await self._hand_over(move)
         if not reply.tool_calls:
             response = await self.traced_hook("user", environment.user_reply, reply.content.strip())
             if response is None:
@@ -78,6 +80,22 @@ class EnvironmentSession:
             seconds = round(self._clock.seconds - start, 4)
             event = Event(kind=kind, name=name, start=round(start, 4), seconds=seconds, changes=changes)
             self.episode.trace.append(event)
+
+    async def _hand_over(self, move: Move) -> Stop | None:
+        """Give a whole reply to an environment that runs the calls itself."""
+        environment, episode, reply = self.environment, self.episode, move.message
+        for call in reply.tool_calls:
+            unknown = None if call.name in self.tools else f"there is no tool {call.name!r}"
+            episode.calls.append(call.model_copy(update={"error": call.error or unknown}))
+        names = ", ".join(call.name for call in reply.tool_calls)
+        with self.traced("tool" if reply.tool_calls else "user", names):
+            episode.messages += await self.thread.call(environment.respond, reply)
+        if not environment._ended:
+            return None
+        if reply.tool_calls:
+            return move.cut_by or Stop.FINISHED
+        episode.answer = await self.hook(environment.extract_answer, reply.content.strip())
+        return move.cut_by or Stop.ANSWERED
 
     async def _run(self, call: ToolCall, position: int) -> str:
         if position >= (most := self._limits.max_calls_per_turn):
