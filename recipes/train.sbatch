@@ -49,30 +49,76 @@ class RequireKey:
             await send({"type": "http.response.start", "status": 401, "headers": []})
             await send({"type": "http.response.body", "body": b"Send this job's VLLM_API_KEY."})
 PYTHON
-# Slurm copies only this script to the nodes, so each writes the middleware into a private folder of its own.
-guarded=(sh -ec 'own=$(mktemp -d); printf "%s\n" "$1" >"$own/outrider_guard.py"; shift
-    PYTHONPATH=$own${PYTHONPATH:+:$PYTHONPATH} exec "$@" --middleware outrider_guard.RequireKey' sh "$guard")
+# vLLM's processes open ports that take no key, so it gets no network. This passes it the HTTP requests alone.
+read -rd '' relay <<'PYTHON' || true
+import asyncio, contextlib, sys
+
+async def copy(source, sink):
+    with contextlib.suppress(OSError), contextlib.closing(sink):
+        while data := await source.read(1 << 16):
+            sink.write(data)
+            await sink.drain()
+
+async def join(requests, client):
+    with contextlib.suppress(OSError), contextlib.closing(client):
+        replies, server = await asyncio.open_unix_connection(sys.argv[3])
+        await asyncio.gather(copy(requests, server), copy(replies, client))
+
+async def main():
+    await (await asyncio.start_server(join, sys.argv[1], sys.argv[2], backlog=4096)).serve_forever()
+
+asyncio.run(main())
+PYTHON
+export guard relay port cards IMAGE VLLM_IMAGE SHARED
+
+sampler_node() {
+    own=$(mktemp -d)
+    trap 'kill $(jobs -p) 2>/dev/null; rm -rf "$own"' EXIT
+    printf '%s\n' "$guard" >"$own/outrider_guard.py"
+    ulimit -n hard
+    apptainer exec --bind "$own" "$IMAGE" python -c "$relay" "${SAMPLER_HOST:-}" "$port" "$own/http" &
+    VLLM_RPC_BASE_PATH=$own VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo \
+        apptainer exec --nv --bind "$SHARED,$own" --net --network none "$VLLM_IMAGE" \
+        sh -c 'PYTHONPATH=$0${PYTHONPATH:+:$PYTHONPATH} exec "$@"' "$own" \
+        vllm serve "$@" --uds "$own/http" --middleware outrider_guard.RequireKey &
+    wait -n
+}
+
+# Not torchrun, whose store listens on every interface and lets anyone redirect the processes.
+trainer_node() {
+    trap 'kill $(jobs -p) 2>/dev/null' EXIT
+    for ((card = 0; card < cards; card++)); do
+        RANK=$((SLURM_PROCID * cards + card)) LOCAL_RANK=$card OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} \
+            apptainer exec --nv --bind "$SHARED" "$IMAGE" outrider train "$@" &
+    done
+    for ((card = 0; card < cards; card++)); do
+        wait -n || exit
+    done
+}
+# Slurm copies this script only to the first node, so the others are sent these functions.
+on_each_node=(bash -c "$(declare -f sampler_node trainer_node)"'; "$@"' bash)
+
 # Whole weights need vLLM's development routes. Adapters do without them.
 if [[ " ${vllm_flags[*]} " == *" --enable-lora "* ]]; then
     export VLLM_ALLOW_RUNTIME_LORA_UPDATING=1
 else
     export VLLM_SERVER_DEV_MODE=1
 fi
-inside=(apptainer exec --nv --bind "$SHARED")
 
 # This refuses a recipe that can't fit before any server starts, and tells which model it names.
-plan=$("${inside[@]}" "$IMAGE" outrider train "$@" --dry-run --json --processes $((cards * ${#trainers[@]})))
+plan=$(apptainer exec --nv --bind "$SHARED" "$IMAGE" \
+    outrider train "$@" --dry-run --json --processes $((cards * ${#trainers[@]})))
 model=$(sed -n 's/^  "model": "\(.*\)",$/\1/p' <<<"$plan")
 
 # The same command resumes the run from its last checkpoint, on whichever nodes come next.
 trap 'scontrol requeue "$SLURM_JOB_ID"; exit' USR1
-trap 'kill $(jobs -p) 2>/dev/null || true' EXIT
+meeting=$(mktemp -d "$(realpath "$SHARED")/.outrider-XXXXXXXX")
+trap 'kill $(jobs -p) 2>/dev/null || true; rm -rf "$meeting"' EXIT
 
 urls=() servers=()
 for node in "${nodes[@]:0:samplers}"; do
-    srun --nodes=1 --ntasks=1 --nodelist="$node" "${inside[@]}" "$VLLM_IMAGE" "${guarded[@]}" \
-        vllm serve "$model" --port "$port" --tensor-parallel-size "$cards" \
-        --logprobs-mode processed_logprobs "${vllm_flags[@]}" &
+    srun --nodes=1 --ntasks=1 --nodelist="$node" "${on_each_node[@]}" sampler_node \
+        "$model" --tensor-parallel-size "$cards" --logprobs-mode processed_logprobs "${vllm_flags[@]}" &
     urls+=("http://$node:$port") servers+=($!)
 done
 for number in "${!urls[@]}"; do
@@ -85,11 +131,11 @@ done
 with_commas() { local IFS=,; echo "$*"; }
 export no_proxy NO_PROXY
 no_proxy=$(with_commas "${nodes[@]}" "${no_proxy:-localhost}") NO_PROXY=$no_proxy
+# The trainers find each other through a file that only this account can read.
+export WORLD_SIZE=$((cards * ${#trainers[@]})) OUTRIDER_RENDEZVOUS=file://$meeting/store
+((${#trainers[@]} > 1)) || export GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo
 # In the background, since a shell hears no signal while it waits for a command in the foreground.
 srun --nodes="${#trainers[@]}" --ntasks="${#trainers[@]}" --nodelist="$(with_commas "${trainers[@]}")" \
-    --kill-on-bad-exit "${inside[@]}" "$IMAGE" \
-    torchrun --nnodes "${#trainers[@]}" --nproc-per-node "$cards" \
-    --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "${trainers[0]}:29500" \
-    --no-python outrider train "$@" \
+    --kill-on-bad-exit "${on_each_node[@]}" trainer_node "$@" \
     --set sampler.key_env=VLLM_API_KEY --set sampler.kind=vllm --set "sampler.urls=$(with_commas "${urls[@]}")" &
 wait $!

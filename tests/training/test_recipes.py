@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -45,29 +46,45 @@ TINY_MOE = {
     **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads", "num_experts_per_tok"], 2),
     "num_experts": 4,
 }
-# It adds the middleware as vLLM does, to a server that answers any path, and notes who gets in.
+# It adds the middleware as vLLM does, to a server that answers any path, and notes who gets in by the relay.
 VLLM = """
-import asyncio, os, pkgutil, sys, time
-import httpx
+import os, pkgutil, sys, threading, time
+import httpx, uvicorn
 from starlette.applications import Starlette
 from starlette.responses import Response
 
-app, key = Starlette(), os.environ["VLLM_API_KEY"]
+app, key, flags = Starlette(), os.environ["VLLM_API_KEY"], dict(zip(sys.argv, sys.argv[1:]))
 app.mount("", Response())
-app.add_middleware(pkgutil.resolve_name(sys.argv[sys.argv.index("--middleware") + 1]))
-
-async def statuses():
-    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://vllm") as http:
-        return [
-            (await http.post(path, headers=given and {"Authorization": f"Bearer {given}"})).status_code
-            for path in ("/health", "/invocations", "/collective_rpc")
-            for given in (None, "wrong", key)
-        ]
-
-with open("servers", "a") as notes:
-    settings = [os.environ.get(name) for name in ("HF_HUB_OFFLINE", "VLLM_SERVER_DEV_MODE")]
-    print(*sys.argv[1:3], len(key), *settings, *asyncio.run(statuses()), file=notes)
+app.add_middleware(pkgutil.resolve_name(flags["--middleware"]))
+server = uvicorn.Server(uvicorn.Config(app, uds=flags["--uds"], log_level="error"))
+threading.Thread(target=server.run, daemon=True).start()
+while not server.started:
+    time.sleep(0.05)
+address = "http://{SAMPLER_HOST}:{SAMPLER_PORT}".format(**os.environ)
+transport = httpx.HTTPTransport(retries=9)
+with httpx.Client(base_url=address, transport=transport, timeout=60) as http, open("servers", "a") as notes:
+    statuses = [
+        http.post(path, headers=given and {"Authorization": f"Bearer {given}"}).status_code
+        for path in ("/health", "/invocations", "/collective_rpc")
+        for given in (None, "wrong", key)
+    ]
+    settings = [os.environ.get(name) for name in ("HF_HUB_OFFLINE", "VLLM_SERVER_DEV_MODE", "NETWORK")]
+    print(*sys.argv[1:3], len(key), *settings, *statuses, file=notes)
 time.sleep(600)
+"""
+APPTAINER = """until [ "$1" = image ]; do [ "$1" = --network ] && export NETWORK=$2; shift; done
+shift; exec "$@"
+"""
+SRUN = """while [ "$1" != bash ]; do [ "${1%=*}" = --nodelist ] && nodes=${1#*=}; shift; done
+case $nodes in
+    c,d) SLURM_PROCID=0 "$@" && SLURM_PROCID=1 exec "$@";;
+    a) SAMPLER_HOST=127.0.0.1 exec "$@";;
+    b) SAMPLER_HOST=127.0.0.2 exec "$@";;
+esac
+"""
+TRAINER = """case "$*" in *--dry-run*) exec cat plan;; esac
+mode=$(stat -c %a "$(dirname "${OUTRIDER_RENDEZVOUS#file://}")")
+echo "$RANK $LOCAL_RANK $WORLD_SIZE $mode $*" >> trainers
 """
 
 
@@ -157,9 +174,11 @@ def test_the_slurm_script_starts_guarded_servers_and_then_trainers_on_the_recipe
     (tmp_path / "plan").write_text(plan.stdout)
     programs = {
         "scontrol": "printf 'a\\nb\\nc\\nd\\n'",
-        "apptainer": "cat plan",
-        "srun": 'case "$*" in *"vllm serve"*) shift 9; exec "$@";; *) echo "$*" > trainers;; esac',
-        "vllm": f'exec {sys.executable} vllm.py "$@"',
+        "apptainer": APPTAINER,
+        "srun": SRUN,
+        "outrider": TRAINER,
+        "python": f'exec {sys.executable} "$@"',
+        "vllm": 'exec python vllm.py "$@"',
         "curl": '[ "$(cat servers | wc -l)" -ge 2 ]',
         "sleep": 'exec /bin/sleep "$(($1 / 10)).1"',
     }
@@ -167,23 +186,25 @@ def test_the_slurm_script_starts_guarded_servers_and_then_trainers_on_the_recipe
     for name, script in programs.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
-    variables = dict.fromkeys(
-        ["IMAGE", "VLLM_IMAGE", "HF_HOME", "SHARED", "SLURM_JOB_NODELIST", "SLURM_JOB_ID"], "x"
-    )
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    variables = dict.fromkeys(["IMAGE", "VLLM_IMAGE", "HF_HOME", "SLURM_JOB_NODELIST"], "image")
     variables |= {
-        "TMPDIR": str(tmp_path),
+        "SHARED": str(tmp_path),
         "SAMPLER_NODES": "2",
+        "SAMPLER_PORT": str(port),
+        "SLURM_GPUS_ON_NODE": "2",
         "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
     }
     subprocess.run(
         ["bash", RECIPES / "train.sbatch", *arguments], cwd=tmp_path, env=variables, check=True, timeout=120
     )
     only_health_is_open = "200 200 200 401 401 200 401 401 200"
-    assert (tmp_path / "servers").read_text() == f"serve {tiny()} 48 1 None {only_health_is_open}\n" * 2
-    trainers = (tmp_path / "trainers").read_text().strip()
-    assert "--nodelist=c,d " in trainers
-    assert "torchrun --nnodes 2 --nproc-per-node 8 " in trainers
-    assert trainers.endswith(
-        f"{' '.join(arguments)} --set sampler.key_env=VLLM_API_KEY "
-        "--set sampler.kind=vllm --set sampler.urls=http://a:8000,http://b:8000"
+    assert (tmp_path / "servers").read_text() == f"serve {tiny()} 48 1 None none {only_health_is_open}\n" * 2
+    command = (
+        f"train {' '.join(arguments)} --set sampler.key_env=VLLM_API_KEY "
+        f"--set sampler.kind=vllm --set sampler.urls=http://a:{port},http://b:{port}"
     )
+    started = sorted((tmp_path / "trainers").read_text().splitlines())
+    assert started == [f"{rank} {rank % 2} 4 700 {command}" for rank in range(4)]
+    assert not [*tmp_path.glob(".outrider-*")]
