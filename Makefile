@@ -7,6 +7,10 @@ GUESTS := verifiers verifiers-0.3 openenv
 PIN_verifiers := verifiers==0.4.0
 PIN_verifiers-0.3 := verifiers==0.3.1
 PIN_openenv := openenv==0.10.0
+# Importing what the tests use compiles it once, which is far quicker than compiling all that is installed.
+USED_verifiers := import verifiers.v1.cli.eval.runner, mcp.server.mcpserver, openai.resources, uvicorn
+USED_verifiers-0.3 := import verifiers.legacy, datasets, openai.resources, aiohttp.web
+USED_openenv := import openenv.core.env_server, openenv.core.harness, fastmcp.server, uvicorn.protocols.websockets.auto
 
 .PHONY: setup demo test lint
 
@@ -25,6 +29,7 @@ setup: .venv/installed $(GUESTS:%=.venv/guests/%/installed)
 .venv/guests/%/installed: Makefile | .venv/installed
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --system-certs --python $(@D)/bin/python $(PIN_$*)
+	PYTHONDONTWRITEBYTECODE= $(@D)/bin/python -c '$(USED_$*)'
 	touch $@
 
 demo: .venv/base
