@@ -8,7 +8,7 @@ import argparse
 from itertools import combinations
 
 from outrider import Script, evaluate
-from outrider.cli.results import number, percent, percent_range
+from outrider.core.display import number, percent, percent_range
 from outrider.envs.minesweeper import Minefield, Minesweeper, minable
 from outrider.envs.sokoban import Sokoban
 from outrider.envs.sudoku import Sudoku

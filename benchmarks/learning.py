@@ -14,9 +14,9 @@ from pathlib import Path
 from outrider import OutriderError, ScriptedPolicy, compare, evaluate, read_episodes, train
 from outrider.cli.arguments import pairs
 from outrider.cli.console import print_table, say, working
-from outrider.cli.results import number, percent, percent_range, points
+from outrider.core.display import number, percent, percent_range
 from outrider.core.progress import Progress
-from outrider.evaluation.compare import Comparison
+from outrider.evaluation.compare import Comparison, in_points
 from outrider.models import DEFAULT_MODEL
 from outrider.runs.store import Run
 from outrider.training.checkpoint import LAST, WARM_START
@@ -102,7 +102,7 @@ def measure(arguments: argparse.Namespace, progress: Progress) -> dict:
 
 def show(report: dict) -> None:
     def lead(row: dict, base: str) -> str:
-        return points(Comparison(**row["against"][base]) if base in row["against"] else None)
+        return in_points(Comparison(**row["against"][base]) if base in row["against"] else None)
 
     headers = "Success", "95% interval", "Reward", "Tool calls", "Trained tokens", "Errors"
     print_table(

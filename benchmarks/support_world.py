@@ -15,10 +15,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from outrider import Script, ScriptedPolicy, ToolCall, compare, evaluate, read_episodes, train
-from outrider.cli.results import percent, percent_range, points
+from outrider.core.display import percent, percent_range
 from outrider.envs.support import Retail, Support
 from outrider.envs.support.retail import ReferenceAction, read_domain, replay
 from outrider.envs.support.retail_tools import WRITES
+from outrider.evaluation.compare import in_points
 from outrider.inference.scripted import Demonstrator
 from outrider.models import DEFAULT_MODEL
 from outrider.rollouts.limits import Limits
@@ -97,8 +98,8 @@ def loop(arguments: argparse.Namespace) -> None:
         tokens = imitate(name, out / "start", seed=1, **options)
         mix = Counter(episode.topic for episode in read_episodes(out / name, "warm_start"))
         print(f"{name}: {tokens:,} more trained tokens, on {dict(mix.most_common())}")
-        print(f"{name} over start: {points(compare(before, play(name, 'test')))} points")
-    print(f"focused over even: {points(compare(out / 'even-test', out / 'focused-test'))} points")
+        print(f"{name} over start: {in_points(compare(before, play(name, 'test')))} points")
+    print(f"focused over even: {in_points(compare(out / 'even-test', out / 'focused-test'))} points")
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, Tim
 from rich.progress import Progress as Bars
 from rich.table import Table
 
+from outrider.core import display
 from outrider.core.progress import Progress
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value instead of text.")]
@@ -37,6 +38,19 @@ def print_json(value: Any) -> None:
     from pydantic_core import to_jsonable_python
 
     print(json.dumps(to_jsonable_python(value), indent=2))
+
+
+def show(result: display.Shown, json: bool = False) -> None:
+    if json:
+        print_json(result)
+        return
+    for block in result.blocks():
+        if isinstance(block, str):
+            say(block)
+        elif block.as_line:
+            say("\n".join(block.as_line(*row) for row in block.rows))
+        else:
+            print_table(block.headers, block.rows)
 
 
 def print_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:

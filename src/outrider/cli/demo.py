@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 from outrider.cli import arguments
-from outrider.cli.console import JsonFlag, print_json, say, working
-from outrider.cli.results import print_answer, print_report, report_failure, reporting, warn_of_diagnoses
+from outrider.cli.console import JsonFlag, print_json, say, show, working
+from outrider.cli.results import print_answer, report_failure, reporting, warn_of_diagnoses
 from outrider.cli.view import leave_report
 from outrider.models import DEFAULT_MODEL
 
@@ -27,7 +27,7 @@ def command(
         if json:
             print_json({**dict(report), "answers": answers})
             return
-        print_report(report)
+        show(report)
         for answer in answers:
             say(f"\n{answer.question}")
             print_answer(answer)

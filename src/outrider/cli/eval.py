@@ -8,23 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from outrider.cli import arguments
-from outrider.cli.console import JsonFlag, print_json, print_table, say, working
-from outrider.cli.results import (
-    REPLAYED,
-    number,
-    percent,
-    percent_range,
-    points,
-    print_pass_rates,
-    reporting,
-    reporting_summary,
-)
+from outrider.cli.console import JsonFlag, show, working
+from outrider.cli.results import REPLAYED, reporting, reporting_summary
 from outrider.core.errors import OutriderError, suggest
 from outrider.models import DEFAULT_MODEL
 
 if TYPE_CHECKING:
-    from outrider.evaluation.summary import Summary
-    from outrider.evaluation.turn_study import TurnStudy
     from outrider.inference.endpoint import Endpoint
     from outrider.rollouts.application import Baseline
 
@@ -121,13 +110,13 @@ def command(
         )
     if not is_study:
         with reporting_summary(result, json, REPLAYED):
-            (print_json if json else print_summary)(result)
+            show(result, json)
         return
     errors, episodes = (
         sum(getattr(point, name) for point in result.points) for name in ("errors", "episodes")
     )
     with reporting(f"{errors} of {episodes} episodes failed. {REPLAYED}" if errors else "", json):
-        (print_json if json else print_study)(result)
+        show(result, json)
 
 
 def _turn_limits(flag: str | None) -> list[int]:
@@ -184,56 +173,3 @@ def _evaluator(
     if baseline:
         return partial(evaluate, baseline.environment, baseline.policy or policy)
     return partial(evaluate, environment, policy)
-
-
-def print_summary(summary: "Summary") -> None:
-    if not (scored := summary.episodes - summary.errors):
-        return
-    label = f"Success of the {scored} scored" if summary.errors else "Success"
-    say(f"{label}: {percent(summary.success_rate)} (95% interval {percent_range(summary.interval)})")
-    say(f"Episodes: {scored} scored, on {summary.tasks} tasks. Mean reward: {number(summary.mean_reward, 3)}")
-    if summary.errors:
-        overall = percent(summary.overall_success_rate)
-        say(f"Errors: {summary.errors}. With those as misses, success is {overall}")
-    for note in summary.notes:
-        say(note)
-    print_pass_rates(summary)
-    say(
-        f"Each episode: {number(summary.mean_turns)} turns, {number(summary.mean_tool_calls)} tool calls "
-        f"({number(summary.mean_bad_calls)} bad), {number(summary.mean_prompt_tokens, 0)} prompt and "
-        f"{number(summary.mean_completion_tokens, 0)} completion tokens, {number(summary.mean_seconds)} s"
-    )
-    for title, slices in ("Topic", summary.by_topic), ("Stop reason", summary.by_stop):
-        if slices:
-            say()
-            print_table(
-                (title, "Episodes", "Success", "95% interval"),
-                (
-                    (name, s.episodes, percent(s.success_rate), percent_range(s.interval))
-                    for name, s in slices.items()
-                ),
-            )
-    for title, means in ("Reward part", summary.parts), ("Metric", summary.metrics):
-        if means:
-            say()
-            print_table((title, "Mean"), ((name, number(mean, 3)) for name, mean in means.items()))
-
-
-def print_study(study: "TurnStudy") -> None:
-    print_table(
-        ("Turn limit", "Success", "95% interval", "Gain on the row above", "Turns used", "Errors"),
-        (
-            (
-                point.max_turns or "0 (naive RAG)",
-                percent(point.success_rate),
-                percent_range(point.interval),
-                points(point.gain),
-                number(point.mean_turns),
-                point.errors,
-            )
-            for point in study.points
-        ),
-    )
-    say(f"\nEach row is a run that `outrider compare` takes, such as {study.points[-1].run}.")
-    for note in dict.fromkeys(note for point in study.points for note in point.notes):
-        say(note)

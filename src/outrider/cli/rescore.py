@@ -1,18 +1,13 @@
 """`outrider rescore`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from outrider.cli import arguments
-from outrider.cli.console import JsonFlag, print_json, say, working
-from outrider.cli.results import number, percent, percent_range, reporting_summary
-
-if TYPE_CHECKING:
-    from outrider.evaluation.rescore import Rescoring
-
-_SHOWN = 5
+from outrider.cli.console import JsonFlag, show, working
+from outrider.cli.results import reporting_summary
 
 
 def command(
@@ -52,25 +47,4 @@ def command(
             progress=progress,
         )
     with reporting_summary(result, json):
-        if json:
-            print_json(result)
-        else:
-            _print_rescoring(result, keep_diverged)
-
-
-def _print_rescoring(result: "Rescoring", keep_diverged: bool) -> None:
-    if scored := result.episodes - result.errors:
-        say(
-            f"Success: {percent(result.success_rate)} (95% interval {percent_range(result.interval)}) of "
-            f"{scored} episodes. Mean reward: {number(result.mean_reward, 3)}."
-        )
-    if result.reward_change is not None:
-        say(
-            f"{result.changed} rewards changed, and the mean by {result.reward_change:+.3f}. "
-            f"{result.gained} episodes now succeed, and {result.lost} no longer do."
-        )
-    if result.diverged:
-        fate = "" if keep_diverged else " and are left out (--keep-diverged scores them)"
-        say(f"{result.diverged} replays diverged{fate}:")
-        for divergence in result.divergences[:_SHOWN]:
-            say(f"  {divergence}")
+        show(result, json)

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from outrider.cli.console import print_table, say
+from outrider.cli.console import say, show
 from outrider.core.errors import OutriderError
 
 if TYPE_CHECKING:
     from outrider.envs.search.serving import Answer
-    from outrider.evaluation.compare import Comparison
     from outrider.evaluation.summary import Summary
     from outrider.search.report import LearnReport
     from outrider.training.state import TrainState
@@ -29,24 +28,6 @@ _STOPS = {
 }
 
 
-def percent(rate: float | None) -> str:
-    return "-" if rate is None else f"{rate:.1%}"
-
-
-def percent_range(interval: tuple[float, float] | None) -> str:
-    return "-" if interval is None else f"{100 * interval[0]:.1f} to {100 * interval[1]:.1f}"
-
-
-def number(value: float | None, digits: int = 1) -> str:
-    return "-" if value is None else f"{value:.{digits}f}"
-
-
-def print_pass_rates(summary: "Summary") -> None:
-    for sign, rates in ("@", summary.pass_at_k), ("^", summary.pass_all_k):
-        if len(rates) > 1:
-            say("  ".join(f"pass{sign}{k}: {percent(rate)}" for k, rate in rates.items()))
-
-
 def print_training(state: "TrainState") -> None:
     failed = (
         f" {state.errors} of {state.episodes} episodes failed, and were left out." if state.errors else ""
@@ -58,28 +39,8 @@ def print_training(state: "TrainState") -> None:
     )
 
 
-def points(comparison: "Comparison | None") -> str:
-    if comparison is None:
-        return "-"
-    low, high = comparison.interval
-    return f"{100 * comparison.difference:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
-
-
 def print_report(report: "LearnReport") -> None:
-    rows = (
-        (row.name, percent(row.success_rate), percent_range(row.interval), points(row.lead), row.questions)
-        for row in report.rows
-    )
-    say()
-    print_table((f"Held out ({report.split})", "Success", "95% interval", "Kept system's gain", "N"), rows)
-    say("\nA success answers rightly and cites the evidence.")
-    for row in report.rows:
-        if row.errors:
-            say(f"{row.name}: {row.errors} episodes failed, and are left out.")
-    for note in report.notes:
-        say(note)
-    for sentence in report.ladder:
-        say(sentence)
+    show(report)
 
 
 def print_answer(answer: "Answer") -> None:

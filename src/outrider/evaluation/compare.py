@@ -2,13 +2,14 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from outrider.core.display import Block, Shown, Table, percent
 from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError
 from outrider.evaluation.evaluate import EVAL_DEFAULTS
@@ -21,7 +22,7 @@ from outrider.runs.migrations import with_later_settings
 from outrider.runs.store import Run, differences
 
 
-class Comparison(BaseModel):
+class Comparison(BaseModel, Shown):
     """`difference` is the second's success rate less the first's, over the tasks that both scored."""
 
     difference: float
@@ -37,6 +38,26 @@ class Comparison(BaseModel):
     other_differences: list[str] = []
     support: SupportMetrics | None = None
     """Always given by `compare`."""
+    names: tuple[str, str] = Field(default=("First", "Second"), exclude=True, repr=False)
+
+    def blocks(self) -> Iterator[Block]:
+        rates = zip(self.names, map(percent, [self.first, self.second]), strict=True)
+        yield Table(("Run", "Success"), list(rates), as_line="{}: {}".format)
+        low, high = (100 * end for end in self.interval)
+        interval = f"paired 95% interval {low:+.1f} to {high:+.1f}"
+        yield f"Difference: {100 * self.difference:+.1f} points ({interval})"
+        yield f"Of {self.tasks} tasks, the second is better on {self.gained} and worse on {self.lost}."
+        if self.other_differences:
+            yield f"The runs differ in: {'; '.join(self.other_differences)}."
+        if self.support:
+            yield from ("", *self.support.blocks())
+
+
+def in_points(comparison: Comparison | None) -> str:
+    if comparison is None:
+        return "-"
+    low, high = comparison.interval
+    return f"{100 * comparison.difference:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
 
 
 def pair(first: Iterable[Episode], second: Iterable[Episode]) -> Comparison:
@@ -89,6 +110,7 @@ def compare(first: str | Path, second: str | Path, *, k: int | None = None) -> C
     )
     comparison = comparison.model_copy(
         update={
+            "names": (str(first), str(second)),
             "other_differences": other_differences(runs[0].manifest, runs[1].manifest),
             "unpaired": len(tasks[0]) - comparison.tasks,
             "support": measure_support(before, after, k),

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+from outrider.core.display import Block, Shown, Table
 from outrider.core.episode import Stop
 from outrider.core.settings import flattened
 from outrider.runs.store import Run
@@ -53,11 +55,18 @@ class Diagnosis(BaseModel):
         return f"{self.title}: {self.evidence} {self.advice}"
 
 
+class _Diagnoses(list[Diagnosis], Shown):
+    def blocks(self) -> Iterator[Block]:
+        rows = [(each.title, each.evidence, each.advice) for each in self]
+        headers = "Trouble", "Evidence", "Advice"
+        yield Table(headers, rows, as_line="{}: {} {}".format) if rows else "No trouble was found."
+
+
 def diagnose(run: Run | str | Path) -> list[Diagnosis]:
     """Return a run's troubles as it stands now, causes before their effects. A healthy run has none."""
     stats = RunStats.of(run if isinstance(run, Run) else Run(run))
     checks = _errors, _gap, _cut_off, _abstention, _no_success, _entropy, _equal_groups, _reward_only
-    return [found for check in checks if (found := check(stats))]
+    return _Diagnoses(found for check in checks if (found := check(stats)))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from pydantic import Field
+
 from outrider.core.digest import digest
+from outrider.core.display import Block, number, percent, percent_range
 from outrider.core.episode import Episode, Event, Stop
 from outrider.core.errors import OutriderError
 from outrider.core.progress import Progress, no_progress
@@ -28,7 +31,7 @@ from outrider.runs.spending import charging, open_judge
 from outrider.runs.store import RUN, Run
 
 logger = logging.getLogger(__name__)
-_LISTED = 20
+_LISTED, _SHOWN = 20, 5
 
 
 class Rescoring(Summary):
@@ -41,6 +44,23 @@ class Rescoring(Summary):
     diverged: int
     divergences: list[str]
     """Where the first few replays departed from what was stored."""
+    keeps_diverged: bool = Field(default=False, exclude=True, repr=False)
+
+    def blocks(self) -> Iterator[Block]:
+        if scored := self.episodes - self.errors:
+            yield (
+                f"Success: {percent(self.success_rate)} (95% interval {percent_range(self.interval)}) of "
+                f"{scored} episodes. Mean reward: {number(self.mean_reward, 3)}."
+            )
+        if self.reward_change is not None:
+            yield (
+                f"{self.changed} rewards changed, and the mean by {self.reward_change:+.3f}. "
+                f"{self.gained} episodes now succeed, and {self.lost} no longer do."
+            )
+        if self.diverged:
+            fate = "" if self.keeps_diverged else " and are left out (--keep-diverged scores them)"
+            yield f"{self.diverged} replays diverged{fate}:"
+            yield from (f"  {divergence}" for divergence in self.divergences[:_SHOWN])
 
 
 def rescore(
@@ -88,7 +108,7 @@ def rescore(
             new.add("eval", 0, [], summary.model_dump(mode="json"))
     if summary.errors:
         logger.warning("%s", describe_errors(summary))
-    return _report(new, summary)
+    return _report(new, summary).model_copy(update={"keeps_diverged": keep_diverged})
 
 
 @dataclass(frozen=True)

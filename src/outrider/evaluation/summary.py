@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean
 
 from pydantic import BaseModel
 
+from outrider.core.display import Block, Shown, Table, number, percent, percent_range
 from outrider.core.episode import Episode
 from outrider.evaluation.intervals import Interval, pass_at, rate_interval
 
@@ -21,7 +22,7 @@ class Slice(BaseModel):
     mean_reward: float | None
 
 
-class Summary(Slice):
+class Summary(Slice, Shown):
     """`overall_success_rate` counts errors as misses. Costs are means over scored episodes."""
 
     tasks: int
@@ -43,6 +44,34 @@ class Summary(Slice):
     error_causes: dict[str, int]
     notes: list[str] = []
     """What the environment says about how these tasks were graded."""
+
+    def blocks(self) -> Iterator[Block]:
+        if not (scored := self.episodes - self.errors):
+            return
+        label = f"Success of the {scored} scored" if self.errors else "Success"
+        yield f"{label}: {percent(self.success_rate)} (95% interval {percent_range(self.interval)})"
+        yield f"Episodes: {scored} scored, on {self.tasks} tasks. Mean reward: {number(self.mean_reward, 3)}"
+        if self.errors:
+            overall = percent(self.overall_success_rate)
+            yield f"Errors: {self.errors}. With those as misses, success is {overall}"
+        yield from self.notes
+        for sign, rates in ("@", self.pass_at_k), ("^", self.pass_all_k):
+            if len(rates) > 1:
+                yield "  ".join(f"pass{sign}{k}: {percent(rate)}" for k, rate in rates.items())
+        yield (
+            f"Each episode: {number(self.mean_turns)} turns, {number(self.mean_tool_calls)} tool calls "
+            f"({number(self.mean_bad_calls)} bad), {number(self.mean_prompt_tokens, 0)} prompt and "
+            f"{number(self.mean_completion_tokens, 0)} completion tokens, {number(self.mean_seconds)} s"
+        )
+        for title, slices in ("Topic", self.by_topic), ("Stop reason", self.by_stop):
+            if rows := [
+                (name, each.episodes, percent(each.success_rate), percent_range(each.interval))
+                for name, each in slices.items()
+            ]:
+                yield from ("", Table((title, "Episodes", "Success", "95% interval"), rows))
+        for title, means in ("Reward part", self.parts), ("Metric", self.metrics):
+            if means:
+                yield from ("", Table((title, "Mean"), [(name, number(means[name], 3)) for name in means]))
 
 
 def describe_errors(summary: Summary) -> str:

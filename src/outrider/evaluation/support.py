@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple, Self
 
 from pydantic import BaseModel
 
 from outrider.core.digest import digest
+from outrider.core.display import Block, Table, number
 from outrider.core.episode import Episode, Stop
 from outrider.core.errors import OutriderError
 
@@ -16,6 +17,7 @@ ZETA = 0.05
 """The chance that an answer more likely than epsilon goes unseen."""
 COVERAGE = 0.9
 """By default k is the most samples that this share of the tasks have, so a few errors cost a few tasks."""
+_HEADERS = "k", "Epsilon", "Kept", "Gained", "Lost", "Neither", "SRR", "NDR", "SDS", "NSCR"
 
 
 class Shift(BaseModel):
@@ -47,6 +49,11 @@ class Shift(BaseModel):
             net_change_rate=_ratio(gained - lost, kept + gained + lost),
         )
 
+    def cells(self) -> list[object]:
+        counts = self.kept, self.gained, self.lost, self.unsolved
+        rates = self.retention_rate, self.discovery_rate, self.dynamic_score, self.net_change_rate
+        return [self.k, f"{self.epsilon:.3g}", *counts, *(number(rate, 3) for rate in rates)]
+
 
 class NoiseFloor(BaseModel):
     """Each run against itself, and the first against the second, at one k and on the same problems."""
@@ -70,6 +77,26 @@ class SupportMetrics(Shift):
     noise_floor: NoiseFloor | None
     answer_entropy: Entropies
     token_entropy: Entropies
+
+    def blocks(self) -> Iterator[Block]:
+        rows: list[tuple[str, Shift]] = [("First to second", self)]
+        if floor := self.noise_floor:
+            rows += [
+                ("First to second, by halves", floor.between),
+                ("Noise: first to itself", floor.first),
+                ("Noise: second to itself", floor.second),
+            ]
+        yield Table(("Solved in k samples", *_HEADERS), [(name, *shift.cells()) for name, shift in rows])
+        yield "SRR is retention, NDR discovery, SDS their harmonic mean and NSCR the net change."
+        if floor:
+            yield "Read the row by halves against the noise, which has the same k."
+        else:
+            yield "One sample gives no noise floor: evaluate both with --samples 2 or more."
+        if self.left_out:
+            yield f"{self.left_out} tasks have fewer than {self.k} scored samples, and are left out of these."
+        for name, entropy in ("Answer", self.answer_entropy), ("Estimated token", self.token_entropy):
+            if (entropy.first, entropy.second) != (None, None):
+                yield f"{name} entropy in nats: {number(entropy.first, 3)}, then {number(entropy.second, 3)}"
 
 
 class Sample(NamedTuple):

@@ -1,7 +1,7 @@
 """Accuracy against turns: one ordinary evaluation for each turn limit, in one folder."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
@@ -9,10 +9,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from outrider.core.display import Block, Shown, Table, number, percent, percent_range
 from outrider.core.errors import OutriderError
 from outrider.core.options import option_types
 from outrider.core.progress import Progress, no_progress
-from outrider.evaluation.compare import Comparison, compare
+from outrider.evaluation.compare import Comparison, compare, in_points
 from outrider.evaluation.evaluate import EvalSettings, evaluate_into, load_policy, model_name
 from outrider.evaluation.summary import Summary
 from outrider.inference.endpoint import Endpoint, TokenBudget
@@ -38,8 +39,26 @@ class TurnPoint(Summary):
     gain: Comparison | None
 
 
-class TurnStudy(BaseModel):
+class TurnStudy(BaseModel, Shown):
     points: list[TurnPoint]
+
+    def blocks(self) -> Iterator[Block]:
+        yield Table(
+            ("Turn limit", "Success", "95% interval", "Gain on the row above", "Turns used", "Errors"),
+            [
+                (
+                    point.max_turns or "0 (naive RAG)",
+                    percent(point.success_rate),
+                    percent_range(point.interval),
+                    in_points(point.gain),
+                    number(point.mean_turns),
+                    point.errors,
+                )
+                for point in self.points
+            ],
+        )
+        yield f"\nEach row is a run that `outrider compare` takes, such as {self.points[-1].run}."
+        yield from dict.fromkeys(note for point in self.points for note in point.notes)
 
 
 def study_turns(

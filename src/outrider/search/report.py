@@ -1,12 +1,14 @@
 """The outcome of `learn`: the system that a run answers with, and the table that it ends with."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
+from outrider.core.display import Block, Shown, Table, percent, percent_range
 from outrider.core.errors import OutriderError
-from outrider.evaluation.compare import Comparison
+from outrider.evaluation.compare import Comparison, in_points
 from outrider.evaluation.intervals import Interval
 from outrider.evaluation.summary import Summary
 from outrider.rollouts.application import NoModel
@@ -40,7 +42,7 @@ class ReportRow(BaseModel):
     seconds: float = 0.0
 
 
-class LearnReport(BaseModel):
+class LearnReport(BaseModel, Shown):
     """`rl_gain` pairs the RL row with the SFT row, and `verdict` puts it in words."""
 
     split: str
@@ -52,6 +54,25 @@ class LearnReport(BaseModel):
     notes: list[str]
     kept_evaluation: str
     training: TrainState
+
+    def blocks(self) -> Iterator[Block]:
+        rows = [
+            (
+                row.name,
+                percent(row.success_rate),
+                percent_range(row.interval),
+                in_points(row.lead),
+                row.questions,
+            )
+            for row in self.rows
+        ]
+        yield ""
+        yield Table((f"Held out ({self.split})", "Success", "95% interval", "Kept system's gain", "N"), rows)
+        yield "\nA success answers rightly and cites the evidence."
+        for row in self.rows:
+            if row.errors:
+                yield f"{row.name}: {row.errors} episodes failed, and are left out."
+        yield from self.notes + self.ladder
 
 
 def pipeline_options(run: Path) -> dict[str, Any] | None:

@@ -1,14 +1,19 @@
 """What an audit found."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from json import dumps
 from statistics import fmean
 from typing import Any, Literal
 
 from pydantic import BaseModel, computed_field
 
+from outrider.core.display import Block, Shown, Table
 from outrider.core.episode import Episode
 from outrider.core.messages import Message
+
+_MESSAGE_CHARS = 400
 
 
 class Check(BaseModel):
@@ -29,7 +34,7 @@ class Check(BaseModel):
     transcript: list[Message] = []
 
 
-class AuditReport(BaseModel):
+class AuditReport(BaseModel, Shown):
     """`tasks` is how many of `split` were played."""
 
     environment: str
@@ -49,6 +54,41 @@ class AuditReport(BaseModel):
     @property
     def verdict(self) -> Literal["passed", "incomplete", "failed"]:
         return "failed" if not self.passed else "incomplete" if self.untried else "passed"
+
+    def blocks(self) -> Iterator[Block]:
+        rows = [
+            ("FAILED" if not check.passed else "skipped" if check.skipped else "ok", check.name, check.detail)
+            for check in self.checks
+        ]
+        yield Table(("Result", "Check", "Finding"), rows, as_line="{:8}{}: {}".format)
+        for check in self.checks:
+            if check.transcript:
+                yield f"\nThe transcript for {check.name!r}, on task {check.task_id}:"
+                yield "\n".join(_transcript_lines(check.transcript))
+        failed = sum(not check.passed for check in self.checks)
+        verdict = {
+            "failed": f"failed {failed} of {len(self.checks)} checks",
+            "incomplete": "was audited only in part",
+            "passed": "passed the audit",
+        }[self.verdict]
+        untried = "; ".join(self.untried)
+        warning = f" These cheats could not be tried, and may pay: {untried}." if untried else ""
+        yield f"\n{self.environment} {verdict}, on {self.tasks} {self.split} tasks.{warning}"
+        if any(check.errors and check.name.startswith("cheat") for check in self.checks):
+            yield "Some episodes failed. Training leaves those out, so a model is never penalised for them."
+
+
+def _transcript_lines(messages: list[Message]) -> Iterator[str]:
+    turns: list[list[str]] = [[]]
+    for message in messages:
+        if message.role == "assistant":
+            turns.append([])
+        calls = (f"{call.name}({dumps(call.arguments)})" for call in message.tool_calls)
+        text = " ".join(" ".join([message.content, *calls]).split()) or "(nothing)"
+        turns[-1].append(f"  {message.role}: {text[:_MESSAGE_CHARS]}{'...' * (len(text) > _MESSAGE_CHARS)}")
+    for lines, repeats in groupby(turns):
+        count = len(list(repeats))
+        yield from [*lines, f"  ({count} times)"] if count > 1 else lines
 
 
 def skipped(name: str, why: str) -> Check:
