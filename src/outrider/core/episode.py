@@ -84,6 +84,10 @@ class Event:
     start: float
     seconds: float
     changes: list[dict[str, Any]]
+    queued: float = 0.0
+    """The episode's waits in a service's queues so far, which `start` and `seconds` leave out."""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
 
 
 class Episode(BaseModel):

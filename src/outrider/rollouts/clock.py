@@ -18,6 +18,7 @@ class EpisodeClock:
     def __init__(self) -> None:
         self.is_ending = False
         """True during clean-up, which a cancellation must not interrupt."""
+        self.queued = 0.0
         self._started = time.monotonic()
         self._deadline: asyncio.Timeout | None = None
 
@@ -42,6 +43,7 @@ class EpisodeClock:
         finally:
             waited = time.monotonic() - began
             self._started += waited
+            self.queued += waited
             deadline.reschedule(due + waited)
 
     async def enter(self, stage: Stage) -> None:

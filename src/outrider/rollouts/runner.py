@@ -16,6 +16,7 @@ from outrider.rollouts.event_loop import run_to_end, side_by_side
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.loop import require_logprobs, require_oracle, run_episode
+from outrider.rollouts.tracing import trace
 
 if TYPE_CHECKING:
     from outrider.rollouts.clock import ServiceClock
@@ -125,9 +126,16 @@ async def play_rollout(
     clock: "ServiceClock | None" = None,
 ) -> Episode:
     """Play one episode, here or on a worker. `begin` gives the policy, and again if the worker is lost."""
-    terms = limits, temperature
+    terms, policies = (limits, temperature), []
+
+    async def begin_noted() -> Policy:
+        policies.append(await begin())
+        return policies[-1]
+
     if workers:
-        return await workers.play(environment, *rollout, begin, *terms, scored=scored, clock=clock)
-    return await run_episode(
-        environment.instance(*rollout), await begin(), *terms, scored=scored, clock=clock
-    )
+        episode = await workers.play(environment, *rollout, begin_noted, *terms, scored=scored, clock=clock)
+    else:
+        instance = environment.instance(*rollout)
+        episode = await run_episode(instance, await begin_noted(), *terms, scored=scored, clock=clock)
+    trace(episode, environment.name, policies[-1], rollout.id.step)
+    return episode

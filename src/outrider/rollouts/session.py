@@ -69,7 +69,8 @@ class EnvironmentSession:
 
     @contextmanager
     def traced(self, kind: EventKind, name: str = "") -> Iterator[None]:
-        environment, start = self.environment, self._clock.seconds
+        environment, episode, start = self.environment, self.episode, self._clock.seconds
+        read, written = episode.prompt_tokens, episode.completion_tokens
         try:
             yield
         finally:
@@ -77,9 +78,9 @@ class EnvironmentSession:
             if environment._changes:
                 changes = to_jsonable_python(encodable(list(environment._changes)), fallback=str)
                 environment._changes = ()
-            seconds = round(self._clock.seconds - start, 4)
-            event = Event(kind=kind, name=name, start=round(start, 4), seconds=seconds, changes=changes)
-            self.episode.trace.append(event)
+            seconds, queued = round(self._clock.seconds - start, 4), round(self._clock.queued, 4)
+            tokens = episode.prompt_tokens - read, episode.completion_tokens - written
+            episode.trace.append(Event(kind, name, round(start, 4), seconds, changes, queued, *tokens))
 
     async def _hand_over(self, move: Move) -> Stop | None:
         """Give a whole reply to an environment that runs the calls itself."""

@@ -11,13 +11,14 @@ from dataclasses import replace
 from pydantic import BaseModel
 
 from outrider.core.digest import derive_seed
-from outrider.core.episode import Span
+from outrider.core.episode import Event, Span
 from outrider.core.messages import Message, with_call_ids
 from outrider.inference.policy import Prompt, Reply, Sampling
 from outrider.inference.pool.pool import Pool
 from outrider.rollouts.conversation import SizeEstimate
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.recorder import Recorder
+from outrider.rollouts.tracing import trace
 from outrider.service.schema import ServedEpisode
 from outrider.service.wire import ModelAnswer, ModelCall
 
@@ -94,13 +95,16 @@ class OpenRecording:
         longest = min(filter(None, [call.max_tokens, limits.max_reply_tokens]), default=None)
         seed = derive_seed(self.head.seed, episode.sample, number)
         sampling = Sampling(self.head.temperature, longest, call.stop + limits.stop, seed)
-        history = self._as_said(call.messages)
+        history, start = self._as_said(call.messages), self.seconds
         request = Prompt(call.messages, call.tools, sampling, must_answer=not call.may_call)
         if self._recorders:
             reply = await self._recorded(replace(request, messages=history), number)
         else:
             reply = await self._policy.reply(request)
-        id = secrets.token_hex(12)
+        id, tokens = secrets.token_hex(12), (reply.prompt_tokens, reply.completion_tokens)
+        episode.trace.append(
+            Event("model", "", round(start, 4), round(self.seconds - start, 4), [], 0.0, *tokens)
+        )
         self._add_turn(reply.message, self._remembered(id, call.to_remember))
         episode.messages = [*history, reply.message]
         episode.calls += reply.message.tool_calls
@@ -123,6 +127,9 @@ class OpenRecording:
     def rest_if_idle(self, calls: int) -> None:
         if calls == self.head.calls and not self.calls_running:
             self._policy.rest()
+
+    def trace(self, ended: ServedEpisode) -> None:
+        trace(ended, "recorded", self._policy)
 
     def close(self) -> None:
         self._expiry.cancel()

@@ -149,6 +149,8 @@ class Recordings:
     async def _end(self, id: str, **ending: Any) -> None:
         recording = self._open[id]
         episode = recording.head.episode.model_copy(update={"seconds": recording.seconds, **ending})
+        if not recording.is_ending:
+            recording.trace(episode)
         recording.is_ending = True
         try:
             await self._state.call(StateDatabase.end_recording, id, episode.line())
