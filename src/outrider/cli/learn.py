@@ -18,6 +18,10 @@ def command(
     questions: Annotated[
         Path | None, typer.Option(help="A question file, or a folder of splits. Default: generate some.")
     ] = None,
+    feedback: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="PATH", help="More questions to train on, such as `serve` has collected."),
+    ] = None,
     generate: Annotated[
         bool | None,
         typer.Option(
@@ -54,6 +58,7 @@ def command(
             path,
             out=out,
             questions=questions,
+            feedback=feedback or (),
             model=model,
             preset=preset,
             semantic=semantic,

@@ -80,6 +80,10 @@ class Answerer(ABC):
         """List the names that `within` takes and that hold `like`, in any case."""
         return []
 
+    def question_row(self, right: Answer) -> dict[str, Any] | None:
+        """Turn an answer that a person vouches for into a row to train on, if the environment has rows."""
+        return None
+
     def check(self, question: str, within: str | None = None) -> None:
         """Raise `QuestionError` for what `answer` would refuse at once. It may block for a moment."""
         if not question.strip():

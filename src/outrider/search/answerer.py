@@ -20,6 +20,7 @@ from outrider.rollouts.identity import run_options
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.runs.store import Run
+from outrider.search.feedback import question_row
 from outrider.search.report import PIPELINE_POLICY, pipeline_options
 
 logger = logging.getLogger(__name__)
@@ -49,6 +50,10 @@ class SearchAnswerer(Answerer):
             corpus = _served(search).corpus
             names = (corpus.label(document) or document.id for document in corpus.documents())
             return list(islice((name for name in names if like.casefold() in name.casefold()), limit))
+
+    def question_row(self, right: Answer) -> dict[str, Any] | None:
+        with self.following.current() as search:
+            return None if right.is_list else question_row(_served(search).corpus, right)
 
     async def _answer(self, request: Request) -> Answer:
         async with self._current() as search:

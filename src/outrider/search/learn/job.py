@@ -13,6 +13,7 @@ from typing import Any
 from outrider.core.errors import OutriderError
 from outrider.core.options import resolve_options
 from outrider.core.progress import Progress, no_progress
+from outrider.core.task import Task
 from outrider.corpus import Index, IndexReport, build_index, check_sources
 from outrider.corpus.indexing.sources import list_files
 from outrider.corpus.questions import SPLITS, Question, read_splits, write_splits
@@ -24,7 +25,8 @@ from outrider.rollouts.loading import OpenEnvironment
 from outrider.runs.spending import charging, open_judge
 from outrider.runs.store import RUN, Run, check_same_run, has_work
 from outrider.search.config import ASSISTED, ASSISTED_STEPS, LEARN_DEFAULTS, LearnConfig, Preset, find_preset
-from outrider.search.learn.material import Splits, documents_of, first_material, read_given
+from outrider.search.learn.feedback import is_feedback, read_feedback, with_feedback
+from outrider.search.learn.material import ENOUGH_TO_SPLIT, Splits, documents_of, first_material, read_given
 from outrider.search.learn.revision import (
     QUESTIONS,
     earlier_results,
@@ -46,6 +48,7 @@ def learn(
     *,
     out: str | Path,
     questions: str | Path | None = None,
+    feedback: str | Path | Sequence[str | Path] = (),
     model: str | Path | None = None,
     preset: str = "small",
     semantic: bool = True,
@@ -63,6 +66,7 @@ def learn(
     """Index, tune, train, and evaluate on the held-out `split`. The same call again goes on where it stopped.
 
     With no `questions`, too few, or `generate`, it trains on generated ones, which a `writer` may write.
+    The rows of `feedback` files join those that it trains on.
     Without an `agent` it stops at the tuned pipeline.
     """
     defaults, folder = find_preset(preset), Path(out)
@@ -74,7 +78,11 @@ def learn(
         raise OutriderError("learn runs in one process: leave out `parallel`, or use `outrider train search`")
     check_sources([path], ocr=ocr)
     given = read_given(None if questions is None else Path(questions), split)
-    build = partial(build_index, [path], ocr=ocr, leave_out=_question_files(questions), progress=progress)
+    marked = [*map(Path, [feedback] if isinstance(feedback, str | Path) else feedback)]
+    if marked and questions is None:
+        raise OutriderError("--feedback adds to --questions: to use it alone, give it as --questions")
+    added, leave_out = read_feedback(marked), [*_question_files(questions), *marked]
+    build = partial(build_index, [path], ocr=ocr, leave_out=leave_out, progress=progress)
     grader = open_judge(judge, folder)
     if baseline and not RUN.holds(folder):
         baseline.check("--baseline-url")
@@ -112,6 +120,9 @@ def learn(
                 material = first_material(
                     index, questions, given, split, generate, writer is not None, generator
                 )
+            if added:
+                saved = folder / QUESTIONS / "train.jsonl" if has_result else None
+                material = with_feedback(material, added, index, saved)
             write_splits(settled, material.splits or {})
             # With no assistant, since the questions as given identify the run, and not their variations.
             plain = {**options, INDEX: index, QUESTIONS: settled, "assist": False}
@@ -136,13 +147,16 @@ def learn(
         if semantic:
             build(folder / INDEX, resuming=True)
         stack.enter_context(charging(run, grader, baseline))
-        trusted = [
-            writer is not None or any(not t.hidden.get("generated") for t in tasks[part])
-            for part in ("train", "dev")
-        ]
+        trusted = [writer is not None or _are_real(tasks[part]) for part in ("train", "dev")]
         options |= {INDEX: folder / INDEX, QUESTIONS: folder / QUESTIONS}
         ladder = Ladder(run, options, grader, settings, split, trusted[0], trusted[1], progress)
         return ladder.climb(language_model, material.notes, baseline)
+
+
+def _are_real(tasks: Sequence[Task]) -> bool:
+    """A little feedback among generated questions does not make a set to rely on."""
+    real = [task for task in tasks if not task.hidden.get("generated")]
+    return len(real) >= ENOUGH_TO_SPLIT or any(not is_feedback(task.id) for task in real)
 
 
 def _check_arguments(out: Path, split: str, options: Mapping[str, Any], needs_questions: bool) -> None:

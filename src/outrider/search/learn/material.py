@@ -17,7 +17,7 @@ from outrider.search.questions.writing import TooFewDocumentsError
 
 logger = logging.getLogger(__name__)
 
-_ENOUGH_TO_SPLIT = 80
+ENOUGH_TO_SPLIT = 80
 """With fewer in one file, neither the training part nor the test part is worth having."""
 _MOST_EXAMPLES = 5
 _WHOLE = "whole"
@@ -79,7 +79,7 @@ def choose_material(
     if not given:
         note = "All the questions are generated. Real ones may be harder: measure with some of your own."
         return Material(generator((), ()), (note,))
-    too_few = len(given[_WHOLE]) < _ENOUGH_TO_SPLIT if _WHOLE in given else "train" not in given
+    too_few = len(given[_WHOLE]) < ENOUGH_TO_SPLIT if _WHOLE in given else "train" not in given
     if not (too_few if generate is None else generate):
         return Material(None)
     # Nothing that is written depends on `split`, so one run can report on dev and then on test.
