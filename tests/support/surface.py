@@ -27,10 +27,9 @@ import outrider
 from outrider.cli.main import app
 from outrider.core.options import resolve_options
 from outrider.corpus import build_index
-from outrider.envs.search.serving import ServedSearch
 from outrider.inference.endpoint import TokenBudget
+from outrider.rollouts.application import open_answerer
 from outrider.rollouts.loading import OpenEnvironment
-from outrider.search.ask_route import ask_router
 from outrider.service.app import Service, ServiceSettings
 from outrider.training.config import TrainConfig
 
@@ -232,10 +231,12 @@ def _routes():
         build_index([write_leases(folder / "leases")], folder / "index", semantic=False)
         with (
             OpenEnvironment(Echo) as echo,
-            OpenEnvironment(ServedSearch, {"index": folder / "index"}) as search,
+            open_answerer(folder / "index") as answerer,
         ):
-            service = Service({"ENV": echo}, "model", folder, ServiceSettings(), TokenBudget(0))
-            schema = service.app(ask_router(search, service.pool, service.settings.limits)).openapi()
+            service = Service(
+                {"ENV": echo}, "model", folder, ServiceSettings(), TokenBudget(0), agent=("RUN", answerer)
+            )
+            schema = service.app().openapi()
     yield from _operations("service", schema)
     for name, model in schema["components"]["schemas"].items():
         for field in model.get("properties", ()) if "ValidationError" not in name else ():

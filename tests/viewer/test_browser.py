@@ -11,6 +11,7 @@ from itertools import product
 from pathlib import Path
 
 import pytest
+from support.browser import needs_chromium, open_tab
 from support.chat_server import chat_server, completion
 from support.in_process import invoke
 from support.playing import call
@@ -22,8 +23,7 @@ from outrider.runs.store import RUN, Run
 from outrider.viewer.report import write_report
 
 api = pytest.importorskip("playwright.sync_api")
-CHROMIUM = shutil.which("chromium")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not installed")
+pytestmark = needs_chromium
 expect = api.expect
 MIXED = "phase=rl&at=2&id=mixed&sample=0"
 GROUNDS = {"dark": "19, 21, 24", "light": "246, 246, 244"}
@@ -32,13 +32,8 @@ OVERFLOW = "document.documentElement.scrollWidth - innerWidth"
 
 @pytest.fixture(scope="module")
 def tab():
-    expect.set_options(timeout=120_000)
-    with api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, timeout=120_000)
-        tab = browser.new_page()
-        tab.set_default_timeout(120_000)
+    with open_tab() as tab:
         yield tab
-        browser.close()
 
 
 @pytest.fixture(scope="module")

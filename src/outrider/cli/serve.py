@@ -1,6 +1,7 @@
 """`outrider serve`."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,28 +11,36 @@ from outrider.cli import arguments
 from outrider.core.errors import OutriderError, explain
 from outrider.inference.kinds import SERVERS
 
+_ASK_TOKEN = "OUTRIDER_ASK_TOKEN"
+
 
 def command(
     *,
     environments: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[ENV|RUN]...", help="Installed names, file.py:Class, or a trained search run."
+            metavar="[ENV|RUN]...", help="Installed names or file.py:Class, and one trained run or index."
         ),
     ] = None,
     model: Annotated[
         str | None, typer.Option(help="A hub name, a folder, a trained run, or a model at --base-url.")
     ] = None,
-    state: Annotated[Path, typer.Option(help="The folder for jobs and episodes.")] = Path("runs/service"),
+    state: Annotated[Path, typer.Option(help="The folder for jobs, episodes and feedback.")] = Path(
+        "runs/service"
+    ),
     port: Annotated[int, typer.Option(help="0 takes any free one.")] = 8700,
     host: Annotated[
-        str, typer.Option(help=f"Beyond loopback, {arguments.TOKEN_VARIABLE} must hold a token.")
+        str,
+        typer.Option(help=f"Beyond loopback, {arguments.TOKEN_VARIABLE} or {_ASK_TOKEN} must hold a token."),
     ] = "127.0.0.1",
     allow_host: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Another name that clients reach it by.")
     ] = None,
     options: arguments.Options = None,
     index: Annotated[Path | None, typer.Option(help="With a run: search this index instead.")] = None,
+    environment: Annotated[
+        str | None, typer.Option("--env", metavar="ENV", help="file.py:Class, if the run's file has moved.")
+    ] = None,
     backend: Annotated[
         list[str] | None, typer.Option(metavar="KIND=URL", help=f"A token server: {', '.join(SERVERS)}.")
     ] = None,
@@ -58,7 +67,7 @@ def command(
     cluster: arguments.RayFlags,
     judging: arguments.JudgeFlags,
 ) -> None:
-    """Serve episodes to any trainer, record any agent, or deploy a trained one."""
+    """Serve a trained agent to people, serve episodes to any trainer, or record any agent."""
     from pydantic import ValidationError
 
     from outrider.service.app import ServiceSettings
@@ -71,6 +80,7 @@ def command(
         host=host,
         port=port,
         token=arguments.service_token(),
+        ask_token=os.environ.get(_ASK_TOKEN, "").strip() or None,
         allowed_hosts=allow_host,
         backends=backends,
         allowed_backends=allow_backend,
@@ -97,6 +107,7 @@ def command(
         settings,
         options=arguments.pairs(options),
         index=index,
+        environment=environment,
         judge=judging.read(),
         api_key=arguments.model_key(api_key_env),
         **arguments.without_unset(token_budget=judging.token_budget),

@@ -3,26 +3,19 @@
 A package names its `Application` in the entry points `outrider.applications`, under its environment's name.
 """
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from outrider.core.errors import OutriderError
-from outrider.inference.policy import PolicySource
 from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.answering import Answerer, EnvironmentAnswerer
 from outrider.rollouts.loading import EnvironmentSource
 from outrider.runs.store import RUN, Run
 
-if TYPE_CHECKING:
-    from fastapi import APIRouter
-
 _ENTRY_POINTS = "outrider.applications"
-Routes = Callable[[PolicySource], "APIRouter"]
-"""Makes HTTP routes, which answer with the service's model."""
 
 
 class NoModel(Demonstrator):
@@ -102,10 +95,6 @@ class Application:
         if index:
             raise OutriderError(f"{folder} searches no index: leave out --index")
         return EnvironmentAnswerer(Run(folder), environment, options)
-
-    def routes(self, run: Run, index: Path | None) -> AbstractContextManager[Routes]:
-        """Open what `serve RUN` adds to the service. `index` is that of `--index`."""
-        raise OutriderError(f"{run.folder} has no routes of its own to serve: give it as --model")
 
 
 def find_application(environment: EnvironmentSource) -> Application:

@@ -1,8 +1,6 @@
 """What the document application adds to the general commands."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,12 +10,12 @@ from outrider.corpus.store import INDEX_FORMAT
 from outrider.envs.search.baselines import PlainRag, PromptedSearch
 from outrider.envs.search.given_answers import GivenAnswers
 from outrider.rollouts.answering import Answerer, trained_limits
-from outrider.rollouts.application import Application, Baseline, ExportExtras, NoModel, Routes
+from outrider.rollouts.application import Application, Baseline, ExportExtras, NoModel
 from outrider.rollouts.identity import inherited_options
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import EnvironmentSource
 from outrider.runs.store import Run
-from outrider.search.answerer import SearchAnswerer, follow_search, trained_options
+from outrider.search.answerer import SearchAnswerer, trained_options
 from outrider.search.report import (
     PIPELINE_FOLDER,
     PIPELINE_POLICY,
@@ -29,8 +27,8 @@ from outrider.search.report import (
 from outrider.training.export import describe_rate
 
 _PLAIN_USAGE = """
-`outrider mcp INDEX` serves the tools. A final answer looks like `Answer: New York [d12:9:2]`, where the id
-names the cited passage, or is `I don't know`.
+`outrider mcp INDEX --small` serves the tools. A final answer looks like `Answer: New York [d12:9:2]`, where
+the id names the cited passage, or is `I don't know`.
 """
 _ASSISTED_USAGE = """
 The agent expects the question to be followed by the results of the tuned pipeline in `pipeline/`, and its
@@ -87,14 +85,6 @@ class SearchApplication(Application):
         if options:
             raise OutriderError("a run answers as it was trained: options are for a bare index")
         return SearchAnswerer(trained_options(run := Run(folder), index), trained_limits(run))
-
-    @contextmanager
-    def routes(self, run: Run, index: Path | None) -> Iterator[Routes]:
-        # Only a service pays for importing FastAPI.
-        from outrider.search.ask_route import ask_router
-
-        with closing(follow_search(trained_options(run, index))) as following:
-            yield partial(ask_router, following, limits=trained_limits(run))
 
 
 def _report_of(run: Run) -> LearnReport | None:

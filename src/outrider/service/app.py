@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import signal
 import socket
 import threading
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import uvicorn
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exception_handlers import http_exception_handler
 from fastapi.exceptions import RequestValidationError
 from pydantic import Field, SecretStr, model_validator
@@ -26,6 +27,7 @@ from outrider.core.settings import Settings, TemplateOptions
 from outrider.inference.endpoint import TokenBudget
 from outrider.inference.pool.backends import BackendSpec
 from outrider.inference.pool.pool import Pool
+from outrider.rollouts.answering import Answerer
 from outrider.rollouts.clock import Stage
 from outrider.rollouts.cluster import Cluster, Workers
 from outrider.rollouts.limits import Limits
@@ -33,6 +35,8 @@ from outrider.rollouts.loading import OpenEnvironment
 from outrider.runs.migrations import with_later_settings
 from outrider.runs.store import differences
 from outrider.service import routes
+from outrider.service.asking.agent import ServedAgent
+from outrider.service.asking.routes import asking_router
 from outrider.service.catalog import Catalog
 from outrider.service.control import PolicyControl
 from outrider.service.guards import RequestGuard, refusal
@@ -55,6 +59,8 @@ class ServiceSettings(Settings):
     host: str = "127.0.0.1"
     port: int = Field(default=8700, ge=0, le=65535)
     token: SecretStr | None = None
+    ask_token: SecretStr | None = None
+    """Opens only the routes for asking a served run."""
     allowed_hosts: tuple[str, ...] = ()
     backends: tuple[BackendSpec, ...] = ()
     """With none, the embedded engine."""
@@ -82,27 +88,44 @@ class ServiceSettings(Settings):
 
     @model_validator(mode="after")
     def _is_guarded(self) -> Self:
-        if not _is_loopback(self.host):
-            if self.token is None:
-                raise ValueError(f"{self.host} is not loopback: put a bearer token in OUTRIDER_SERVICE_TOKEN")
-            if len(self.token.get_secret_value()) < MIN_TOKEN_LENGTH:
-                raise ValueError(f"beyond loopback the token needs {MIN_TOKEN_LENGTH} characters or more")
+        token, ask_token = _revealed(self.token), _revealed(self.ask_token)
+        if ask_token and not re.fullmatch(rf"[!-~]{{{MIN_TOKEN_LENGTH},}}", ask_token):
+            raise ValueError(
+                f"OUTRIDER_ASK_TOKEN needs {MIN_TOKEN_LENGTH} characters or more, of ASCII with no space"
+            )
+        if ask_token and ask_token == token:
+            raise ValueError(
+                "OUTRIDER_ASK_TOKEN would open every route: make it differ from OUTRIDER_SERVICE_TOKEN"
+            )
+        if not _is_loopback(self.host) and not (token or ask_token):
+            raise ValueError(
+                f"{self.host} is not loopback: put a bearer token in OUTRIDER_SERVICE_TOKEN, "
+                "or in OUTRIDER_ASK_TOKEN for people who may only ask"
+            )
+        if (ask_token or not _is_loopback(self.host)) and token and len(token) < MIN_TOKEN_LENGTH:
+            raise ValueError(f"beyond loopback the token needs {MIN_TOKEN_LENGTH} characters or more")
         return self
 
 
 class Service:
-    """`start`, serve `app`, then `drain` and `close`. The caller holds the state folder's lock."""
+    """`start`, serve `app`, then `drain` and `close`. The caller holds the state folder's lock.
+
+    `agent` is the name and the answerer of a run that people may ask. If it alone is served, and answers
+    with no language model, `model` may be None.
+    """
 
     def __init__(
         self,
         environments: Mapping[str, OpenEnvironment],
-        model: str,
+        model: str | None,
         folder: Path,
         settings: ServiceSettings,
         budget: TokenBudget,
         api_key: str | None = None,
         workers: Workers | None = None,
+        agent: tuple[str, Answerer] | None = None,
     ) -> None:
+        self._has_model, model = model is not None, model or "none"
         self.settings, self._model, self._budget = settings, model, budget
         self.pool = Pool(
             model,
@@ -120,18 +143,22 @@ class Service:
         self._control = PolicyControl(self._state, self.pool, Path(model).name, settings.allowed_backends)
         self._recordings = Recordings(self._state, self.pool, settings.limits, self._scheduler.breaker)
         self._running: asyncio.Task[None] | None = None
+        self.agent = ServedAgent(*agent, self.pool, folder / "feedback") if agent else None
 
-    def app(self, *extra: APIRouter) -> FastAPI:
+    def app(self) -> FastAPI:
         settings = self.settings
         # The documentation pages are off, since they load their scripts from another host.
         app = FastAPI(title="outrider", version=version("outrider"), docs_url=None, redoc_url=None)
+        of_model = (
+            routes.policy_router(self._control, self.pool),
+            recording_router(self._recordings, self._control.policy().model),
+        )
         for router in (
             routes.job_router(self._jobs),
             routes.environment_router(self._catalog),
-            routes.policy_router(self._control, self.pool),
-            routes.operations_router(self._scheduler, self.pool),
-            recording_router(self._recordings, self._control.policy().model),
-            *extra,
+            *(of_model if self._has_model else ()),
+            routes.operations_router(self._scheduler, self.pool if self._has_model else None),
+            *([asking_router(self.agent)] if self.agent else []),
             gym_router(self._catalog, settings.limits),
         ):
             app.include_router(router)
@@ -139,13 +166,17 @@ class Service:
         app.add_exception_handler(RequestValidationError, _refuse)
         for status in 404, 405:
             app.add_exception_handler(status, _name_the_route)
-        token = settings.token.get_secret_value() if settings.token else None
-        app.add_middleware(RequestGuard, token=token, hosts=(settings.host, *settings.allowed_hosts))
+        app.add_middleware(
+            RequestGuard,
+            token=_revealed(settings.token),
+            ask_token=_revealed(settings.ask_token),
+            hosts=(settings.host, *settings.allowed_hosts),
+        )
         return app
 
     async def start(self) -> None:
         notes = await self._state.call(StateDatabase.notes)
-        for spec in self.settings.backends or [BackendSpec(kind="embedded")]:
+        for spec in self.settings.backends or [BackendSpec(kind="embedded")] * self._has_model:
             try:
                 await self.pool.add(spec)
             except OutriderError as error:
@@ -164,7 +195,8 @@ class Service:
         await self._jobs.resume()
         await self._recordings.resume(notes.get("identity", identity)["model"] == identity["model"])
         reached = [digest(spec) for spec in self.settings.backends]
-        await self._state.call(StateDatabase.add_notes, {"identity": identity, "reached": reached})
+        served = {"identity": identity, "reached": reached, "agent": self.agent and self.agent.name}
+        await self._state.call(StateDatabase.add_notes, served)
         self._budget.spent = notes.get("spent", 0)
         self._budget.save = lambda spent: self._state.note(spent=spent)
         self._running = asyncio.create_task(self._scheduler.run())
@@ -172,12 +204,15 @@ class Service:
     async def drain(self) -> None:
         """Let the episodes that have begun finish, for a while. The rest are played at the next start."""
         logger.info("draining", extra={"seconds": self.settings.drain_seconds})
+        drains = [self._scheduler.drain(), *([self.agent.drain()] if self.agent else [])]
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._scheduler.drain(), self.settings.drain_seconds)
+            await asyncio.wait_for(asyncio.gather(*drains), self.settings.drain_seconds)
 
     async def stop_playing(self) -> None:
         self._scheduler.is_draining = True
         await self._scheduler.halt()
+        if self.agent:
+            await self.agent.halt()
         with suppress(RequestError):
             await self._state.flush()
         self._jobs.release_readers()
@@ -196,6 +231,8 @@ class Service:
         needed = {job.environment for job in await self._state.call(StateDatabase.unfinished)}
         if (needed or "policy" in notes) and earlier["model"] != identity["model"]:
             changes.append("another model")
+        if self.agent and "policy" in notes and notes.get("agent", self.agent.name) != self.agent.name:
+            changes.append(f"a published version would answer in place of {self.agent.name}")
         if needed:
             changes += differences(earlier["limits"], identity["limits"])
         for name in sorted(needed):
@@ -239,15 +276,13 @@ class StopRequests:
                 signal.signal(number, handler)
 
 
-async def run_service(
-    service: Service, listener: socket.socket, stop: StopRequests, *extra: APIRouter
-) -> None:
+async def run_service(service: Service, listener: socket.socket, stop: StopRequests) -> None:
     """Serve on uvicorn until a stop is asked for, and then drain."""
     try:
         await service.start()
         # Paths hold recordings' secrets, so there is no access log.
         config = uvicorn.Config(
-            service.app(*extra),
+            service.app(),
             log_config=None,
             access_log=False,
             proxy_headers=False,
@@ -258,7 +293,12 @@ async def run_service(
         server = uvicorn.Server(config)
         serving = asyncio.create_task(server.serve([listener]))
         host, port = listener.getsockname()[:2]
-        logger.info("serving", extra={"url": f"http://{f'[{host}]' if ':' in host else host}:{port}"})
+        details = {"url": f"http://{f'[{host}]' if ':' in host else host}:{port}"}
+        if agent := service.agent:
+            name = socket.gethostname() if ip_address(host).is_unspecified else None
+            details["page"] = f"http://{name}:{port}/" if name else f"{details['url']}/"
+            details["feedback"] = str(agent.feedback.folder)
+        logger.info("serving", extra=details)
         await _first(asyncio.shield(serving), asyncio.create_task(stop.reach(1)))
         await _first(asyncio.create_task(service.drain()), asyncio.create_task(stop.reach(2)))
         await service.stop_playing()
@@ -324,6 +364,10 @@ async def _refuse(request: Request, error: Exception) -> Response:
         )
     assert isinstance(error, RequestError)
     return refusal(error, request.url.path)
+
+
+def _revealed(secret: SecretStr | None) -> str | None:
+    return secret.get_secret_value() if secret else None
 
 
 def _is_loopback(host: str) -> bool:

@@ -21,10 +21,21 @@ from outrider.service.schema import RequestError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_ADAPTER_BYTES = 4 << 30
+MAX_ASKING_BYTES = 4 << 20
 _LINGER_SECONDS = 30
 UPLOAD_PATH = "/v1/policy/publish"
 # A recording's address is itself a secret, so the agent that it is given to needs no token.
 _OPEN_PATHS = re.compile(r"/healthz|/v1/recordings/[\w-]+/(chat/completions|models)")
+# The page holds no data, and must load before it can ask for a token.
+_PAGE_PATHS = re.compile(r"/|/page/[\w.]+")
+_ASKING_PATHS = re.compile(r"/v1/(ask|ask-each|chat/completions|documents|feedback|models(/[^/]+)?)")
+PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
 Address = tuple[str, int]
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, _ANY = 4, 20, 1, 0xFFFFFFFF
 # From sock_diag(7): a header and `inet_diag_req_v2`; then a header's type and parts of `inet_diag_msg`.
@@ -36,9 +47,11 @@ _latest_client = os.getpid()
 class RequestGuard:
     """Checking `Host` and `Origin` keeps a web page from driving a service on its reader's loopback."""
 
-    def __init__(self, app: ASGIApp, token: str | None, hosts: Collection[str]) -> None:
-        self._app, self._token = app, token
-        own = "localhost", "127.0.0.1", "::1", *([socket.gethostname()] if token else ())
+    def __init__(
+        self, app: ASGIApp, token: str | None, ask_token: str | None, hosts: Collection[str]
+    ) -> None:
+        self._app, self._token, self._ask_token = app, token, ask_token
+        own = "localhost", "127.0.0.1", "::1", *([socket.gethostname()] if token or ask_token else ())
         self._hosts = {host.lower() for host in (*own, *hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -46,6 +59,7 @@ class RequestGuard:
             await self._app(scope, receive, send)
             return
         allowed, received = MAX_ADAPTER_BYTES if scope["path"] == UPLOAD_PATH else MAX_BODY_BYTES, 0
+        allowed = MAX_ASKING_BYTES if _ASKING_PATHS.fullmatch(scope["path"]) else allowed
         too_large = f"the body may hold {allowed >> 20:,} MiB"
 
         headers, is_refused = Headers(scope=scope), False
@@ -89,15 +103,31 @@ class RequestGuard:
             raise RequestError(403, "the Origin header is foreign")
         if _OPEN_PATHS.fullmatch(scope["path"]):
             return
-        if self._token:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not secrets.compare_digest(given.encode(), self._token.encode()):
-                error = RequestError(401, "send the service's token, as `Authorization: Bearer TOKEN`")
-                error.headers["WWW-Authenticate"] = "Bearer"
-                raise error
+        # With any token the account counts for nothing: a proxy in front would lend it to everyone.
+        if self._token or self._ask_token:
+            self._check_token(scope["path"], headers)
         elif not is_same_account(scope):
+            is_asking = _PAGE_PATHS.fullmatch(scope["path"]) or _ASKING_PATHS.fullmatch(scope["path"])
+            variable = "OUTRIDER_ASK_TOKEN" if is_asking else "OUTRIDER_SERVICE_TOKEN"
             cause = "the service belongs to another account"
-            raise RequestError(403, f"{cause}: to share it, start it with a token in OUTRIDER_SERVICE_TOKEN")
+            raise RequestError(403, f"{cause}: to share it, start it with a token in {variable}")
+
+    def _check_token(self, path: str, headers: Headers) -> None:
+        if _PAGE_PATHS.fullmatch(path) or _bears(headers, self._token):
+            return
+        if not _bears(headers, self._ask_token):
+            error = RequestError(401, "send the service's token, as `Authorization: Bearer TOKEN`")
+            error.headers["WWW-Authenticate"] = "Bearer"
+            raise error
+        if not _ASKING_PATHS.fullmatch(path):
+            raise RequestError(403, "this token is only for asking: other routes need OUTRIDER_SERVICE_TOKEN")
+
+
+def _bears(headers: Headers, token: str | None) -> bool:
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    return bool(
+        token and scheme.lower() == "bearer" and secrets.compare_digest(given.encode(), token.encode())
+    )
 
 
 def refusal(error: RequestError, path: str) -> JSONResponse:

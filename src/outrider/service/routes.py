@@ -147,7 +147,8 @@ def policy_router(control: PolicyControl, pool: Pool) -> APIRouter:
     return router
 
 
-def operations_router(scheduler: Scheduler, pool: Pool) -> APIRouter:
+def operations_router(scheduler: Scheduler, pool: Pool | None) -> APIRouter:
+    """`pool` is None where nothing that is served needs a model."""
     router = APIRouter(tags=["operations"])
 
     @router.get("/healthz")
@@ -157,7 +158,7 @@ def operations_router(scheduler: Scheduler, pool: Pool) -> APIRouter:
             raise RequestError(503, trouble, retry_after=5)
         if scheduler.workers and not scheduler.workers.alive:
             raise RequestError(503, "no Ray worker is alive: see `ray status`", retry_after=5)
-        if all(backend.state == "dead" for backend in pool.statuses()):
+        if pool and all(backend.state == "dead" for backend in pool.statuses()):
             raise RequestError(503, "no back end is alive: start or add one", retry_after=5)
         if failure := scheduler.failure:
             raise RequestError(503, failure, retry_after=5)

@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from outrider.core.errors import OutriderError, explain
 from outrider.service.app import listen
-from outrider.service.guards import is_same_account
+from outrider.service.guards import PAGE_HEADERS, is_same_account
 from outrider.viewer.background import Background
 from outrider.viewer.pages import router
 from outrider.viewer.rendering import STATIC
@@ -28,13 +28,6 @@ HOST = "127.0.0.1"
 _MAX_BODY_BYTES = 1 << 20
 # Any port, since a tunnel may change it.
 _LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
-_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
-    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
-    "Cross-Origin-Resource-Policy": "same-origin",
-    "Referrer-Policy": "same-origin",
-    "X-Content-Type-Options": "nosniff",
-}
 
 
 def view(
@@ -106,7 +99,7 @@ class _RequestGuard:
 
         async def with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_HEADERS | {"Cache-Control": caching})
+                MutableHeaders(scope=message).update(PAGE_HEADERS | {"Cache-Control": caching})
             await send(message)
 
         answer = _refusal(scope) or self._app

@@ -1,0 +1,30 @@
+"""An answer and its quotes as Markdown, in which no document can make a link, an image or a tag."""
+
+import re
+
+from outrider.core.answer import Answer, Citation
+
+# Only what could be markup is escaped, since some clients show the text as it is.
+_INLINE = re.compile(r"[\\`*\[<|~]|(?<![^\W_])_|_(?![^\W_])|&(?=#?\w+;)")
+_OPENS_A_BLOCK = re.compile(r"^(?:\d+(?=[.)](?:\s|$))|(?=[#>+=:-]))")
+
+
+def as_markdown(answer: Answer) -> str:
+    """Ids stay in square brackets, where a follow-up finds them."""
+    return "\n\n".join(["  \n".join(_lines(answer.answer)), *map(_source, answer.citations)])
+
+
+def _source(citation: Citation) -> str:
+    place = ", ".join(filter(None, [citation.section, citation.page and f"page {citation.page}"]))
+    name = f"[{citation.id}] **{_inline(citation.document)}**" + f", {_inline(place)}" * bool(place)
+    return f"{name}\n> " + "  \n> ".join(_lines(citation.quote))
+
+
+def _lines(text: str) -> list[str]:
+    return [_OPENS_A_BLOCK.sub(r"\g<0>\\", _inline(line)) for line in text.splitlines() if line.strip()]
+
+
+def _inline(text: str) -> str:
+    escaped = _INLINE.sub(r"\\\g<0>", " ".join(text.split()))
+    # Chat clients show what lies between two dollar signs as a formula.
+    return escaped.replace("$", r"\$") if text.count("$") > 1 else escaped
