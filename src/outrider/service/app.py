@@ -193,7 +193,8 @@ class Service:
         await self._check_same_service(notes, identity)
         await self._control.restore(notes)
         await self._jobs.resume()
-        await self._recordings.resume(notes.get("identity", identity)["model"] == identity["model"])
+        if self._has_model:
+            await self._recordings.resume(notes.get("identity", identity)["model"] == identity["model"])
         reached = [digest(spec) for spec in self.settings.backends]
         served = {"identity": identity, "reached": reached, "agent": self.agent and self.agent.name}
         await self._state.call(StateDatabase.add_notes, served)

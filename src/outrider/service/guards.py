@@ -18,6 +18,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from outrider.service.schema import RequestError
+from outrider.service.wire import error_body
 
 MAX_BODY_BYTES = 32 << 20
 MAX_ADAPTER_BYTES = 4 << 30
@@ -25,7 +26,10 @@ MAX_ASKING_BYTES = 4 << 20
 _LINGER_SECONDS = 30
 UPLOAD_PATH = "/v1/policy/publish"
 # A recording's address is itself a secret, so the agent that it is given to needs no token.
-_OPEN_PATHS = re.compile(r"/healthz|/v1/recordings/[\w-]+/(chat/completions|models)")
+_OPEN_PATHS = re.compile(
+    r"/healthz|/v1/recordings/[\w-]+(/v1)?/"
+    r"(chat/completions|models|responses(/[\w-]+)?|messages(/count_tokens)?)"
+)
 # The page holds no data, and must load before it can ask for a token.
 _PAGE_PATHS = re.compile(r"/|/page/[\w.]+")
 _ASKING_PATHS = re.compile(r"/v1/(ask|ask-each|chat/completions|documents|feedback|models(/[^/]+)?)")
@@ -132,9 +136,7 @@ def _bears(headers: Headers, token: str | None) -> bool:
 
 def refusal(error: RequestError, path: str) -> JSONResponse:
     message = str(error).encode(errors="replace").decode()
-    # OpenAI's clients show a refusal's cause only in their own shape.
-    body = {"error": {"message": message}} if path.endswith("/chat/completions") else {"detail": message}
-    return JSONResponse(body, error.status, error.headers)
+    return JSONResponse(error_body(path, error.status, message), error.status, error.headers)
 
 
 def is_same_account(scope: Mapping[str, Any]) -> bool:

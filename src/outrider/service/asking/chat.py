@@ -18,9 +18,11 @@ from outrider.service import chat_api
 from outrider.service.asking.agent import ServedAgent, Work
 from outrider.service.asking.markdown import as_markdown
 from outrider.service.schema import RequestError
+from outrider.service.wire import error_body
 
 KEEP_ALIVE_SECONDS = 10.0
 UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+_CHAT_PATH = "/v1/chat/completions"
 _EVENT_STREAM = "text/event-stream"
 _TITLE_CHARS = 60
 # Open WebUI and LibreChat send the chat back, inside a prompt of their own, for a title and the like.
@@ -54,11 +56,9 @@ def chat_router(agent: ServedAgent) -> APIRouter:
             await asyncio.wait([work.task], timeout=KEEP_ALIVE_SECONDS)
         try:
             whole = completion(await work.result())
-            said, ended, *rest = chat_api.as_stream(whole, body)
-            last = json.loads(ended.removeprefix("data: ")) | {"outrider": whole["outrider"]}
-            yield "".join([said, f"data: {json.dumps(last)}\n\n", *rest])
+            yield "".join(chat_api.as_stream(whole, body, {"outrider": whole["outrider"]}))
         except RequestError as error:
-            yield f"data: {json.dumps({'error': {'message': str(error)}})}\n\n"
+            yield f"data: {json.dumps(error_body(_CHAT_PATH, error.status, str(error)))}\n\n"
 
     @router.get("/v1/models")
     async def list_agents() -> dict[str, Any]:
@@ -70,10 +70,10 @@ def chat_router(agent: ServedAgent) -> APIRouter:
             raise RequestError(404, f"the one model is {agent.name!r}")
         return model
 
-    @router.post("/v1/chat/completions")
+    @router.post(_CHAT_PATH)
     async def chat(body: AgentChatRequest, connection: Request) -> Response:
         """Answer the last message. The reply's `outrider` has the answer and its citations as data."""
-        said = [message for each in body.messages if (message := each.message()).role != "system"]
+        said = [message for message in body.call().messages if message.role != "system"]
         if not said or said[-1].role != "user":
             raise RequestError(422, "the last message must be the user's question")
         if (chore := reply_to_chore(said[-1].content)) is not None:
