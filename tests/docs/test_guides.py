@@ -72,14 +72,18 @@ def shows(printed, session):
 
 
 def test_the_tutorial(shell, monkeypatch):
-    *parts, check = blocks(TUTORIAL, "python")
-    audit, failed_audit, *sessions = blocks(TUTORIAL, "console")
+    *parts, check, grammar = blocks(TUTORIAL, "python")
+    audit, failed_audit, *sessions, cold = blocks(TUTORIAL, "console")
     Path("orders.py").write_text(source := "\n".join(parts))
     monkeypatch.syspath_prepend(Path.cwd())
     run(check)
     del sys.modules["orders"]
     assert shows(shell(audit), audit)
     assert "Difference: +0.0 points" in shell("".join(sessions))
+
+    Path("orders.py").write_text(f"{source}\n{grammar}")
+    Path("cold.toml").write_text(blocks(TUTORIAL, "toml")[0])
+    assert "1 RL step" in shell(cold, {"limits.max_reply_tokens": 16})
 
     [lenient] = re.findall(r"`(right = .*?)`", TUTORIAL.read_text(encoding="utf-8"))
     Path("orders.py").write_text(re.sub("right = .*", lenient, source))

@@ -1,10 +1,14 @@
 import math
+from statistics import pstdev
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outrider.training.advantages import group_advantages
+from outrider import Episode, Reward
+from outrider.core.episode import Span
+from outrider.training.advantages import episode_advantages, group_advantages
+from outrider.training.config import Rl
 from outrider.training.task_samplers import batch_at
 
 
@@ -28,6 +32,37 @@ def test_scaled_advantages_are_centred_and_bounded(rewards):
     advantages = group_advantages(rewards, scale=True)
     assert abs(sum(advantages)) < 1e-4
     assert max(map(abs, advantages)) <= math.sqrt(len(rewards))
+
+
+def explored(outcomes, **rl):
+    """Take each episode's reward and the surprise of its one token."""
+    group = [
+        Episode(
+            task_id="t",
+            spans=[Span(parent=None, ids=[0], sampled=True, logprobs=[-surprise])],
+            reward=None if reward is None else Reward(value=reward),
+        )
+        for reward, surprise in outcomes
+    ]
+    return episode_advantages(group, Rl(**rl))
+
+
+def test_of_two_episodes_with_one_reward_the_less_likely_is_favoured():
+    outcomes = [(1, 0.5), (1, 0.5), (0, 0.1), (0, 0.9), (None, 9.0)]
+    assert explored(outcomes) == pytest.approx([0.5, 0.5, -0.6, -0.4, None])
+    assert explored(outcomes, exploration=0) == [0.5, 0.5, -0.5, -0.5, None]
+    assert explored([(0, 0.1), (0, 5.0)]) == [0, 0]
+
+
+@given(
+    st.lists(st.tuples(st.integers(-9, 9), st.floats(0, 50)), min_size=2, max_size=16), st.floats(0.01, 99)
+)
+def test_the_bonus_is_centred_and_bounded_and_follows_the_scale_of_the_rewards(outcomes, scale):
+    plain, found = explored(outcomes, exploration=0), explored(outcomes)
+    assert abs(sum(found)) < 1e-6
+    assert all(abs(one - other) <= pstdev(plain) for one, other in zip(plain, found, strict=True))
+    scaled = explored([(scale * reward, surprise) for reward, surprise in outcomes])
+    assert scaled == pytest.approx([scale * each for each in found], abs=1e-6)
 
 
 @given(st.integers(1, 30), st.integers(1, 12), st.integers(0, 3))

@@ -62,6 +62,8 @@ class Span(BaseModel):
     logprobs: list[float | None] | None = None
     version: int | None = None
     reward: float | None = None
+    grammar: str | None = None
+    """With `rl.constrained`, the span's grammar. Its log-probabilities are among the tokens allowed."""
 
 
 class Sampled(NamedTuple):

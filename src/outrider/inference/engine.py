@@ -19,9 +19,10 @@ import torch
 from torch import Tensor
 
 from outrider.core.errors import OutriderError, PolicyError, explain
-from outrider.devices import cache_budget, is_out_of_memory, sizes
+from outrider.devices import cache_budget, is_out_of_memory, sizes, to_device
 from outrider.inference.backend import TokenBackend, Weights
 from outrider.inference.check import check_sampling
+from outrider.inference.constraints import Matcher, restrict
 from outrider.inference.decoding import Decoder, Logits, Stream, make_decoder
 from outrider.inference.policy import DEFAULT_REPLY_TOKENS, Completion, Sampling, TokenPolicy
 from outrider.inference.sampling import Draw, sample
@@ -40,6 +41,7 @@ class _Generation(Stream):
     sampling: Sampling
     rng: random.Random
     result: asyncio.Future[Completion]
+    matcher: Matcher | None
     logprobs: list[float | None] = field(default_factory=list)
     finish: Literal["end", "stop", "length"] | None = None
     chances: list[float] = field(default_factory=list)
@@ -108,6 +110,7 @@ class Engine(TokenPolicy):
             tokens=list(prompt),
             limit=len(prompt) + (sampling.max_tokens or DEFAULT_REPLY_TOKENS),
             sampling=sampling,
+            matcher=Matcher(self.format, sampling.grammar) if sampling.grammar else None,
             rng=random.Random(sampling.seed),
             result=asyncio.get_running_loop().create_future(),
         )
@@ -175,8 +178,8 @@ class Engine(TokenPolicy):
 
     def _deliver(self, request: _Generation) -> bool:
         if request.finish and not request.result.done():
-            completion = Completion(request.sampled, request.logprobs, request.finish, self.model.version)
-            request.result.set_result(completion)
+            terms = self.model.version, request.sampling.grammar
+            request.result.set_result(Completion(request.sampled, request.logprobs, request.finish, *terms))
         return request.result.done()
 
     def _advance_far(self, running: list[_Generation], joining: list[_Generation], is_admitting: bool) -> int:
@@ -213,24 +216,53 @@ class Engine(TokenPolicy):
 
     def _sample(self, requests: Sequence[_Generation], logits: Logits) -> None:
         """Give each request a token, and one more after each that its draft foresaw."""
+        placed = list(zip(requests, logits.rows, strict=True))
+        if free := [(request, first) for request, first in placed if not request.matcher]:
+            self._sample_freely(free, logits.table)
+        self._sample_by_grammar(
+            [(request, first) for request, first in placed if request.matcher], logits.table
+        )
+
+    def _sample_freely(self, placed: Sequence[tuple[_Generation, int]], table: Tensor) -> None:
         draws = [
             Draw(row, request.sampling.temperature, chance)
-            for request, first in zip(requests, logits.rows, strict=True)
+            for request, first in placed
             for row, chance in enumerate(request.next_chances(), first)
         ]
-        picks = iter(sample(logits.table, draws))
-        for request, first in zip(requests, logits.rows, strict=True):
+        picks = iter(sample(table, draws))
+        for request, first in placed:
             own = [(drafted, *next(picks)) for drafted in (*request.draft, None)]
             for row, (drafted, token, logprob) in enumerate(own, first):
                 if request.sampling.pattern and not self._is_allowed(request, token):
-                    token, logprob = self._best_allowed(request, logits.table[row])
+                    token, logprob = self._best_allowed(request, table[row])
                 self._append(request, token, logprob)
                 if request.finish or token != drafted:
                     break
 
+    def _sample_by_grammar(self, placed: Sequence[tuple[_Generation, int]], table: Tensor) -> None:
+        """What a grammar allows depends on the token before, so drafts are followed a position at a time."""
+        depth = 0
+        while placed:
+            requests, rows = [request for request, _ in placed], [first + depth for _, first in placed]
+            allowed = [request.matcher.allowed() if request.matcher else None for request in requests]
+            draws = [
+                Draw(at, it.sampling.temperature, it.next_chances()[0]) for at, it in enumerate(requests)
+            ]
+            picks = sample(restrict(table[to_device(rows, table.device)], allowed), draws)
+            for request, (token, logprob) in zip(requests, picks, strict=True):
+                self._append(request, token, logprob)
+            placed = [
+                (request, first)
+                for request, first in placed
+                if not request.finish and [*request.draft[depth : depth + 1]] == request.tokens[-1:]
+            ]
+            depth += 1
+
     def _append(self, request: _Generation, token: int, logprob: float) -> None:
         request.tokens.append(token)
         request.logprobs.append(logprob)
+        if request.matcher:
+            request.matcher.take(token)
         if token in self.format.end_ids:
             request.finish = "end"
         elif request.sampling.stop and self._reached_stop(request):

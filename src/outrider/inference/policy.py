@@ -28,6 +28,8 @@ class Sampling:
     """A regular expression for the whole reply. Only greedy decoding has one, so RL is not biased."""
     turn: int = 0
     """The replies that the agent has given. A prompt's own assistant messages are not among them."""
+    grammar: str | None = None
+    """A grammar in Lark, which the embedded engine keeps to at any temperature."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Completion:
     logprobs: list[float | None] | None
     finish: Literal["end", "stop", "length"]
     version: int | None = None
+    grammar: str | None = None
+    """If one was kept to, each log-probability is among the tokens that it allowed."""
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ from outrider.core.messages import Message, with_call_ids
 from outrider.core.tools import Tool
 from outrider.inference.policy import Completion, Policy, Prompt, Reply, Sampling, ScriptMaker
 from outrider.inference.scripted import as_message
+from outrider.models.chat.grammar import reply_rules
 from outrider.models.chat.template import ChatFormat
 from outrider.rollouts.event_loop import side_by_side
-from outrider.rollouts.limits import Limits
+from outrider.rollouts.limits import ConstrainedLimits, Limits
 from outrider.rollouts.recorder import Recorder
 from outrider.rollouts.threads import EpisodeThread
 
@@ -47,7 +48,7 @@ class Conversation:
         temperature: float,
     ) -> None:
         self._policy, self._environment, self._tools = policy, environment, tools
-        self._episode, self._thread = episode, thread
+        self._episode, self._thread, self._limits = episode, thread, limits
         self.window = min(limits.max_context_tokens, policy.window or limits.max_context_tokens)
         self._sampling = Sampling(temperature, limits.max_reply_tokens, limits.stop)
         self._script: Script | None = None
@@ -142,6 +143,8 @@ class Conversation:
         place = (episode.turns, candidate) if candidate else (episode.turns,)
         seed = derive_seed(self._environment.rollout.seed, episode.sample, *place)
         sampling = replace(self._sampling, seed=seed, turn=episode.turns, pattern=self._pattern(forced_start))
+        if grammar := self._grammar(forced_start):
+            sampling = replace(sampling, grammar=grammar)
         shown = tuple(episode.messages) if self._policy.needs_whole_history else view
         request = Prompt(shown, self._tools, sampling, forced_start is not None, follow=self._follow)
         if recorder is None:
@@ -172,6 +175,17 @@ class Conversation:
         if forced_start:
             return grammar.answer
         return format.reply_pattern(grammar, self._environment.answer_prefix or "", self._tools)
+
+    def _grammar(self, forced_start: str | None) -> str | None:
+        environment, limits, format = self._environment, self._limits, self._policy.format
+        if not (format and isinstance(limits, ConstrainedLimits)):
+            return None
+        must_call = self._episode.turns < limits.min_calls
+        # A model that has been made to call goes on calling, and would never find out what an answer earns.
+        is_last = environment.answer_prefix is None and self._episode.turns + 1 == environment.max_turns
+        tools = () if forced_start or (is_last and not must_call) else self._tools
+        prefix = "" if forced_start else environment.answer_prefix or ""
+        return reply_rules(format, tools, environment.reply_grammar(), prefix, must_call=must_call)
 
     async def _follow(self, make_script: ScriptMaker) -> Message:
         observation = self._episode.messages[-1].content if self._script else None

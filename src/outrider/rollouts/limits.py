@@ -43,8 +43,17 @@ class Limits(Settings):
 
     def identity(self) -> dict[str, Any]:
         """Leave out the timeouts: they decide which episodes fail, and not what any episode earns."""
-        return self.model_dump(mode="json", exclude={"tool_timeout", "episode_timeout"})
+        return self.model_dump(
+            mode="json", include=Limits.model_fields.keys() - {"tool_timeout", "episode_timeout"}
+        )
 
     def unaided(self) -> Self:
         """Return these limits with no oracle to pick moves, as measuring or using a model needs."""
         return self.model_copy(update={"candidates": 1})
+
+
+class ConstrainedLimits(Limits):
+    """The limits of an RL step with `rl.constrained`: each reply is one valid call, or an answer."""
+
+    min_calls: int
+    """This many replies must be calls, before one may be an answer."""

@@ -132,6 +132,7 @@ class Recorder:
                 logprobs=each.logprobs,
                 version=each.version,
                 reward=earned,
+                grammar=each.grammar,
             )
             for each, earned in [*rivals, (completion, reward)]
         )

@@ -5,10 +5,21 @@ new setting's default behaves otherwise than outrider did before it, give the ol
 """
 
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
-BEFORE: dict[str, Any] = {}
+BEFORE: dict[str, Any] = {"rl.exploration": 0.0}
 """By dotted name, the value that behaves as runs did before the setting existed."""
+
+
+def settings_before(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the part of `BEFORE` that a stored identity lacks, which a training then keeps as it resumes."""
+    lacking = {}
+    for name, value in BEFORE.items():
+        *tables, key = name.split(".")
+        if key not in reduce(lambda table, inner: table.get(inner, {}), tables, stored):
+            lacking[name] = value
+    return lacking
 
 
 def with_later_settings(

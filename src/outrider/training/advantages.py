@@ -11,7 +11,31 @@ from outrider.training.config import Rl
 
 def episode_advantages(group: Sequence[Episode], rl: Rl) -> list[float | None]:
     rewards = [episode.reward.value if episode.reward else None for episode in group]
-    return group_advantages(rewards, rl.scale_advantages, rl.min_spread)
+    advantages = group_advantages(rewards, rl.scale_advantages, rl.min_spread)
+    return _with_exploration(advantages, group, rl.exploration) if any(advantages) else advantages
+
+
+def _with_exploration(
+    advantages: Sequence[float | None], group: Sequence[Episode], weight: float
+) -> list[float | None]:
+    """Favour the less likely episodes, by at most about `weight` deviations.
+
+    A policy gradient is in proportion to an action's probability. So an answer that is common, and right
+    for some tasks, crowds out a rare one that is right for others, until no group holds the rare one again.
+    """
+    pairs = zip(group, advantages, strict=True)
+    surprises = [None if advantage is None else _mean_surprise(episode) for episode, advantage in pairs]
+    clipped = [each and min(1.0, max(-1.0, each)) for each in group_advantages(surprises, scale=False)]
+    unit = weight * pstdev(each for each in advantages if each is not None)
+    return [
+        advantage if advantage is None or bonus is None else advantage + unit * bonus
+        for advantage, bonus in zip(advantages, group_advantages(clipped, scale=False), strict=True)
+    ]
+
+
+def _mean_surprise(episode: Episode) -> float | None:
+    logprobs = [each for span in episode.spans for each in span.logprobs or () if each is not None]
+    return -fmean(logprobs) if logprobs else None
 
 
 def has_signal(group: Sequence[Episode], rl: Rl) -> bool:

@@ -15,6 +15,7 @@ _FORMATS = {
     "entropy": ".3f",
     "signal": ".0%",
     "guided": ".0%",
+    "invalid": ".1%",
     "gap": ".4f",
     "drift": ".4f",
     "explore_ratio": ".0%",

@@ -13,8 +13,9 @@ from outrider.core.errors import OutriderError
 from outrider.core.settings import Settings, TemplateOptions, explain_setting, merge
 from outrider.inference.kinds import SamplerKind
 from outrider.rollouts.cluster import Cluster
-from outrider.rollouts.limits import Limits
-from outrider.runs.store import Run
+from outrider.rollouts.limits import ConstrainedLimits, Limits
+from outrider.runs.migrations import settings_before
+from outrider.runs.store import RUN, Run, has_work
 from outrider.training.trackers import TrackerName
 
 if TYPE_CHECKING:
@@ -82,6 +83,10 @@ class Rl(Settings):
     imitated the environment's demonstrations and `process_rewards` is off."""
     process_rewards: bool = False
     """Train each reply on the score that the environment's `score_move` gives it."""
+    constrained: bool = False
+    """Sample only valid calls and answers, and teach their syntax. It needs no demonstration."""
+    min_calls: int = Field(default=1, ge=0)
+    """With `constrained`, the replies that must be calls before one may be an answer."""
     task_sampler: Literal["uniform", "leeps"] = "uniform"
     """`leeps` prefers tasks whose groups are likely to have unequal rewards."""
     rest: int = Field(default=2, ge=0)
@@ -98,6 +103,9 @@ class Rl(Settings):
     """The temperature at which rollouts are sampled."""
     scale_advantages: bool = False
     """Divide each advantage by the standard deviation of its group's rewards."""
+    exploration: float = Field(default=0.5, ge=0, le=10)
+    """A bonus for episodes that the model found less likely than the rest of their group, for each nat a
+    token, in standard deviations of the group's advantages. 0 is plain GRPO."""
     clip_low: float = Field(default=0.2, gt=0, le=1)
     """How far below 1 a token's probability ratio is clipped. It acts from the second of `epochs`."""
     clip_high: float = Field(default=0.28, gt=0)
@@ -227,12 +235,16 @@ class TrainConfig(Settings):
         return self.model_copy(update={k: v for k, v in chosen.items() if k not in self.model_fields_set})
 
     def limits_at(self, step: int | None) -> Limits:
-        """Return the limits of an RL step, or with None those of a measurement, which no oracle helps."""
-        if step is None or not self.rl.process_rewards:
-            return self.limits.unaided()
-        if "candidates" in self.limits.model_fields_set:
-            return self.limits
-        return self.limits.model_copy(update={"candidates": DEFAULT_CANDIDATES})
+        """Return the limits of an RL step, or with None those of a measurement, which nothing helps."""
+        limits = self.limits.unaided()
+        if step is None:
+            return limits
+        if self.rl.process_rewards:
+            is_set = "candidates" in self.limits.model_fields_set
+            limits = self.limits if is_set else limits.model_copy(update={"candidates": DEFAULT_CANDIDATES})
+        return (
+            ConstrainedLimits(**dict(limits), min_calls=self.rl.min_calls) if self.rl.constrained else limits
+        )
 
     def yarn_setting(self) -> "Yarn | None":
         from outrider.models.loading import Yarn
@@ -253,6 +265,11 @@ class TrainConfig(Settings):
 
 
 ConfigSource = TrainConfig | Mapping[str, Any] | Path | str | None
+
+
+def kept_settings(out: Path | None) -> dict[str, Any]:
+    """Return a first layer of config, with which an older run goes on as it began."""
+    return settings_before(RUN.read(out)["identity"]) if out and has_work(out) else {}
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from outrider.models.loading import ModelInfo, ModelSource
 from outrider.rollouts.identity import inherited_options
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.runs.store import RUN, check_same_run, has_work
-from outrider.training.config import ConfigSource, TrainConfig
+from outrider.training.config import ConfigSource, TrainConfig, kept_settings
 from outrider.training.memory import GIB, estimate_memory
 from outrider.training.plan import check_for_service, plan_here
 from outrider.training.requirements import warn_of_idle_settings
@@ -49,7 +49,7 @@ def dry_run(
     card_gib: float | None = None,
 ) -> DryRun:
     """Read no weights, and write nothing. With no `environment`, a service would play."""
-    settings = TrainConfig.load(config)
+    settings = TrainConfig.load(kept_settings(out), config)
     model, identity = choose_model(model, settings), None
     if out:
         RUN.check_writable(out)

@@ -12,13 +12,13 @@ from outrider.core.task import Task
 from outrider.models.model import LanguageModel
 from outrider.training.advantages import episode_advantages, group_advantages, span_advantages
 from outrider.training.config import Rl, TrainConfig
+from outrider.training.constrained import sampled_logprobs
 from outrider.training.failures import warn_of_failed_demonstrations
 from outrider.training.loss import Drift, reinforce
 from outrider.training.optimizer import Optimizer
 from outrider.training.packing import Pack, Row, count_tokens, episode_rows, pack_rows
 from outrider.training.passes import Passes
 from outrider.training.state import TrainState
-from outrider.training.tree_pass import target_logprobs
 
 _PROBED_TOKENS = 16
 
@@ -60,12 +60,14 @@ def _outcome_rows(groups: Sequence[Sequence[Episode]], rl: Rl) -> tuple[list[Row
     for group in groups:
         advantages = episode_advantages(group, rl)
         unequal_groups += any(advantages)
+        scored = [(each, value) for each, value in zip(group, advantages, strict=True) if value is not None]
         if rl.drop_equal_groups and not any(advantages):
-            continue
-        for episode, advantage in zip(group, advantages, strict=True):
-            episodes += advantage is not None
-            # With no advantage and no KL term, an episode's gradient is zero without any pass.
-            if advantage is not None and (advantage or rl.kl):
+            # One success is enough to teach a grammar.
+            scored = [pair for pair in scored if pair[0].reward and pair[0].reward.success][: rl.constrained]
+        episodes += len(scored)
+        for episode, advantage in scored:
+            # With no advantage and no other term, an episode's gradient is zero without any pass.
+            if advantage or rl.kl or rl.constrained:
                 rows += episode_rows(episode, advantage)
     return rows, episodes, unequal_groups / len(groups)
 
@@ -102,13 +104,15 @@ def update(
 
     if rl.kl:
         with model.using_weights(reference_weights), torch.no_grad():
-            reference = passes.run(lambda own: [target_logprobs(model, pack, rl.temperature) for pack in own])
+            reference = passes.run(
+                lambda own: [sampled_logprobs(model, pack, rl.temperature)[0] for pack in own]
+            )
     norms = []
     for _ in range(rl.epochs):
         drifts.append(passes.run(add_gradient))
         norms.append(optimizer.step(learning_rate))
-    gap, kl, clipped, truncated = passes.means(
-        drifts[0].gap, drifts[0].kl, drifts[-1].clipped, drifts[0].truncated
+    gap, kl, clipped, truncated, invalid = passes.means(
+        drifts[0].gap, drifts[0].kl, drifts[-1].clipped, drifts[0].truncated, drifts[0].invalid
     )
     return {
         "gap": gap,
@@ -117,6 +121,7 @@ def update(
         "truncated": truncated,
         "grad_norm": norms[0],
         "updated": any(norm is not None for norm in norms),
+        **({"invalid": invalid} if rl.constrained else {}),
     }
 
 

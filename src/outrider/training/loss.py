@@ -12,10 +12,13 @@ from torch import Tensor
 
 from outrider.models.model import LanguageModel
 from outrider.training.config import Rl
+from outrider.training.constrained import sampled_logprobs
 from outrider.training.packing import Pack
 from outrider.training.tree_pass import target_logprobs
 
 _MAX_LOG_RATIO = 20.0
+_SYNTAX_WEIGHT = 0.2
+"""The pull towards what a grammar allows, beside advantages that are usually under 1."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Drift:
     clipped: float
     truncated: float
     kl: float
+    invalid: float
+    """The probability that the model, left free, would have given a token that its grammar rules out."""
     logprobs: list[Tensor]
     """The trainer's own, for each pack."""
 
@@ -56,9 +61,9 @@ def reinforce(
     probability, corrects for a sampler that rounds otherwise or is some versions behind. For a
     demonstration's token it is 1: the less likely that token, the more there is to learn from it.
     """
-    sums, own = torch.zeros(5, device="cpu"), []
+    sums, own = torch.zeros(6, device="cpu"), []
     for number, pack in enumerate(packs):
-        logprobs = target_logprobs(model, pack, rl.temperature)
+        logprobs, of_allowed = sampled_logprobs(model, pack, rl.temperature)
         sampled, is_sampled, advantages, weights = logprobs.new_tensor(
             [
                 (each.sampled_logprob or 0.0, each.sampled_logprob is not None, each.advantage, each.weight)
@@ -76,10 +81,13 @@ def reinforce(
             log_ratio = (reference[number] - logprobs).clamp(max=_MAX_LOG_RATIO)
             kl = log_ratio.exp() - log_ratio - 1
         objective = importance.clamp(max=rl.importance_cap) * torch.minimum(free, clipped)
+        # Teaching the syntax of worse episodes too makes the model sure of them before it has explored.
+        objective = objective + _SYNTAX_WEIGHT * (advantages >= 0) * of_allowed
         loss = (weights * (rl.kl * kl - objective)).sum() / episodes
         if loss.requires_grad:
             loss.backward()
-        measures = (logprobs - sampled).abs(), clipped < free, importance > rl.importance_cap, kl, is_sampled
+        measures = (logprobs - sampled).abs(), clipped < free, importance > rl.importance_cap, kl
+        measures += -of_allowed.expm1(), is_sampled
         sums += torch.stack([(measure * is_sampled).sum() for measure in measures]).detach().cpu()
-    gap, clipped_share, truncated, mean_kl = (sums[:-1] / sums[-1].clamp(min=1)).tolist()
-    return Drift(gap, clipped_share, truncated, mean_kl, own)
+    gap, clipped_share, truncated, mean_kl, invalid = (sums[:-1] / sums[-1].clamp(min=1)).tolist()
+    return Drift(gap, clipped_share, truncated, mean_kl, invalid, own)

@@ -7,9 +7,17 @@ from itertools import takewhile
 from operator import eq
 from typing import NamedTuple
 
-from outrider.core.episode import Episode
+from outrider.core.episode import Episode, Sampled
 
 _PADDED = 1.25
+
+
+class GrammarPlace(NamedTuple):
+    """Where a token stands in a reply that was sampled under a grammar."""
+
+    grammar: str
+    reply: tuple[int, ...]
+    offset: int
 
 
 class Target(NamedTuple):
@@ -23,6 +31,7 @@ class Target(NamedTuple):
     sampled_logprob: float | None
     advantage: float
     weight: float
+    place: GrammarPlace | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,7 @@ def episode_rows(episode: Episode, advantage: float | Mapping[int, float]) -> It
     if not isinstance(advantage, Mapping):
         lengths = Counter(dict.fromkeys(lengths, lengths.total()))
     for ids, tokens in branches:
+        places = _grammar_places(episode, tokens)
         targets = [
             Target(
                 at - 1,
@@ -70,12 +80,22 @@ def episode_rows(episode: Episode, advantage: float | Mapping[int, float]) -> It
                 logprob if episode.spans[span].logprobs else None,
                 advantages[span],
                 1 / lengths[span],
+                places.get(at),
             )
             for at, logprob, span in tokens
             if span in advantages
         ]
         if targets:
             yield Row(ids[: targets[-1].source + 1], targets)
+
+
+def _grammar_places(episode: Episode, tokens: Sequence[Sampled]) -> dict[int, GrammarPlace]:
+    places = {}
+    for index, start in {token.span: token.position for token in reversed(tokens)}.items():
+        if grammar := episode.spans[index].grammar:
+            reply = tuple(episode.spans[index].ids)
+            places |= {start + offset: GrammarPlace(grammar, reply, offset) for offset in range(len(reply))}
+    return places
 
 
 def pack_rows(rows: Iterable[Row], max_tokens: int, share: bool = True) -> list[Pack]:

@@ -31,6 +31,10 @@ def check_requirements(config: TrainConfig, environment: Environment | None) -> 
         raise OutriderError("rl.group_size = 1 leaves an episode nothing to be compared with: set 2 or more")
     if config.rl.guided and config.rl.process_rewards:
         raise OutriderError("rl.guided is for outcome rewards: leave out it or rl.process_rewards")
+    if config.rl.constrained and (config.sampler.kind != "embedded" or not environment):
+        raise OutriderError(
+            "rl.constrained needs the trainer's own engine: leave out [sampler] and --service"
+        )
     if config.precision == "4bit" and (config.full or config.parallel == "fsdp"):
         raise OutriderError('precision = "4bit" is for LoRA on a whole model: leave out it, or full and fsdp')
     if config.full and config.lora.model_fields_set:
@@ -69,6 +73,7 @@ def warn_of_idle_settings(config: TrainConfig, has_service: bool) -> None:
     rl, is_embedded = config.rl, config.sampler.kind == "embedded"
     idle = {
         'unless rl.task_sampler = "leeps"': (rl.task_sampler != "leeps", ["rl.rest"]),
+        "without rl.constrained": (not rl.constrained, ["rl.min_calls"]),
         "without warm_start.probe_tasks": (not config.warm_start.probe_tasks, ["warm_start.probe_share"]),
         "without yarn.factor": (config.yarn.factor == 1, ["yarn.original_window"]),
         "with the embedded sampler": (is_embedded, ["sampler.key_env", "sampler.tolerance"]),

@@ -12,7 +12,7 @@ from outrider.rollouts.identity import inherited_options
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.runs.spending import open_judge
 from outrider.runs.store import RUN, Run
-from outrider.training.config import ConfigSource, TrainConfig
+from outrider.training.config import ConfigSource, TrainConfig, kept_settings
 from outrider.training.distributed import join_processes
 from outrider.training.dry_run import choose_model, require_memory
 from outrider.training.learner import Learner, follow, load_model
@@ -42,7 +42,8 @@ def train(
     The model is by default the config's, or else a small one. With a `service`, `environment` is the name
     that it serves, and every episode is played there. Of several processes, only the first returns the state.
     """
-    asked, folder = TrainConfig.load(config), Path(out)
+    folder = Path(out)
+    asked = TrainConfig.load(kept_settings(folder), config)
     model, settings = choose_model(model, asked), asked.sized_for(named_device(asked.device))
     with join_processes(settings.parallel, settings.device) as processes, ExitStack() as stack:
         if not processes.is_leader:

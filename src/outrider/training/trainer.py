@@ -31,6 +31,8 @@ from outrider.training.task_samplers import shuffled
 from outrider.training.trackers import tracking
 
 logger = logging.getLogger(__name__)
+_MASTERED = 0.01
+"""Below this share of invalid tokens, a grammar has nothing left to teach."""
 
 
 def describe_training(name: str, model: LanguageModel, config: TrainConfig) -> dict[str, Any]:
@@ -100,7 +102,7 @@ def _run_rl(training: Training, tasks: Sequence[Task], dev_tasks: Sequence[Task]
     if stop == "no_signal":
         logger.warning(
             "Stopped after %d steps with nothing to learn from: every group's rewards were equal. If all "
-            "fail, add SFT or easier tasks; if all succeed, harder ones.",
+            "fail, add SFT, rl.constrained or easier tasks; if all succeed, harder ones.",
             state.steps_without_update,
         )
     state.stop = stop
@@ -143,7 +145,7 @@ def _step(training: Training, prefetcher: Prefetcher) -> dict[str, Any] | None:
 
     state.steps, state.next_step_tokens, state.task_memory = step, 0, drawn.memory
     state.updates += bool(metrics["updated"])
-    learned = metrics["updated"] and (batch.signal or guides)
+    learned = metrics["updated"] and (batch.signal or guides or metrics.get("invalid", 0) > _MASTERED)
     state.steps_without_update = 0 if learned else state.steps_without_update + 1
     state.trained_tokens += batch.tokens
     metrics |= {

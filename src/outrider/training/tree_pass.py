@@ -120,15 +120,19 @@ def _target_logprobs(model: LanguageModel, pack: Pack, temperature: float) -> Te
         [each.source << 32 | each.token for each in pack.targets], return_inverse=True
     )
     sources, tokens = distinct >> 32, to_device(distinct & 0xFFFFFFFF, model.device)
-    if model.shares_prefixes:
-        inputs: _Inputs = pack.ids, pack.positions, sources, TreePlan(pack.chains, model.device)
-    else:
-        inputs = _as_batch(pack, sources, model.device)
+    inputs = pass_inputs(model, pack, sources)
     if model.has_plain_head:
         logprobs = _in_chunks(model.hidden(*inputs), model.network.lm_head.weight, tokens, temperature)
     else:
         logprobs = _pick(model.logits(*inputs), tokens, temperature)
     return take_rows(logprobs, to_device(repeats, model.device))
+
+
+def pass_inputs(model: LanguageModel, pack: Pack, sources: np.ndarray) -> _Inputs:
+    """Return what `hidden` and `logits` take, to give a row for each of the pack's tokens at `sources`."""
+    if model.shares_prefixes:
+        return pack.ids, pack.positions, sources, TreePlan(pack.chains, model.device)
+    return _as_batch(pack, sources, model.device)
 
 
 def _as_batch(pack: Pack, sources: np.ndarray, device: torch.device) -> _Inputs:

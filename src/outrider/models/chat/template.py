@@ -64,7 +64,7 @@ class ChatFormat:
         self.template = None if tokenizer.chat_template else _BASE_MODEL_TEMPLATE
         source = tokenizer.get_chat_template(self.template, [TOOL.schema()])
         self._check_options(source)
-        self._controls = controls = {
+        self.controls = controls = {
             token.content: token_id
             for token_id, token in tokenizer.added_tokens_decoder.items()
             if len(token.content) > 1 and (token.special or token.content[0] in "<[")
@@ -146,12 +146,12 @@ class ChatFormat:
         """
         dialect, end = self._dialect, self._end.search(rendered)
         is_call = dialect.has_own_calls and reply.tool_calls
-        if end is None or not (is_call or self._controls[dialect.past_end] in self.end_ids):
+        if end is None or not (is_call or self.controls[dialect.past_end] in self.end_ids):
             return None
         is_split = len(reply.tool_calls) > 1 and one_call_a_turn in dialect.rewrites
         if is_split or self.escape(reply.reasoning) not in rendered[: end.start()]:
             return None
-        end_id, rest = self._controls[end[0]], rendered[end.end() :]
+        end_id, rest = self.controls[end[0]], rendered[end.end() :]
         if last_id not in self.end_ids:
             return [end_id], rest
         # Where a template has several end tokens, each says what comes next.
@@ -195,7 +195,25 @@ class ChatFormat:
         """
         skip, text = self._write(prompt, reply, tools)
         end = self._dialect.call_end if reply.tool_calls else self._dialect.end
-        return self.encode(skip) if skip else [], [*self.encode(text), self._controls[end]]
+        return self.encode(skip) if skip else [], [*self.encode(text), self.controls[end]]
+
+    def spell(self, reply: Message, tools: Sequence[Tool]) -> str:
+        """Return the text of a reply to any prompt, with its end token."""
+        text = self._write(self.render([QUESTION], tools), reply, tools)[1]
+        return text + (self._dialect.call_end if reply.tool_calls else self._dialect.end)
+
+    def leads(self) -> list[str]:
+        """Return what may come before a spelt reply: the marks of no reasoning, and `THOUGHT`'s reasoning."""
+        asked = self.render([QUESTION], [TOOL])
+        (skip, answer), (_, thought) = (self._write(asked, reply, [TOOL]) for reply in (ANSWER, THOUGHT))
+        return (
+            [skip, thought.removesuffix(answer)] if self._thinks and THOUGHT.reasoning in thought else [skip]
+        )
+
+    def split(self, text: str) -> list[str | int]:
+        """Cut what the template wrote into its plain text and the ids of its control tokens."""
+        pieces = re.split(f"({self._control.pattern})", text)
+        return [self.controls[piece] if at % 2 else piece for at, piece in enumerate(pieces) if piece]
 
     def apply(self, turns: list[Any], schemas: list[Any] | None, prompt: bool, template: str = "") -> str:
         return str(

@@ -37,7 +37,7 @@ from outrider.search.learn.revision import (
 from outrider.search.questions.writing import FOLDER, write_questions
 from outrider.search.report import REPORT, LearnReport
 from outrider.storage import PARTIAL
-from outrider.training.config import Budget, ConfigSource
+from outrider.training.config import Budget, ConfigSource, kept_settings
 
 logger = logging.getLogger(__name__)
 INDEX, GENERATED = "index", "generated"
@@ -71,7 +71,7 @@ def learn(
     """
     defaults, folder = find_preset(preset), Path(out)
     _check_arguments(folder, split, options or {}, needs_questions=generate is False and questions is None)
-    options, settings = _with_defaults(defaults, inherited_options(Search, options, folder), config)
+    options, settings = _with_defaults(defaults, inherited_options(Search, options, folder), config, folder)
     if not agent and has_work(folder):
         raise OutriderError(f"{folder} has trained an agent: leave out --no-agent, or choose another --out")
     if settings.parallel:
@@ -172,12 +172,12 @@ def _check_arguments(out: Path, split: str, options: Mapping[str, Any], needs_qu
 
 
 def _with_defaults(
-    preset: Preset, options: Mapping[str, Any], config: ConfigSource
+    preset: Preset, options: Mapping[str, Any], config: ConfigSource, out: Path
 ) -> tuple[dict[str, Any], LearnConfig]:
     """Return the options of `search` and the settings. The pipeline assists by default, where it can."""
     options = {"assist": not resolve_options(Search, options)["proof_of_use"], **preset.options, **options}
     is_assisted = resolve_options(Search, options)["assist"]
-    settings = LearnConfig.load(ASSISTED if is_assisted else None, preset.config, config)
+    settings = LearnConfig.load(kept_settings(out), ASSISTED if is_assisted else None, preset.config, config)
     if is_assisted and settings.budget == Budget():
         settings = LearnConfig.load(settings, {"budget.steps": ASSISTED_STEPS})
     return dict(options), settings
