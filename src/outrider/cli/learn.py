@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from outrider.cli import arguments
-from outrider.cli.console import JsonFlag, print_json, say, working
-from outrider.cli.results import print_report, report_failure, reporting, warn_of_diagnoses
+from outrider.cli.console import JsonFlag, print_json, say, show, working
+from outrider.cli.results import report_failure, reporting, warn_of_diagnoses
 from outrider.cli.view import leave_report
 
 
@@ -81,6 +81,6 @@ def command(
         if json:
             print_json(report)
             return
-        print_report(report)
+        show(report)
         say(f"\nThe report: {page}" if page else "")
         say(f'Try it: outrider ask {out} "your question"\nRead its episodes: outrider view {out}')

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from outrider.cli.console import say, show
+from outrider.cli.console import say
 from outrider.core.errors import OutriderError
 
 if TYPE_CHECKING:
@@ -37,10 +37,6 @@ def print_training(state: "TrainState") -> None:
         f"({state.updates} updates): {state.trained_tokens:,} tokens in {state.seconds / 60:.1f} minutes. "
         f"{_STOPS[state.stop]}.{failed}"
     )
-
-
-def print_report(report: "LearnReport") -> None:
-    show(report)
 
 
 def print_answer(answer: "Answer") -> None:

@@ -287,6 +287,7 @@ async def run_service(service: Service, listener: socket.socket, stop: StopReque
             log_config=None,
             access_log=False,
             proxy_headers=False,
+            http="h11",  # Unlike httptools, it limits the size of headers.
             ws="none",
             timeout_keep_alive=75,
             timeout_graceful_shutdown=5,

@@ -51,6 +51,7 @@ def open_server(
             log_level="warning",
             access_log=False,
             proxy_headers=False,
+            http="h11",  # Unlike httptools, it limits the size of headers.
             ws="none",
             lifespan="off",
             timeout_graceful_shutdown=2,
