@@ -32,6 +32,12 @@ from outrider.rollouts.application import NoModel
 logger = logging.getLogger(__name__)
 MAX_WAITING_SPANS = 65536
 _CUT_OFF = Stop.REPLY_LIMIT, Stop.CONTEXT_LIMIT, Stop.TURN_LIMIT
+_FAILING_PARTS = {
+    Stop.POLICY_ERROR: ["model"],
+    Stop.TOOL_TIMEOUT: ["setup", "tool", "user"],
+    Stop.ENVIRONMENT_ERROR: ["setup", "tool", "user"],
+    Stop.SCORE_ERROR: ["score"],
+}
 _Attributes = dict[str, Any]
 
 
@@ -86,7 +92,7 @@ class SpanSender:
         results = {each.tool_call_id: each.content for each in episode.messages if each.role == "tool"}
         for event in episode.trace:
             # An episode that fails does so in its last part.
-            has_failed = episode.error and event is episode.trace[-1] and _may_end(event, episode.stop)
+            has_failed = event is episode.trace[-1] and event.kind in _FAILING_PARTS.get(episode.stop, ())
             failure = {"error.type": episode.stop.value} if has_failed else {}
             if event.kind == "tool":
                 for call in _calls_of(event, calls):
@@ -123,9 +129,8 @@ def _traces_address(url: str) -> URL:
     with suppress(ValueError):
         if (address := URL(url)).scheme in ("http", "https") and address.host:
             path = address.path.rstrip("/")
-            return (
-                address.with_path(path if path.endswith("/traces") else f"{path}/v1/traces") % address.query
-            )
+            whole = path if path.endswith("/traces") else f"{path}/v1/traces"
+            return address.with_path(whole).with_query(address.query)
     raise OutriderError(
         "the address for traces should be an OTLP/HTTP receiver's, like http://localhost:4318"
     )
@@ -160,11 +165,6 @@ def _usage(spent: Episode | Event) -> _Attributes:
         "gen_ai.usage.input_tokens": spent.prompt_tokens,
         "gen_ai.usage.output_tokens": spent.completion_tokens,
     }
-
-
-def _may_end(event: Event, stop: Stop) -> bool:
-    """A clean-up that fails, or an agent that is recorded, does so outside any event."""
-    return stop is not Stop.ENVIRONMENT_ERROR or event.kind not in ("model", "score")
 
 
 def _calls_of(event: Event, calls: Iterator[ToolCall]) -> Iterator[ToolCall]:

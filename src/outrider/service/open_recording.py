@@ -95,16 +95,18 @@ class OpenRecording:
         longest = min(filter(None, [call.max_tokens, limits.max_reply_tokens]), default=None)
         seed = derive_seed(self.head.seed, episode.sample, number)
         sampling = Sampling(self.head.temperature, longest, call.stop + limits.stop, seed)
-        history, start = self._as_said(call.messages), self.seconds
+        history = self._as_said(call.messages)
         request = Prompt(call.messages, call.tools, sampling, must_answer=not call.may_call)
-        if self._recorders:
-            reply = await self._recorded(replace(request, messages=history), number)
-        else:
-            reply = await self._policy.reply(request)
-        id, tokens = secrets.token_hex(12), (reply.prompt_tokens, reply.completion_tokens)
-        episode.trace.append(
-            Event("model", "", round(start, 4), round(self.seconds - start, 4), [], 0.0, *tokens)
-        )
+        episode.trace.append(event := Event("model", "", round(self.seconds, 4), 0.0, []))
+        try:
+            if self._recorders:
+                reply = await self._recorded(replace(request, messages=history), number)
+            else:
+                reply = await self._policy.reply(request)
+        finally:
+            event.seconds = round(max(0.0, self.seconds - event.start), 4)
+        event.prompt_tokens, event.completion_tokens = reply.prompt_tokens, reply.completion_tokens
+        id = secrets.token_hex(12)
         self._add_turn(reply.message, self._remembered(id, call.to_remember))
         episode.messages = [*history, reply.message]
         episode.calls += reply.message.tool_calls
