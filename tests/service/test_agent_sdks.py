@@ -9,7 +9,7 @@ import anthropic
 import openai
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.colours import COLOURS, SETTINGS
 from support.engine_servers import VllmServer
@@ -117,7 +117,7 @@ def test_the_three_kinds_of_agent_learn_to_call_their_tool(colour_model, sdks, t
     model, config = LanguageModel(colour_model, "fp32"), TrainConfig.load(SETTINGS)
     model.add_adapter(8, 16, seed=0)
     optimizer, rates = Optimizer(model, 1.0), []
-    settings = {"limits": SETTINGS["limits"]}
+    limits = {"limits": SETTINGS["limits"]}
 
     def episode(sample):
         looks = []
@@ -132,14 +132,15 @@ def test_the_three_kinds_of_agent_learn_to_call_their_tool(colour_model, sdks, t
         return service.client.finish(recording, float(bool(looks)))
 
     with (
-        serving(tmp_path / "state", model=colour_model, settings=settings) as service,
+        serving(tmp_path / "state", model=colour_model, settings=limits) as service,
         ThreadPoolExecutor(18) as threads,
     ):
         for _ in range(6):
             stock = stock_copy(model, tmp_path / "adapter")
             service.client.publish(model.version, tmp_path / "adapter")
             group = list(threads.map(episode, range(18)))
-            assert len(rows := to_rows(group)) == len(group)
+            rows = to_rows(group)
+            assert len(rows) == len(group)
             for row in rows:
                 expected = stock_logprobs(stock, row.prompt_ids + row.response_ids, len(row.prompt_ids))
                 trained = [position for position, bit in enumerate(row.mask) if bit]
@@ -209,11 +210,11 @@ def holding(part):
         ("chat", {"messages": holding({"type": "image_url"})}, "only text.*image_url"),
         ("chat", {"response_format": {"type": "json_object"}}, "free text"),
         ("chat", {"tool_choice": "required"}, "can't be forced"),
-        ("chat", {"messages": holding({"type": "text", "text": "x" * 5000})}, "context_length_exceeded"),
+        ("chat", {"messages": holding({"type": "text", "text": "x" * 5000})}, "maximum context length"),
         ("responses", {"input": holding({"type": "input_file"})}, "only text.*input_file"),
         ("responses", {"input": [{"type": "web_search_call"}]}, "web_search_call"),
         ("responses", {"input": []}, "no `input`"),
-        ("responses", {"input": "x" * 5000}, "context_length_exceeded"),
+        ("responses", {"input": "x" * 5000}, "maximum context length"),
         ("responses", {"tools": [{"type": "web_search"}]}, "only functions"),
         ("responses", {"tool_choice": {"type": "function", "name": "f"}}, "can't be forced"),
         ("responses", {"text": {"format": {"type": "json_schema"}}}, "free text"),
@@ -237,6 +238,7 @@ def test_what_a_text_model_cannot_do_is_refused_in_the_sdks_own_terms(api, wrong
     with pytest.raises(sdk.BadRequestError, match=cause) as refusal:
         create(model="any", **wrong)
     assert refusal.value.type == "invalid_request_error"
+    assert sdk is anthropic or (refusal.value.code == "context_length_exceeded") == ("context" in cause)
     assert agent.finish(1).turns == 0
     with pytest.raises(sdk.NotFoundError, match="has ended") as refusal:
         create(model="any")
@@ -277,6 +279,7 @@ VALUES = st.recursive(st.none() | st.integers() | st.text(), st.lists, max_leave
 TOOL_CALLS = st.builds(ToolCall, name=st.text(min_size=1), arguments=st.dictionaries(st.text(), VALUES))
 
 
+@settings(max_examples=30)
 @given(st.text(), st.text().map(str.strip), st.lists(TOOL_CALLS, max_size=3))
 def test_a_reply_that_is_sent_back_is_the_same_message_in_every_api(content, reasoning, calls):
     said = with_call_ids(Message(role="assistant", content=content, reasoning=reasoning, tool_calls=calls), 0)

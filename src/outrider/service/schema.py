@@ -191,7 +191,7 @@ class RecordingRequest(Storable):
 
 
 class Recording(BaseModel):
-    """Give `base_url` to the agent's OpenAI client. It needs no key, and allows nothing but chat."""
+    """Give `base_url` to the agent's OpenAI or Anthropic client. It reaches only the model."""
 
     id: str
     base_url: str
