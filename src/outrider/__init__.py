@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from outrider.evaluation.rescore import rescore
     from outrider.inference.endpoint import Endpoint
     from outrider.inference.scripted import ScriptedPolicy
+    from outrider.rollouts.tracing import send_traces
     from outrider.runs.episodes import read_episodes
     from outrider.runs.export import export_episodes
     from outrider.search.ask import Agent, ask
@@ -55,6 +56,7 @@ __all__ = [
     "learn",
     "read_episodes",
     "rescore",
+    "send_traces",
     "tool",
     "train",
 ]
@@ -76,6 +78,7 @@ _MODULES = {
     "evaluation.rescore": "rescore",
     "inference.endpoint": "Endpoint",
     "inference.scripted": "ScriptedPolicy",
+    "rollouts.tracing": "send_traces",
     "runs.episodes": "read_episodes",
     "runs.export": "export_episodes",
     "search.ask": "Agent ask",

@@ -8,7 +8,7 @@ from bs4 import BeautifulSoup
 from hypothesis import given
 from hypothesis import strategies as st
 from jupyter_client.manager import start_new_kernel
-from support.manual import example
+from support.manual import QUICK, example
 
 from outrider.core.display import Shown, Table
 
@@ -75,6 +75,13 @@ def test_an_evaluation_shows_a_bar_that_goes_away_and_then_its_tables(cell):
 def test_an_audit_is_a_table_of_checks(cell):
     page, bars = cell("outrider.audit(Topical, limit=2)")
     assert rows(page)[0] == ["Result", "Check", "Finding"] and "Cheats" in bars[0].text
+
+
+def test_a_training_shows_its_steps_and_its_checks_on_dev(cell, tiny):
+    config = QUICK | {"budget.steps": 2, "dev.tasks": 2, "limits.max_turns": 1, "audit": False}
+    page, bars = cell(f"outrider.train(Topical, {str(tiny())!r}, out='run', config={config})")
+    assert [row[0][:6] for row in rows(page)] == ["Check ", "Step 0", "Step 2"]
+    assert any("RL" in each.text for each in bars) and bars[-1].text == ""
 
 
 def test_the_guides_example(cell):

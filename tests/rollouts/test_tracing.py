@@ -17,7 +17,18 @@ from support.manual import QUICK, commands, example, run
 from support.playing import Echo, call, play
 from support.serving import echo_then_seven, serving
 
-from outrider import Endpoint, OutriderError, ScriptedPolicy, Task, audit, evaluate, send_traces, tool, train
+from outrider import (
+    Endpoint,
+    OutriderError,
+    Reward,
+    ScriptedPolicy,
+    Task,
+    audit,
+    evaluate,
+    send_traces,
+    tool,
+    train,
+)
 
 SECRET = "the-hidden-answer"
 
@@ -71,6 +82,9 @@ class Secretive(Echo):
 
     def demonstrate(self):
         yield self.task.hidden["answer"]
+
+    def score(self, episode):
+        return Reward(value=(right := episode.answer in ("7", SECRET)), success=right)
 
 
 def test_an_episode_is_a_tree_of_conventional_spans_with_no_text(monkeypatch):

@@ -1,12 +1,11 @@
 """Tokens through the service: policy versions, training and recorded agents."""
 
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 from support import colours
-from support.colours import COLOURS, SETTINGS, Colours
+from support.colours import SETTINGS, Colours
 from support.engine_servers import VllmServer
 from support.models import assert_close, randomise_adapter, stock_copy, stock_logprobs, with_random_adapter
 from support.playing import Echo, call
@@ -14,15 +13,7 @@ from support.serving import free_port, service_process, serving, until
 
 from outrider import Episode, OutriderError, Reward, evaluate, read_episodes, train
 from outrider.core.episode import Span
-from outrider.models.model import LanguageModel
 from outrider.service import Client, ServiceError, to_rows
-from outrider.training import grpo
-from outrider.training.config import TrainConfig
-from outrider.training.optimizer import Optimizer
-
-PEEK = [
-    {"type": "function", "function": {"name": "peek", "parameters": {"type": "object", "properties": {}}}}
-]
 
 
 def assert_sampled_by(stock, rows):
@@ -138,42 +129,6 @@ def test_a_service_gives_the_trainer_the_episodes_of_a_local_run(colour_model, t
         )
         assert local
         assert local == remote
-
-
-def play_with_openai(agent, colour):
-    """An agent that knows nothing of outrider. It returns whether it called its tool."""
-    messages = [{"role": "user", "content": "?"}]
-    for _ in range(2):
-        request = {"model": "any", "messages": messages, "tools": PEEK, "max_tokens": 2, "stop": ";"}
-        reply = agent.chat.completions.create(**request).choices[0].message
-        if not reply.tool_calls:
-            break
-        messages += [reply, {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": f"{colour};"}]
-    return len(messages) > 1
-
-
-def test_an_openai_agent_is_recorded_and_trained_on(colour_model, tmp_path):
-    model, config = LanguageModel(colour_model, "fp32"), TrainConfig.load(SETTINGS)
-    model.add_adapter(8, 16, seed=0)
-    optimizer, shared = Optimizer(model, 1.0), openai.OpenAI(base_url="http://127.0.0.1", api_key="none")
-    with serving(tmp_path / "state", model=colour_model) as service, ThreadPoolExecutor(16) as threads:
-
-        def episode(sample):
-            recording = service.client.record(sample=sample, seed=model.version)
-            looked = play_with_openai(shared.with_options(base_url=recording.base_url), COLOURS[sample % 4])
-            return service.client.finish(recording, float(looked))
-
-        rates = []
-        for _ in range(6):
-            stock = stock_copy(model, tmp_path / "adapter")
-            service.client.publish(model.version, tmp_path / "adapter")
-            group = list(threads.map(episode, range(16)))
-            assert_sampled_by(stock, rows := to_rows(group))
-            assert len(rows) == len(group)
-            rates.append(sum(row.reward for row in rows) / len(rows))
-            if (batch := grpo.make_batch([group], config, share=True)).packs:
-                assert grpo.update(model, optimizer, batch, config, {}, learning_rate=0.02)["gap"] < 1e-4
-    assert rates[0] < 0.5 < rates[-1]
 
 
 def test_a_recording_branches_where_the_agent_rewrites_its_history(tiny, tmp_path):

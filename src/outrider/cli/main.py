@@ -11,6 +11,7 @@ import typer
 
 from outrider.cli.arguments import with_flag_groups
 from outrider.cli.console import printable
+from outrider.cli.tracing import with_trace_flags
 from outrider.core.errors import OutriderError, explain
 from outrider.process import set_library_defaults
 
@@ -43,7 +44,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for name in COMMANDS:
-    app.command(name)(with_flag_groups(import_module(f"outrider.cli.{name}").command))
+    app.command(name)(with_trace_flags(name, with_flag_groups(import_module(f"outrider.cli.{name}").command)))
 
 
 def _print_version(is_asked: bool) -> None:

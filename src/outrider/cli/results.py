@@ -20,24 +20,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_STOPS = {
-    "steps": "It used all its steps",
-    "tokens": "The token budget ended it",
-    "minutes": "The time budget ended it",
-    "no_signal": "It stopped early, with nothing to learn from",
-}
-
-
-def print_training(state: "TrainState") -> None:
-    failed = (
-        f" {state.errors} of {state.episodes} episodes failed, and were left out." if state.errors else ""
-    )
-    say(
-        f"Trained on {state.demonstrations} demonstrations, then {state.steps} RL steps "
-        f"({state.updates} updates): {state.trained_tokens:,} tokens in {state.seconds / 60:.1f} minutes. "
-        f"{_STOPS[state.stop]}.{failed}"
-    )
-
 
 def print_answer(answer: "Answer") -> None:
     say(fill(answer.answer, width=100))

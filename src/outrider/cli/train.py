@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from outrider.cli import arguments
-from outrider.cli.console import JsonFlag, print_json, print_table, say, working
-from outrider.cli.results import print_training, reporting, training_failure, warn_of_diagnoses
+from outrider.cli.console import JsonFlag, print_json, print_table, say, show, working
+from outrider.cli.results import reporting, training_failure, warn_of_diagnoses
 from outrider.core.errors import OutriderError
 
 if TYPE_CHECKING:
@@ -98,13 +98,13 @@ def command(
             print_json(state)
         else:
             say(f"Failed: {nothing}.")
-            print_training(state)
+            show(state)
         raise OutriderError(nothing)
     with reporting(training_failure(state), json):
         if json:
             print_json(state)
         else:
-            print_training(state)
+            show(state)
             say(_describe_kept(state, out, "model" if settings.full else "adapter"))
 
 

@@ -41,6 +41,10 @@ class BudgetTracker:
             return "minutes"
         return "no_signal" if state.steps_without_update >= self._training.config.rl.patience else None
 
+    def show_progress(self, *, has_ended: bool = False) -> None:
+        percent = 100 if has_ended else min(99, int(100 * _share_spent(self._training.config, self._state)))
+        self._training.progress("RL, % of its budget", percent, 100)
+
     def step_line(self, metrics: Mapping[str, Any]) -> str:
         limit, left = self._budget.step_limit, self._seconds_left()
         parts = [f"step {self._state.steps}" + (f"/{limit}" if limit else "")]

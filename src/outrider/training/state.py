@@ -1,6 +1,18 @@
 """How far a training has come."""
 
+from collections.abc import Iterator
+
 from pydantic import BaseModel, Field
+
+from outrider.core.display import Block, Shown, Table, number, percent
+
+_STOPS = {
+    "steps": "It used all its steps.",
+    "tokens": "The token budget ended it.",
+    "minutes": "The time budget ended it.",
+    "no_signal": "It stopped early, with nothing to learn from.",
+}
+_LATEST_CHECKS = 8
 
 
 def is_trustworthy(errors: int, episodes: int) -> bool:
@@ -40,7 +52,7 @@ class TaskMemory(BaseModel):
     explore_ratio: float = 0.5
 
 
-class TrainState(BaseModel):
+class TrainState(BaseModel, Shown):
     """How far a training has come. `trained_tokens` and `seconds` include SFT."""
 
     demonstrations: int = 0
@@ -64,3 +76,25 @@ class TrainState(BaseModel):
     next_step_tokens: int = Field(default=0, exclude=True, repr=False)
     checked_step: int | None = Field(default=None, exclude=True, repr=False)
     task_memory: TaskMemory = Field(default_factory=TaskMemory, exclude=True, repr=False)
+
+    def blocks(self) -> Iterator[Block]:
+        failed = (
+            f" {self.errors} of {self.episodes} episodes failed, and were left out." if self.errors else ""
+        )
+        yield (
+            f"Trained on {self.demonstrations} demonstrations, then {self.steps} RL steps "
+            f"({self.updates} updates): {self.trained_tokens:,} tokens in {self.seconds / 60:.1f} minutes. "
+            f"{_STOPS.get(self.stop, '')}{failed}"
+        )
+        latest = self.dev_checks[-_LATEST_CHECKS:]
+        if rows := [
+            (
+                f"Step {check.step}{' (kept)' * (check.step == self.kept_step)}",
+                percent(check.success_rate),
+                number(check.mean_reward, 3),
+                check.episodes,
+            )
+            for check in self.dev_checks
+            if check in latest or check.step in (0, self.kept_step)
+        ]:
+            yield Table(("Check on dev", "Success", "Mean reward", "Episodes"), rows)

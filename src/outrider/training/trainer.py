@@ -86,6 +86,7 @@ def _run_rl(training: Training, tasks: Sequence[Task], dev_tasks: Sequence[Task]
     budget = BudgetTracker(training)
     with closing(Prefetcher(training, GroupCollector(training.sampler, tasks, config))) as prefetcher:
         while not (stop := budget.stop_reason()):
+            budget.show_progress()
             if metrics := _step(training, prefetcher):
                 logger.info("%s", budget.step_line(metrics))
             # A check may replace the best weights, so its step must never be trained a second time.
@@ -94,6 +95,7 @@ def _run_rl(training: Training, tasks: Sequence[Task], dev_tasks: Sequence[Task]
                 training.save()
             if is_checked:
                 check_dev(training, dev_tasks)
+    budget.show_progress(has_ended=True)
     if state.checked_step != state.steps:
         if state.steps % config.checkpoint_every:
             training.save()
