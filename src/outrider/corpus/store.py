@@ -14,8 +14,10 @@ import os
 import re
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -40,6 +42,7 @@ CREATE INDEX documents_by_position ON documents (first);
 CREATE TABLE passages (document, ordinal, id, text, section, page, PRIMARY KEY (document, ordinal));
 """
 _ID = re.compile(r"d([1-9][0-9]{0,11})(?::[0-9]{1,9}){0,9}")
+_NEW_DOCUMENT = "INSERT INTO documents VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
 _DOCUMENTS = "SELECT * FROM documents"
 _PASSAGES = "SELECT id, 'd' || document, text, section, page FROM passages"
 
@@ -155,14 +158,17 @@ class Record:
         return Document(self.id, self.name, self.path, self.title or untitled)
 
 
+_columns = attrgetter(*(field.name for field in fields(Record)))
+
+
 class PassageStore:
     """Read access, from any thread."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         # An immutable file needs no locks, which shared file systems may lack.
-        address = f"{path.absolute().as_uri()}?mode=ro&immutable=1"
-        self._connection = sqlite3.connect(address, uri=True, check_same_thread=False)
+        self.address = f"{path.absolute().as_uri()}?mode=ro&immutable=1"
+        self._connection = sqlite3.connect(self.address, uri=True, check_same_thread=False)
         self._lock = threading.Lock()
 
     def close(self) -> None:
@@ -208,15 +214,12 @@ class PassageStore:
         query = "SELECT number, size, text FROM documents JOIN passages ON document = number AND ordinal = 0"
         return {f"d{number}": (size, hash(text)) for number, size, text in self._rows(query)}
 
-    def contents(self) -> Iterator[tuple[Record, list[Passage]]]:
-        """Go through the corpus, holding one document at a time."""
-        return ((record, self.passages(record.positions)) for record in self.records())
-
     def fingerprint(self) -> str:
         state = hashlib.sha256()
-        for record, passages in self.contents():
-            fields = [record.name, record.title, *(f"{p.id}\0{p.section}\0{p.text}" for p in passages)]
-            state.update("\0".join([*fields, ""]).encode())
+        query = "SELECT id, section, text FROM passages WHERE document = ? ORDER BY ordinal"
+        for record in self.records():
+            parts = chain.from_iterable(self._rows(query, record.number))
+            state.update("\0".join([record.name, record.title, *parts, ""]).encode())
         return state.hexdigest()[:16]
 
     def _rows(self, query: str, *values: object) -> list[Any]:
@@ -233,7 +236,7 @@ class StoreWriter:
     """Fills a new file. It needs no journal, since nothing refers to the file until it is whole."""
 
     def __init__(self, path: Path) -> None:
-        self._connection = sqlite3.connect(path)
+        self._connection = sqlite3.connect(path.absolute().as_uri(), uri=True)
         self._connection.executescript(_SCHEMA)
 
     def close(self) -> None:
@@ -241,13 +244,20 @@ class StoreWriter:
 
     def add(self, record: Record, passages: list[Passage]) -> None:
         """Add a document, in any order. `finish` gives it its positions."""
-        self._connection.execute(
-            "INSERT INTO documents VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            astuple(replace(record, size=len(passages))),
-        )
+        self._connection.execute(_NEW_DOCUMENT, _columns(replace(record, size=len(passages))))
         self._connection.executemany(
             "INSERT INTO passages VALUES (?, ?, ?, ?, ?, ?)",
             ((record.number, at, p.id, p.text, p.section, p.page) for at, p in enumerate(passages)),
+        )
+
+    def copy(self, records: Sequence[Record], source: PassageStore) -> None:
+        """Add documents with the passages that another store has under their numbers."""
+        self._connection.commit()
+        self._connection.execute("ATTACH ? AS old", [source.address])
+        self._connection.executemany(_NEW_DOCUMENT, map(_columns, records))
+        self._connection.executemany(
+            "INSERT INTO passages SELECT * FROM old.passages WHERE document = ?",
+            ([record.number] for record in records),
         )
 
     def finish(self) -> None:

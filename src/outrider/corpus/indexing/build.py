@@ -310,8 +310,7 @@ def _update(out: Path, update: _UpdateRequest) -> IndexManifest:
                 return manifest
         write_origins(new, changes.origins())
         if old_store:
-            for record in kept:
-                writer.add(record, old_store.passages(record.positions))
+            writer.copy(kept, old_store)
         writer.finish()
     with closing(PassageStore(new.store)) as store:
         records = store.records()
@@ -320,7 +319,7 @@ def _update(out: Path, update: _UpdateRequest) -> IndexManifest:
         language = detect_language(store.passage_at(position).text for position in sample)
         if models_for(language).embedder == models_for(manifest.language).embedder:
             copy_vectors(old.vectors, new.vectors, [record.positions for record in kept])
-        write_keywords(new.keywords, store.contents(), language)
+        write_keywords(new.keywords, store, language, old.keywords)
         manifest = IndexManifest(
             edition=new.number,
             fingerprint=store.fingerprint(),

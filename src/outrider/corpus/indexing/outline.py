@@ -26,7 +26,7 @@ _ROMAN_VALUES = {"I": 1, "V": 5, "X": 10, "L": 50}
 _OPEN_COUNTS = 8
 _LONGEST_INNER_LIST = 4000
 
-_GAP = re.compile(r"\s{2,}|[^\S ]")
+_GAP = re.compile(r"\s(?:\s+|(?<! ))")
 _SHORT_PARAGRAPH = re.compile(r"^[^\n]{4,70}(?=\n)", re.MULTILINE)
 _CAPTION_END = re.compile(r"[.:;](?:\s|$)|\n|\s[-–—]\s|\s\(\w{1,4}\)")
 _CHINESE_HEADING = re.compile(

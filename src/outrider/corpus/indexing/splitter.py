@@ -6,8 +6,8 @@ Passages follow one another with nothing lost or repeated, so a quote can be fou
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby, takewhile
-from math import ceil
+from itertools import groupby, islice, takewhile
+from math import ceil, inf
 
 from outrider.corpus.indexing.outline import Extent, Outline
 from outrider.corpus.language import LETTER
@@ -99,7 +99,7 @@ def _merge_tiny(text: str, spans: list[Extent]) -> list[Extent]:
 
     def is_tiny(span: Extent) -> bool:
         sample = text[span.start : min(span.end, span.start + _LONGEST_UNCUT)]
-        return sum(map(str.isalpha, sample)) < _FEWEST_LETTERS
+        return len([*islice(filter(str.isalpha, sample), _FEWEST_LETTERS)]) < _FEWEST_LETTERS
 
     joined: list[Extent] = []
     for tiny, neighbours in groupby(spans, is_tiny):
@@ -135,11 +135,7 @@ def _cut(outline: Outline, span: Extent) -> Iterator[Extent]:
     while (left := span.end - start) > _LONGEST_UNCUT:
         even = start + left // ceil(left / _USUAL_LENGTH)
         first, last = start + _SHORTEST_CUT, min(start + LONGEST_PASSAGE, span.end - _SHORTEST_CUT)
-        end, worth = max(
-            _borders(outline.prose, first, last, outline.has_paragraphs),
-            key=lambda border: (not _parts_a_row(outline, border[0]), border[1] - abs(border[0] - even)),
-            default=(even, 0),
-        )
+        end, worth = _best_border(outline, first, last, even)
         if left <= LONGEST_PASSAGE and worth < _WORTH_OF_A_CLAUSE:
             break  # One long sentence reads better whole.
         yield replace(span, start=start, end=end)
@@ -154,17 +150,20 @@ def _parts_a_row(outline: Outline, offset: int) -> bool:
     return is_row and block is outline.block_at(offset - 1)
 
 
-def _borders(text: str, first: int, last: int, has_paragraphs: bool) -> Iterator[tuple[int, int]]:
-    """Yield each place where a cut could go, with its worth."""
-    for pattern, worth in _BORDERS:
-        if has_paragraphs and pattern is _RUN_IN_ITEM:
+def _best_border(outline: Outline, first: int, last: int, even: int) -> tuple[int, int]:
+    """Give the place for a cut, and its worth."""
+    text, best, best_merit = outline.prose, (even, 0), (False, -inf)
+    for pattern, most in _BORDERS:
+        if outline.has_paragraphs and pattern is _RUN_IN_ITEM:
             continue  # Items have their own paragraphs, so this is an abbreviation, such as `U. S. C.`
-        for match in pattern.finditer(text, first, last):
-            end = match.end()
+        # Most borders are too weak to win even at the even length, and need not be sought.
+        for match in pattern.finditer(text, first, last) if (True, most) > best_merit else ():
+            end, worth = match.end(), most
             if worth > _WORTH_AFTER_CAPTION and _ENDS_IN_CAPTION.search(text, end - _LONGEST_CAPTION, end):
-                yield end, _WORTH_AFTER_CAPTION
-            else:
-                yield end, worth
+                worth = _WORTH_AFTER_CAPTION
+            if (merit := (not _parts_a_row(outline, end), worth - abs(end - even))) > best_merit:
+                best, best_merit = (end, worth), merit
+    return best
 
 
 def _places(parts: list[Extent], level: int, parent: tuple[int, ...]) -> Iterator[tuple[int, ...]]:

@@ -1,8 +1,10 @@
 """BM25 over passages, and over documents by what identifies them."""
 
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache, lru_cache
 from math import log
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,8 +13,17 @@ import tantivy
 from tantivy import Occur, Query
 
 from outrider.core.errors import OutriderError
-from outrider.corpus.retrieval.terms import analyser, exact_terms, is_exact, normalise, searchable
-from outrider.corpus.store import Passage, Record
+from outrider.corpus.retrieval.shards import (
+    Positions,
+    Shard,
+    gather_segments,
+    list_segments,
+    plan_shards,
+    read_shards,
+    write_shards,
+)
+from outrider.corpus.retrieval.terms import Searchable, analyser, is_exact, searchable
+from outrider.corpus.store import Passage, PassageStore, Record
 
 Scored = tuple[int, float]
 """A passage's position, and its score."""
@@ -21,32 +32,32 @@ _PASSAGE_WEIGHTS = {"text": 1.0, "section": 0.5}
 _DOCUMENT_WEIGHTS = {"name": 0.5, "opening": 1.0, "text": 2.0}
 _EXACT_WEIGHT = 1.5
 """Against a word of the text. Identifiers have a field of their own, so they make no passage longer."""
+_TABLES = "passages", "documents"
 _OPENING_CHARACTERS = 1500
 _WRITER_BYTES = 64_000_000
 _CASE_CHANGE = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=\d)")
 
 
-def write_keywords(folder: Path, contents: Iterable[tuple[Record, list[Passage]]], language: str) -> None:
-    try:
-        with (
-            _writer(folder / "passages", _PASSAGE_WEIGHTS, language) as passage_writer,
-            _writer(folder / "documents", _DOCUMENT_WEIGHTS, language) as document_writer,
-        ):
-            for record, passages in contents:
-                for position, passage in zip(record.positions, passages, strict=True):
-                    entry = _entry(position, text=passage.text, section=passage.section)
-                    segments = passage.id.split(":")
-                    for depth in range(len(segments)):
-                        entry.add_text("under", ":".join(segments[: depth + 1]))
-                    passage_writer.add_document(entry)
-                text = " ".join(passage.text for passage in passages)
-                name = f"{record.title} {spaced_name(record.name)} {record.name}"
-                opening = text[:_OPENING_CHARACTERS]
-                document_writer.add_document(_entry(record.first, name=name, opening=opening, text=text))
-    except ValueError as error:  # This is how tantivy reports a full disk.
-        raise OutriderError(
-            f"can't write {folder} ({error}): mend this, then run the command again"
-        ) from None
+def write_keywords(folder: Path, store: PassageStore, language: str, old: Path) -> None:
+    """Write the tables of a store's documents, taking from the `old` tables what has not changed."""
+    shards, sources = [], []
+    scratch = folder / "shards"
+    for shard, records in plan_shards(store.records(), _whole_shards(old), language):
+        source = old if shard.segments else scratch / str(shard.last)
+        if not shard.segments:
+            try:
+                _write_shard(source, shard, ((r, store.passages(r.positions)) for r in records), language)
+            except ValueError as error:  # This is how tantivy reports a full disk.
+                raise OutriderError(
+                    f"can't write {folder} ({error}): mend this, then run the command again"
+                ) from None
+            shard.segments = [id for table in _TABLES for id in list_segments(source / table)]
+        shards.append(shard)
+        sources.append((source, shard.segments))
+    for table in _TABLES:
+        gather_segments(folder / table, [(source / table, segments) for source, segments in sources])
+    write_shards(folder, shards)
+    shutil.rmtree(scratch, ignore_errors=True)
 
 
 def spaced_name(name: str) -> str:
@@ -56,8 +67,9 @@ def spaced_name(name: str) -> str:
 
 class Keywords:
     def __init__(self, folder: Path) -> None:
-        self._passages = _Table(folder / "passages", _PASSAGE_WEIGHTS)
-        self._documents = _Table(folder / "documents", _DOCUMENT_WEIGHTS)
+        positions = Positions(folder)
+        self._passages = _Table(folder / "passages", _PASSAGE_WEIGHTS, positions)
+        self._documents = _Table(folder / "documents", _DOCUMENT_WEIGHTS, positions)
 
     def frequency(self, term: str) -> int:
         return self._passages.frequency(term)
@@ -103,7 +115,7 @@ class Keywords:
 
 
 class _Table:
-    def __init__(self, folder: Path, weights: Mapping[str, float]) -> None:
+    def __init__(self, folder: Path, weights: Mapping[str, float], positions: Positions) -> None:
         # Tantivy takes a lock file even to read. Opened through links, an index may be read-only, and
         # the files stay mapped once the links are gone. A thread of tantivy's may put the lock back
         # during the clean-up.
@@ -116,8 +128,9 @@ class _Table:
             except ValueError as error:
                 raise OutriderError(f"{folder} is damaged ({error}): index into a new folder") from None
             self.schema, self.searcher, self._weights = index.schema, index.searcher(), weights
+        self._positions, self.frequency = positions, lru_cache(maxsize=16_384)(self._frequency)
 
-    def frequency(self, term: str) -> int:
+    def _frequency(self, term: str) -> int:
         try:
             return self.searcher.doc_freq(_field(term), term)
         except ValueError:  # An index of an earlier version has no field for identifiers.
@@ -150,9 +163,41 @@ class _Table:
             if len(hits) < wanted or scores[-1] < scores[limit - 1]:
                 break
             wanted *= 8
-        positions = self.searcher.fast_field_values("position", [address for _, address in hits])
-        scored = [(int(position or 0), score) for position, score in zip(positions, scores, strict=True)]
+        keys = self.searcher.fast_field_values("position", [address for _, address in hits])
+        scored = [(self._positions[int(key or 0)], score) for key, score in zip(keys, scores, strict=True)]
         return sorted(scored, key=lambda hit: (-hit[1], hit[0]))[:limit]
+
+
+def _whole_shards(folder: Path) -> list[Shard]:
+    """Damaged tables give none, so that an update mends them."""
+    try:
+        Keywords(folder)
+    except OutriderError:
+        return []
+    return read_shards(folder)
+
+
+def _write_shard(
+    folder: Path, shard: Shard, contents: Iterable[tuple[Record, list[Passage]]], language: str
+) -> None:
+    with (
+        _writer(folder / "passages", _PASSAGE_WEIGHTS, language) as passage_writer,
+        _writer(folder / "documents", _DOCUMENT_WEIGHTS, language) as document_writer,
+    ):
+        for record, passages in contents:
+            texts, headings = [searchable(passage.text) for passage in passages], cache(searchable)
+            for position, passage, text in zip(record.positions, passages, texts, strict=True):
+                entry = _entry(shard.key(position), text=text, section=headings(passage.section))
+                segments = passage.id.split(":")
+                for depth in range(len(segments)):
+                    entry.add_text("under", ":".join(segments[: depth + 1]))
+                passage_writer.add_document(entry)
+            name = searchable(f"{record.title} {spaced_name(record.name)} {record.name}")
+            opening = searchable(" ".join(passage.text for passage in passages)[:_OPENING_CHARACTERS])
+            whole = Searchable(" ".join(t.words for t in texts), [term for t in texts for term in t.exact])
+            document_writer.add_document(
+                _entry(shard.key(record.first), name=name, opening=opening, text=whole)
+            )
 
 
 @contextmanager
@@ -171,12 +216,12 @@ def _writer(folder: Path, fields: Iterable[str], language: str) -> Iterator[tant
         yield writer
 
 
-def _entry(position: int, **texts: str) -> tantivy.Document:
+def _entry(key: int, **texts: Searchable) -> tantivy.Document:
     entry = tantivy.Document()
-    entry.add_unsigned("position", position)
+    entry.add_unsigned("position", key)
     for field, text in texts.items():
-        entry.add_text(field, searchable(text))
-    for term in {term for text in texts.values() for term in exact_terms(normalise(text))}:
+        entry.add_text(field, text.words)
+    for term in {term for text in texts.values() for term in text.exact}:
         entry.add_text("exact", term)
     return entry
 

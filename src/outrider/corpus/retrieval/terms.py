@@ -9,6 +9,8 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 from hashlib import blake2b
+from itertools import chain, filterfalse
+from typing import NamedTuple
 
 from tantivy import Filter, TextAnalyzer, TextAnalyzerBuilder, Tokenizer
 
@@ -19,7 +21,8 @@ _TWO_HALVES = re.compile(r"(?<![\w\xad])\w++\xad\w++(?!\xad)")
 _UNSEEN = re.compile("[\u00ad\u200c-\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff\u0640\u064b-\u0652]")
 """Soft hyphens, joiners and marks of direction, and the vowel signs that Arabic mostly leaves out."""
 _FUSING = re.compile(
-    r"(?<=[0-9])(?=[⁰¹²³⁴-⁹₀-₉¼-¾⅐-⅞])|(?:(?<=[^\W\d⁰¹²³⁴-⁹]{3})|(?<=[.,]))(?=[⁰¹²³⁴-⁹])|(?=[™℠])"
+    r"[⁰¹²³⁴-⁹₀-₉¼-¾⅐-⅞™℠]"
+    r"(?:(?<=[0-9].)|(?<=[^\W\d⁰¹²³⁴-⁹]{3}[⁰¹²³⁴-⁹])|(?<=[.,][⁰¹²³⁴-⁹])|(?<=[™℠]))"
 )
 """Where NFKC would make 106 of 10⁶, or one word of a word and its footnote's mark."""
 
@@ -30,10 +33,13 @@ _JOINED = re.compile(
 )
 _PLAIN_COMPOUND = re.compile(r"[^\W\d_]+(?:[-,/][^\W\d_]+)*")
 _AMOUNT = re.compile(r"\d{1,3}(?:([,.])\d{3})(?:\1\d{3})*(?:[.,]\d\d?)?")
-_SHOUTED_STOP_WORD = re.compile(
-    r"(?<![A-Z]{2} )(?<![A-Z]{2}, )\b(?:IT|AS|AT|BE|IN|IS|NO|ON|OR|TO|IF|AN|ARE|WILL)\b(?!,? [A-Z]{2})"
-)
+# These begin with a character and then look back, since a search skips quickly to a first character.
+_SHOUTED = re.compile(r"[A-Z](?<!\w.)(?<![A-Z]{2} .)(?<![A-Z]{2}, .)[A-Z]{1,3}\b(?!,? [A-Z]{2})")
+_LONE_CAPITAL = re.compile(r" [A-Z]\b")
+_STOP_WORDS = {"IT", "AS", "AT", "BE", "IN", "IS", "NO", "ON", "OR", "TO", "IF", "AN", "ARE", "WILL"}
 _LETTERED = re.compile(r"\b([^\W\d_]{3,}+) ([A-Z])\b(?![-.'’&]\w|\+|#)")
+_OTHER_SCRIPT = re.compile("[\u0386-\u17d3\uac00-\ud7a3]")
+"""It covers the letters of all the scripts below."""
 _STEMMED = {
     "russian": "\u0400-\u04ff",
     "arabic": "\u0621-\u064a",
@@ -45,6 +51,13 @@ _SYLLABLES = re.compile("[\uac00-\ud7a3]+|[\u0e01-\u0eff\u1000-\u109f\u1780-\u17
 """Korean adds particles to its words. Thai, Lao, Burmese and Khmer put no space between them."""
 _HEBREW = re.compile("(?<![\u05d0-\u05ea])[\u05d0-\u05ea]{3,}")
 _HEBREW_PREFIXES = "ובהלמשכ"
+
+
+class Searchable(NamedTuple):
+    """A text as it is indexed. Its `words` are for `analyser`."""
+
+    words: str
+    exact: list[str]
 
 
 @cache
@@ -67,20 +80,20 @@ def analyser(language: str) -> TextAnalyzer:
 def normalise(text: str) -> str:
     """Undo ligatures, and join accents to their letters: the tokenizer would split a word at a loose one."""
     if not text.isascii():
-        text = _FUSING.sub(" ", _UNSEEN.sub("", text.encode(errors="replace").decode()))
+        text = _FUSING.sub(r" \g<0>", _UNSEEN.sub("", text.encode(errors="replace").decode()))
     return unicodedata.normalize("NFKC", text)
 
 
-def searchable(text: str) -> str:
-    """Prepare a text for `analyser`, as it is indexed."""
+def searchable(text: str) -> Searchable:
     # Text that was taken from a PDF has soft hyphens for hard ones too.
     halves = " ".join(_TWO_HALVES.findall(text)).replace("\xad", " ") if "\xad" in text else ""
-    return " ".join([_words(text), halves, *_stem_terms(normalise(text))])
+    text = normalise(text)
+    return Searchable(" ".join([_words(text), halves, *_stem_terms(text)]), exact_terms(text))
 
 
 def terms(text: str, language: str) -> list[str]:
     """List the terms of a text's words. An identifier such as `work_mem` is one, and so are its parts."""
-    return analyser(language).analyze(_words(text))
+    return analyser(language).analyze(_words(normalise(text)))
 
 
 @lru_cache(maxsize=100_000)
@@ -102,7 +115,13 @@ def query_terms(query: str, language: str, is_indexed: Callable[[str], object]) 
 
 def exact_terms(text: str) -> list[str]:
     """List the identifiers, such as `12.3(a)`, `C++` or `Schedule A`, each as one term."""
-    return [_digest(_EXACT, name) for name in _identifiers(text)]
+    phrases = [word for word in _SHOUTED.findall(text) if word in _STOP_WORDS]
+    if _LONE_CAPITAL.search(text):
+        phrases += (
+            f"{word.casefold()} {letter}" for word, letter in _LETTERED.findall(text) if letter != "I"
+        )
+    words = filterfalse(str.isalpha, text.split())
+    return [*chain.from_iterable(map(_exact_terms_in, words)), *(_digest(_EXACT, each) for each in phrases)]
 
 
 def is_exact(term: str) -> bool:
@@ -110,14 +129,14 @@ def is_exact(term: str) -> bool:
 
 
 def _words(text: str) -> str:
-    text = spell_out(normalise(text))
+    text = spell_out(text)
     return (
         _IDENTIFIER.sub(lambda name: f"{name[0]} {name[0].replace('_', '')}", text) if "_" in text else text
     )
 
 
 def _stem_terms(text: str) -> list[str]:
-    return [] if text.isascii() else [_digest(_STEM, stem) for stem in _inflected(text)]
+    return [_digest(_STEM, stem) for stem in _inflected(text)] if _OTHER_SCRIPT.search(text) else []
 
 
 def _digest(kind: str, term: str) -> str:
@@ -125,8 +144,13 @@ def _digest(kind: str, term: str) -> str:
     return f"{kind}{blake2b(term.encode(errors='replace'), digest_size=6).hexdigest()}0"
 
 
-def _identifiers(text: str) -> Iterator[str]:
-    for name in _JOINED.findall(text.translate(_DASHES)):
+@lru_cache(maxsize=50_000)
+def _exact_terms_in(word: str) -> tuple[str, ...]:
+    return tuple(_digest(_EXACT, name) for name in _identifiers(word))
+
+
+def _identifiers(word: str) -> Iterator[str]:
+    for name in _JOINED.findall(word.translate(_DASHES)):
         if name.isalnum() and not (name.isdecimal() and len(name) > 3):
             continue
         name = name.casefold()
@@ -135,8 +159,6 @@ def _identifiers(text: str) -> Iterator[str]:
         elif not _PLAIN_COMPOUND.fullmatch(name) and not name.endswith("(s)"):
             # 12.3(a) is also a match for 12.3.
             yield from (name[: end.start()] for end in re.finditer(r"\(|$", name))
-    yield from _SHOUTED_STOP_WORD.findall(text)
-    yield from (f"{word.casefold()} {letter}" for word, letter in _LETTERED.findall(text) if letter != "I")
 
 
 def _inflected(text: str) -> Iterator[str]:
