@@ -215,7 +215,75 @@ def test_a_row_keeps_its_empty_cells(xs):
 
 def test_a_cell_of_two_lines_does_not_end_its_table():
     head = [(72, 100, "Level"), (200, 100, "Quota"), (350, 100, "Discount")]
-    assert texts([*head, (200, 120, "over"), (72, 130, "III"), (350, 130, "25%")])[-1] == "III |  | 25%"
+    assert texts([*head, (200, 120, "over"), (72, 130, "III"), (350, 130, "25%")])[-1] == "III | over | 25%"
+
+
+FEES = [
+    ["Service", "What it covers", "Fee", "Notice"],
+    ["Basic support", "Answers by e-mail within two working days, on weekdays only", "$400", "30 days"],
+    [
+        "Premium support with a Named Engineer",
+        "Telephone answers",
+        "$1,900",
+        "Ninety days to the Head Office",
+    ],
+    ["Audit", "One visit a year, with a written report to the Board of Directors in March", "", "None"],
+    ["Backup", "Nightly", "$90", "7 days"],
+]
+RISKS = [
+    ["Risk that was identified", "Control that is in place"],
+    [
+        "The supplier fails to deliver the parts, and the line has to stop",
+        "Two suppliers are kept at all times",
+    ],
+    ["A fire breaks out in the paint shop", "Sprinklers are tested monthly. The night guard walks the floor"],
+]
+
+
+@pytest.mark.parametrize("table", [FEES, RISKS], ids=["fees", "risks"])
+@pytest.mark.parametrize("v_align", ["TOP", "MIDDLE", "BOTTOM"])
+@pytest.mark.parametrize(("text_align", "borders"), [("LEFT", "NONE"), ("JUSTIFY", "HORIZONTAL_LINES")])
+def test_a_table_with_no_grid_keeps_each_wrapped_cell_in_its_row(table, v_align, text_align, borders):
+    pdf = FPDF(unit="pt")
+    pdf.add_page()
+    pdf.set_font("helvetica", size=10)
+    pdf.cell(0, 30, FILLER, new_x="LMARGIN", new_y="NEXT")
+    with pdf.table(
+        table, borders_layout=borders, v_align=v_align, text_align=text_align, line_height=12, width=420
+    ):
+        pass
+    pdf.cell(0, 30, FILLER)
+    blocks = read_pdf(bytes(pdf.output())).blocks
+    assert [block.text for block in blocks] == [FILLER, *map(" | ".join, table), FILLER]
+    assert blocks[-2].columns == " | ".join(table[0])
+
+
+@pytest.mark.parametrize("padding", [0, 6])
+def test_a_table_may_be_drawn_a_line_at_a_time(padding):
+    rows = [
+        [("Plan", "Cover", "Fee")],
+        [("Gold", "Fire, flood and theft of mach-", "$900"), ("", "inery on the site", "")],
+        [("Tin for small", "Fire only, at the", "$100"), ("firms", "head office", "")],
+        [("Lead", "None", "$5")],
+    ]
+    placed = [(padding * at, line) for at, row in enumerate(rows) for line in row]
+    page = [
+        (x, 100 + 14 * at + gap, text)
+        for at, (gap, line) in enumerate(placed)
+        for x, text in zip((72, 200, 400), line, strict=True)
+        if text
+    ]
+    assert texts(page)[1:] == [
+        "Gold | Fire, flood and theft of machinery on the site | $900",
+        "Tin for small firms | Fire only, at the head office | $100",
+        "Lead | None | $5",
+    ]
+
+
+def test_clauses_with_hanging_numbers_are_no_table():
+    first, second = lines("The keeper shall trim", "every wick.", x=110), lines("Oil is free.", x=110, y=134)
+    page = [(72, 100, "1.1"), *first, (72, 134, "1.2"), *second]
+    assert texts(page) == ["1.1 The keeper shall trim every wick.", "1.2 Oil is free."]
 
 
 HEBREW = "/Encoding << /Differences [97 /afii57664 /afii57665 /afii57666 /afii57667] >>"

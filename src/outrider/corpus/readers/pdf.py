@@ -1,7 +1,7 @@
 """PDF, by PDFium, and scanned pages by Tesseract. Pages are counted from 1, as a viewer counts them.
 
-A page's shapes (`pdf_drawings`) and characters (`pdf_words`) become lines (`pdf_lines`, `pdf_tables`), and
-all the pages' lines become paragraphs (`pdf_paragraphs`).
+A page's shapes (`pdf_drawings`) and characters (`pdf_words`) become lines (`pdf_lines`, `pdf_tables`,
+`pdf_unruled`), and all the pages' lines become paragraphs (`pdf_paragraphs`).
 """
 
 import ctypes

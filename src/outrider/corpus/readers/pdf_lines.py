@@ -11,8 +11,10 @@ from statistics import median_low
 from outrider.corpus.readers.notation import TICKED, grouped, lowered, raised
 from outrider.corpus.readers.paragraphs import LABEL
 from outrider.corpus.readers.pdf_drawings import Box, Drawing
-from outrider.corpus.readers.pdf_tables import find_grids
+from outrider.corpus.readers.pdf_tables import cell_text, find_grids, row_lines
+from outrider.corpus.readers.pdf_unruled import Table, find_unruled
 from outrider.corpus.readers.pdf_words import STRUCK, Line, Words
+from outrider.corpus.readers.tables import Cell
 
 _CELL_GAP = 2.0
 """In font sizes, as are the other distances here."""
@@ -45,11 +47,17 @@ def _with_tables(words: list[Line], rules: list[Box]) -> list[Line]:
     tables = []
     for grid in find_grids(rules):
         inside = [word for word in words if grid.holds(word)]
-        if inside and (rows := grid.rows(inside, lambda cell: [line.text for line in _lines(cell, [])])):
+        if inside and (rows := grid.rows(inside, _cell_lines)):
             tables.append(rows)
             words = [word for word in words if not grid.holds(word)]
-    lines = _lines(words, _uprights(rules))
-    for rows in tables:
+    taken: set[Line] = set()
+    for table in find_unruled(words, rules):
+        inside = [word for row in table for cell in row for word in cell]
+        if not any(_RIGHT_TO_LEFT.search(word.text) for word in inside):
+            tables.append(_unruled_rows(table, inside))
+            taken.update(inside)
+    lines = _lines([word for word in words if word not in taken], _uprights(rules))
+    for rows in filter(None, tables):
         first = rows[0]
         in_line = [at for at, line in enumerate(lines) if line.left < first.right and first.left < line.right]
         at = max(
@@ -57,6 +65,16 @@ def _with_tables(words: list[Line], rules: list[Box]) -> list[Line]:
         )
         lines[at:at] = rows
     return lines
+
+
+def _cell_lines(words: list[Line]) -> list[str]:
+    return [line.text for line in _lines(words, [])]
+
+
+def _unruled_rows(table: Table, words: list[Line]) -> list[Line]:
+    cells = [[Cell(cell_text(_cell_lines(cell)).replace(" | ", " ")) for cell in row] for row in table]
+    firsts = {at: next(word for cell in row for word in cell) for at, row in enumerate(table)}
+    return row_lines(cells, firsts, words, (min(w.left for w in words), max(w.right for w in words)))
 
 
 def _with_marks(words: list[Line], marks: list[tuple[Box, str]]) -> list[Line]:

@@ -17,6 +17,7 @@ from outrider.corpus.readers.paragraphs import (
     is_typescript,
     settle_headings,
 )
+from outrider.corpus.readers.pdf_tables import LINE_END
 from outrider.corpus.readers.pdf_words import Line
 
 _HEADING_SIZE = 1.15
@@ -25,6 +26,7 @@ _LONGEST_CELL_LINES = 3
 _PARAGRAPH_GAP = 1.25
 _WORD = re.compile(r"[^\W\d_]+(?:-[^\W\d_]+)*")
 _BROKEN_WORD = re.compile(rf"({_WORD.pattern})([-\u00ad])$")
+_BROKEN_IN_CELL = re.compile(rf"({_WORD.pattern})-{LINE_END}(?=({_WORD.pattern}))")
 _SENTENCE_END = re.compile(r"[.:;!?。][\"”’)\]]*[\d⁰¹²³⁴-⁹]{0,2}$")
 # An opinion's outline: I, A, 1, each alone in the middle of a line.
 _OUTLINE_MARKS = [re.compile(r"[IVX]{1,5}"), re.compile(r"[A-H]"), re.compile(r"[1-9]")]
@@ -100,6 +102,13 @@ def _with_parts(blocks: list[Block], names: dict[int, str]) -> Iterator[Block]:
 
 def _mend_words(lines: list[Line], spellings: Counter[str]) -> list[Line]:
     """Move a broken word's end up to its start."""
+
+    def mend(word: re.Match[str]) -> str:
+        return word[1] + "-" * _is_compound(word[1], word[2], spellings)
+
+    for at, line in enumerate(lines):
+        if LINE_END in line.text:
+            lines[at] = replace(line, text=_BROKEN_IN_CELL.sub(mend, line.text).replace(LINE_END, ""))
     for at in range(len(lines) - 1):
         line, following = lines[at], lines[at + 1]
         if line.as_code or following.as_code:

@@ -14,7 +14,9 @@ from outrider.corpus.readers.tables import Cell, table_blocks
 _SLACK = 2.0
 """In points."""
 _MOST_RULES = 5000
-_FIGURE = re.compile(r"\W{0,2}\d[\d.,]*\W?")
+FIGURE = re.compile(r"\W{0,2}\d[\d.,]*\W?")
+LINE_END = "\u2060"
+"""Follows a hyphen that ends a line of a cell, until the document shows whether the word has one."""
 
 Place = tuple[int, int]
 """A row and a column."""
@@ -41,21 +43,14 @@ class RuledTable:
             place = bisect_right(self.ys, _level(word)) - 1, bisect_right(self.xs, _middle(word)) - 1
             cells[owners[place]].append(word)
         lines = {place: read(inside) for place, inside in cells.items()}
-        if any(sum(bool(_FIGURE.fullmatch(line)) for line in texts) > 1 for texts in lines.values()):
+        if any(sum(bool(FIGURE.fullmatch(line)) for line in texts) > 1 for texts in lines.values()):
             return []
         table: list[list[Cell]] = [[] for _ in self.ys[1:]]
         for place, (last_row, last_column) in sorted({owner: at for at, owner in owners.items()}.items()):
-            text = re.sub(r"(?<=\w-) ", "", " ".join(lines.get(place, [])))
+            text = cell_text(lines.get(place, []))
             table[place[0]].append(Cell(text, last_column - place[1] + 1, last_row - place[0] + 1))
-        model = sorted(words, key=lambda word: word.size)[len(words) // 2]
         firsts = {row: min(inside, key=_level) for (row, _), inside in cells.items()}
-        return [
-            replace(
-                firsts[row], text=block.text, left=self.xs[0], right=self.xs[-1], size=model.size, as_code=""
-            )
-            for row, block in enumerate(table_blocks(table))
-            if row in firsts and block.text
-        ]
+        return row_lines(table, firsts, words, (self.xs[0], self.xs[-1]))
 
     def _owners(self) -> dict[Place, Place]:
         """Give each place the first place of its cell."""
@@ -74,6 +69,20 @@ class RuledTable:
             elif row and not any(rule.left < x < rule.right for rule in level[row]):
                 owners[row, column] = owners[row - 1, column]
         return owners
+
+
+def cell_text(lines: list[str]) -> str:
+    return re.sub(r"(?<=\w-)\n", LINE_END, "\n".join(lines)).replace("\n", " ")
+
+
+def row_lines(table: list[list[Cell]], firsts: dict[int, Line], words: list[Line], span: Span) -> list[Line]:
+    """Make a line of each row, in the place of its word in `firsts`."""
+    size = sorted(word.size for word in words)[len(words) // 2]
+    return [
+        replace(firsts[row], text=block.text, left=span[0], right=span[1], size=size, as_code="")
+        for row, block in enumerate(table_blocks(table))
+        if row in firsts and block.text
+    ]
 
 
 def find_grids(rules: list[Box]) -> Iterator[RuledTable]:
