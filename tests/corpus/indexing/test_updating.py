@@ -1,5 +1,6 @@
 """Indexing again loses nothing that was not deleted, and keeps nothing that was."""
 
+import os
 import random
 import shutil
 import stat
@@ -97,17 +98,55 @@ def test_deleted_files_go_wherever_things_have_moved(move):
     assert index(docs, out=out) == {"a.txt": "Oil.", "2024/c.txt": "Coal.", "z.txt": "Wood."}
 
 
-@pytest.mark.parametrize(("other", "resuming"), [("zeta", False), ("zeta", True), ("zeta/acme", False)])
-def test_a_folder_that_may_be_another_costs_no_document(other, resuming):
+@pytest.mark.parametrize("new", ["moved/docs", "papers"])
+@pytest.mark.parametrize("change", ["one", "all"])
+def test_a_folder_that_was_moved_and_amended_keeps_no_stale_version(new, change):
+    write(docs=THREE, other={"z.txt": "Wood."})
+    index("docs")
+    index("other")
+    os.renames("docs", new)
+    files = THREE | {"a.txt": "Tar."} if change == "one" else dict.fromkeys(THREE, "Peat.")
+    write(**{new: {name: text for name, text in files.items() if text != THREE[name]}})
+    if change == "one":
+        Path(new, "b.txt").unlink()
+        del files["b.txt"]
+    assert build_index([new], "index", semantic=False).warnings == []
+    assert index(new) == files | {"z.txt": "Wood."}
+
+
+def test_a_copy_under_the_same_name_stands_for_a_folder_that_is_gone():
+    write(docs=THREE)
+    index("docs")
+    write(disk={f"docs/{name}": text for name, text in (THREE | {"a.txt": "Tar."}).items()})
+    shutil.rmtree("docs")
+    assert index("disk/docs") == THREE | {"a.txt": "Tar."}
+
+
+@pytest.mark.parametrize(
+    ("choice", "texts"), [("add", ["Five years.", "Two years."]), ("replace", ["Two years."])]
+)
+def test_a_namesake_with_no_file_in_common_needs_the_users_word(choice, texts):
+    write(acme={"docs/NDA.txt": "Five years."})
+    index("acme/docs")
+    shutil.rmtree("acme")
+    write(zeta={"docs/NDA.txt": "Two years."})
+    with pytest.raises(OutriderError, match=r"--replace .* --add"):
+        index("zeta/docs")
+    assert [*index("zeta/docs", **{choice: True}).values()] == [*index("zeta/docs").values()] == texts
+
+
+@pytest.mark.parametrize("resuming", [False, True])
+def test_a_folder_that_may_be_another_costs_no_document(resuming):
     forms = {f"form{number}.txt": f"Form {number}." for number in range(4)}
     rows = '{{"id": "a", "text": "Alike."}}\n{{"id": "b", "text": "{}"}}\n'.format
     write(acme=forms | {"NDA.txt": "Five years.", "lease.txt": "Oil.", "rows.jsonl": rows("Ada.")})
     index("acme")
     shutil.rmtree("acme")
-    write(**{other: forms | {"NDA.txt": "Two years.", "rows.jsonl": rows("Bo.")}})
-    report = build_index([other], "index", semantic=False, resuming=resuming)
-    assert [Path(each.path).name for each in report.warnings] == ["NDA.txt", "lease.txt", "rows.jsonl"]
-    build_index([other], "index", semantic=False, resuming=resuming)
+    write(zeta=forms | {"NDA.txt": "Two years.", "rows.jsonl": rows("Bo.")})
+    with pytest.raises(OutriderError, match=r"'NDA\.txt' was indexed in .*acme"):
+        index("zeta", resuming=resuming)
+    index("zeta", add=True)
+    index("zeta", resuming=resuming)
     with Index("index") as opened:
         texts = sorted(opened.read(document.id) for document in opened.documents())
     assert texts == ["Ada.", "Alike.", "Bo.", "Five years.", *forms.values(), "Oil.", "Two years."]

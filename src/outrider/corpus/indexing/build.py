@@ -62,6 +62,11 @@ _STAYS = (
     "the given folder may be another than the one that it came from, "
     "so it stays, unless you run `outrider index` with --replace"
 )
+_IN_DOUBT = (
+    "{path!r} was indexed in {folder}, which is gone, and the given folder looks like it but lacks that "
+    "version: run `outrider index` with --replace and all your paths if it is the same folder, "
+    "or with --add if it is another"
+)
 
 _PARSED_FOLDER = "parsed"
 _CONTENT = TypeAdapter(Content)
@@ -251,9 +256,18 @@ class _IndexChanges:
                 update.dropped.append(was.name)
             else:
                 self.kept.append(replace(was, path=path))
-                if was.path in plan.rivalled or was.path in self._left_behind:
+                if self._is_in_doubt(was.path) and not update.add:
+                    raise OutriderError(_IN_DOUBT.format(path=was.path, folder=self._before[was.path].folder))
+                if was.path in plan.rivalled:
                     stayed[path] = FileWarning(path, _STAYS)
         update.warnings += stayed.values()
+
+    def _is_in_doubt(self, path: str) -> bool:
+        """Keeping such a file may leave a stale version, and dropping it may lose another client's."""
+        origin, rival = self._before[path], self._plan.rivalled.get(path)
+        is_namesake = rival is not None and origin.was_recorded and rival.name == origin.folder.name
+        is_gone = not (origin.location and origin.folder.is_dir())
+        return is_gone and (is_namesake or path in self._left_behind)
 
 
 class _CachingReader(IsolatedReader):

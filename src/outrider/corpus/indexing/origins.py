@@ -2,17 +2,19 @@
 
 An index holds no absolute path. A folder is stored as seen from the index, which holds when the two move
 together, and with a digest of its full path, which holds when the index moves alone. A folder that has moved
-by itself can't be told from another with the same forms, so only its unchanged files are followed there.
+by itself is known by what the file system keeps of it, or by its name and most of its files. Any other may be
+another client's with the same forms, so only its unchanged files are followed there.
 """
 
 import json
 import logging
 import os
+import time
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Self
@@ -29,6 +31,7 @@ _FILE = "origins.json"
 _MIXED, _TOGETHER = "", "together"
 """The marks of files whose folder was never recorded. Those that one command indexed share one."""
 _MOST_GUESSES = 8
+_HALF = 0.5
 
 
 @dataclass(frozen=True)
@@ -38,11 +41,21 @@ class FileOrigin:
     mark: str
     """The digest of the folder's full path, when it was last found."""
     reading: int = 1
+    stamp: Sequence[int] = field(default=(), compare=False)
+    """The folder's inode and time of change, and the file's time. Moving the folder alters none of them."""
 
     @classmethod
     def of(cls, file: SourceFile) -> Self:
-        return cls(
-            file.folder, file.location.relative_to(file.folder).as_posix(), _mark(file.folder), READING
+        inner = file.location.relative_to(file.folder).as_posix()
+        return cls(file.folder, inner, _mark(file.folder), READING, _stamp(file.folder, inner))
+
+    def has_moved_to(self, folder: Path) -> bool:
+        """An inode is given out again once its folder is deleted, so one of the times must agree too."""
+        now = _stamp(folder, self.inner)
+        return (
+            bool(self.stamp)
+            and self.stamp[:1] == now[:1]
+            and (self.stamp[1] == now[1] or self.stamp[2] == now[2])
         )
 
     @property
@@ -64,8 +77,8 @@ def read_origins(edition: Edition, paths: Collection[str]) -> Origins:
     try:
         for entry in json.loads(file.read_bytes()) if file.exists() else ():
             folder = Path(os.path.normpath(home / entry["folder"]))
-            for path, (inner, reading) in entry["files"].items():
-                origins[path] = FileOrigin(folder, inner, entry["mark"], reading)
+            for path, (inner, reading, *stamp) in entry["files"].items():
+                origins[path] = FileOrigin(folder, inner, entry["mark"], reading, stamp)
     except (ValueError, LookupError, TypeError):
         raise OutriderError(f"{file} is damaged: remove it, and index again") from None
     return origins
@@ -78,13 +91,12 @@ def write_origins(edition: Edition, origins: Origins) -> None:
             # Windows has no way from one drive to another.
             "folder": os.path.relpath(folder, home) if folder.drive == home.drive else str(folder),
             "mark": mark,
-            "files": {path: [origin.inner, origin.reading] for path, origin in group.items()},
+            "files": {path: [o.inner, o.reading, *o.stamp] for path, o in group.items()},
         }
         for (folder, mark), group in _by_folder(dict(sorted(origins.items()))).items()
     ]
-    file, text = edition.folder / _FILE, json.dumps(entries)
-    if not file.exists() or file.read_text() != text:
-        write_atomically(file, text)
+    if read_origins(edition, ()) != origins:
+        write_atomically(edition.folder / _FILE, json.dumps(entries))
 
 
 def find_folders(
@@ -99,10 +111,15 @@ def find_folders(
     """
     parents = {file.location.parent for file in files}
     around = {_mark(folder): folder for parent in parents for folder in (parent, *parent.parents)}
+    by_inode = {_stamp(folder, "")[0]: folder for folder in around.values()}
     placed, sought = Origins(), []
     for (folder, mark), group in _by_folder(origins).items():
         if mark in around:
             placed |= _moved(group, around[mark])
+            continue
+        same = ((o, by_inode.get(o.stamp[0])) for o in group.values() if o.stamp)
+        if moved := next((now for origin, now in same if now and origin.has_moved_to(now)), None):
+            placed |= _moved(group, moved)
             continue
         is_there = any(o.was_recorded and os.access(folder / o.inner, os.F_OK) for o in group.values())
         if is_there:
@@ -117,17 +134,18 @@ def find_folders(
         same = sum(bool(unchanged_share(path, origin.folder / origin.inner)) for path, origin in guess)
         return any(origin.folder.name == group[path].folder.name for path, origin in guess), same / len(group)
 
-    def may_follow(path: str, now: FileOrigin) -> bool:
-        """A wrong guess must cost no document. A resumed run vouches for a folder of the same name."""
+    def may_follow(path: str, now: FileOrigin, is_like: bool) -> bool:
+        """A wrong guess must cost no document."""
         was = origins[path]
-        is_sure = not was.was_recorded or (takes_copies and was.folder.name == now.folder.name)
+        is_sure = not was.was_recorded or (is_like and was.folder.name == now.folder.name)
         return is_sure or unchanged_share(path, now.folder / now.inner) == 1
 
     # Two clients' folders may hold the same forms, so a file stands for one document, and the likest chooses.
     for group in sorted(sought, key=likeness, reverse=True):
-        guess = {
-            p: o for p, o in _recognise(group, files, unchanged_share, taken).items() if may_follow(p, o)
-        }
+        # A resumed run vouches for a folder of the same name, however much of it has changed.
+        is_like = takes_copies or likeness(group)[1] >= _HALF
+        guess = _recognise(group, files, unchanged_share, taken)
+        guess = {path: now for path, now in guess.items() if may_follow(path, now, is_like)}
         placed |= guess
         taken |= {origin.folder / origin.inner for origin in guess.values()}
         for old, new in {(group[p].folder, o.folder) for p, o in guess.items() if group[p].was_recorded}:
@@ -156,8 +174,8 @@ class UpdatePlan:
     """Gone from under a given path."""
     astray: set[str]
     """Not where they were, or of unknown origin. An identical file of the same name is the same document."""
-    rivalled: set[str]
-    """Astray, while a given file has the same path."""
+    rivalled: dict[str, Path]
+    """Astray, while a given file has the same path: that file's folder."""
 
 
 def make_plan(known: Origins, files: Sequence[SourceFile], roots: Sequence[Path], fresh: bool) -> UpdatePlan:
@@ -179,7 +197,7 @@ def make_plan(known: Origins, files: Sequence[SourceFile], roots: Sequence[Path]
             folders = {*location.parents, *Path(os.path.realpath(location)).parents}
             (deleted if any(find_given(str(folder)) for folder in folders) else astray).add(path)
     others = {} if fresh else {p: o for p, o in known.items() if p not in again and p not in deleted}
-    rivalled = astray & {file.path for file in listed.values()}
+    rivalled = {file.path: file.folder for file in listed.values() if file.path in astray}
     paths = {path: path for path in known} | _keep_apart(listed, others)
     paths |= {path: listed[real].path for path, real in again.items()}
     origins = {paths[path]: origin for path, origin in known.items()}
@@ -229,6 +247,16 @@ def _by_folder(origins: Mapping[str, FileOrigin]) -> dict[tuple[Path, str], Orig
     for path, origin in origins.items():
         groups[origin.folder, origin.mark][path] = origin
     return groups
+
+
+def _stamp(folder: Path, inner: str) -> list[int]:
+    """What can't be looked at gets figures that match nothing."""
+    stamp = [-1, -1, time.time_ns()]
+    with suppress(OSError):
+        status = folder.stat()
+        stamp[:2] = status.st_ino, status.st_mtime_ns
+        stamp[2] = (folder / inner).stat().st_ctime_ns
+    return stamp
 
 
 @lru_cache(maxsize=4096)
