@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 from support.chat_server import chat_server, completion
@@ -9,7 +10,7 @@ from support.given_answers import evaluate_answers
 from support.in_process import invoke
 
 from outrider import Endpoint, OutriderError, ScriptedPolicy, compare, evaluate, read_episodes
-from outrider.corpus import Hit, Index
+from outrider.corpus import Hit, Index, build_index
 from outrider.envs.search.baselines import PlainRag, PromptedSearch
 
 LAW = "The law of Ohio governs it."
@@ -80,6 +81,34 @@ def grade(options, folder, *rows):
 )
 def test_given_answers_are_graded_by_the_same_rules(options, tmp_path, row, right):
     assert grade(options, tmp_path, row) == right
+
+
+SHARED = "Either party may end this lease on thirty days of written notice."
+
+
+@pytest.mark.parametrize(
+    ("given", "is_right"),
+    [
+        ({"quote": SHARED}, False),
+        ({"quote": SHARED, "document": ["a.md", "z.md"]}, False),
+        ({"quote": SHARED, "document": "z.md"}, False),
+        ({"quote": SHARED, "document": "a.md"}, True),
+        ({"quote": [SHARED, SHARED[:40]], "document": ["a.md", "z.md"]}, True),
+        ({"quote": f"{SHARED} Aspen keeps"}, True),
+        ({"quote": "this lease on thirty days of written notice", "document": "a.md"}, False),
+    ],
+)
+def test_a_quote_that_also_stands_elsewhere_cites_nothing(tmp_path, given, is_right):
+    (docs := tmp_path / "docs").mkdir()
+    renewal = "Aspen may, if it has paid all of the rent, renew this lease on thirty days of written notice."
+    (docs / "a.md").write_text(f"# Ending\n\n{SHARED} Aspen keeps the keys.\n\n# Renewal\n\n{renewal}")
+    shutil.copy(docs / "a.md", docs / "copy.md")
+    (docs / "z.md").write_text(f"# Ending\n\n{SHARED} Zelkova hands back the keys.")
+    build_index([docs], tmp_path / "index", semantic=False)
+    asked = {"id": "q", "question": "Aspen's notice?", "answer": "30 days", "document": "a.md"}
+    (tmp_path / "q.jsonl").write_text(json.dumps(asked | {"evidence": SHARED}))
+    options = {"index": tmp_path / "index", "questions": tmp_path / "q.jsonl"}
+    assert bool(grade(options, tmp_path, {"id": "q", "answer": "30 days", **given})) == is_right
 
 
 def test_answers_may_come_as_a_table(options, tmp_path):

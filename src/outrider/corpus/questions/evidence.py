@@ -42,7 +42,7 @@ class EvidenceLocator:
     def __init__(self, index: Index) -> None:
         self._index = index
         self._found: dict[tuple[tuple[str, ...], tuple[str, ...]], tuple[Evidence, ...]] = {}
-        self._text_of = lru_cache(maxsize=16)(lambda document: _FoldedText(index, document))
+        self._text_of = lru_cache(maxsize=16)(lambda document: FoldedText(index, document))
 
     def check(self, questions: Sequence[Question]) -> None:
         """Locate the evidence of every question, folding each document's text about once."""
@@ -63,7 +63,7 @@ class EvidenceLocator:
         texts = {id: self._text_of(id) for id in documents}
         quoted: dict[str, set[str]] = {id: set() for id in documents}
         for quote in question.evidence:
-            overlaps = {id: set(text.overlapping(fold(quote))) for id, text in texts.items()}
+            overlaps = {id: set().union(*text.places(fold(quote))) for id, text in texts.items()}
             if not any(overlaps.values()):
                 raise OutriderError(
                     f"{question.source}: the evidence {' '.join(quote.split())[:60]!r} is not in "
@@ -91,7 +91,7 @@ class EvidenceLocator:
         return found[0]
 
 
-class _FoldedText:
+class FoldedText:
     """A document as one string, so that a quote may run across passages."""
 
     def __init__(self, index: Index, document: str) -> None:
@@ -101,11 +101,16 @@ class _FoldedText:
         self._text = "".join(texts)
         self._starts = list(accumulate(map(len, texts), initial=0))
 
-    def overlapping(self, quote: str) -> Iterator[str]:
-        start = self._text.find(quote) if quote else -1
+    def places(self, quote: str) -> Iterator[dict[str, int]]:
+        """For each occurrence, count the characters of it that each passage holds."""
+        starts, start = self._starts, self._text.find(quote) if quote else -1
         while start >= 0:
-            first, last = (bisect_right(self._starts, at) - 1 for at in (start, start + len(quote) - 1))
-            yield from self.ids[first : last + 1]
+            end = start + len(quote)
+            first, last = (bisect_right(starts, at) - 1 for at in (start, end - 1))
+            yield {
+                self.ids[at]: min(end, starts[at + 1]) - max(start, starts[at])
+                for at in range(first, last + 1)
+            }
             start = self._text.find(quote, start + 1)
 
 

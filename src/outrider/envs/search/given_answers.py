@@ -4,18 +4,16 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import sha256
-from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 from outrider import Episode, OutriderError, Reward, Script, Task, Tool
 from outrider.corpus import Document, Index
-from outrider.corpus.language import gap_between
 from outrider.corpus.questions import Question, read_rows
 from outrider.corpus.questions.columns import ANSWER_FIELDS, name_columns
-from outrider.corpus.questions.evidence import Evidence, fold
+from outrider.corpus.questions.evidence import Evidence, FoldedText, fold
 from outrider.corpus.questions.rows import cell_text, cell_texts
 from outrider.envs.search.answers import ANSWER_PREFIX, parse_answer
 from outrider.envs.search.environment import Search
@@ -25,9 +23,6 @@ _NO_PASSAGE = "d0"
 """No document has this number. A quote that is nowhere takes up a citation, as an invented id does."""
 
 _LONGEST_QUOTE = 2000
-_SHORTEST_REPEATED_QUOTE = 30
-"""A shorter one that stands in several passages, such as "New York", points at none of them."""
-_SEARCHED_HITS = 10
 
 
 @dataclass(frozen=True)
@@ -84,7 +79,7 @@ class GivenAnswers(Search):
         elif not row.quotes or parse_answer(row.answer).abstained:
             yield f"{ANSWER_PREFIX} {row.answer}"
         else:
-            citations = " ".join(f"[{id}]" for id in self._citations(row))
+            citations = " ".join(f"[{id}]" for id in self._citations(row, self.question))
             yield f"{ANSWER_PREFIX} {parse_answer(row.answer).text} {citations}"
 
     def grading_notes(self, tasks: Sequence[Task]) -> list[str]:
@@ -100,28 +95,28 @@ class GivenAnswers(Search):
             row.source
             for task, row in zip(tasks, rows, strict=True)
             if row and not parse_answer(row.answer).abstained
-            for quote in row.quotes
-            if not self._quotes.cite(
-                quote, row.documents, self._locator.locate(question_of(task)), question_of(task).evidence
-            )
+            for id in self._citations(row, question_of(task))
+            if id.startswith(_NO_PASSAGE)
         ]
         if lost:
             notes.append(
                 f"{len(lost)} of the quotes could not be placed in one passage, and cite nothing. "
+                "One that stands in several places needs its `document`, or more of its words. "
                 f"The first is in {lost[0]}."
             )
         return [*super().grading_notes(tasks), *notes]
 
-    def _citations(self, row: GivenAnswer) -> list[str]:
-        evidence = self._locator.locate(self.question)
+    def _citations(self, row: GivenAnswer, question: Question) -> list[str]:
+        evidence = self._locator.locate(question)
         ids: list[str] = []
-        for quote in row.quotes:
+        for at, quote in enumerate(row.quotes):
+            place = partial(self._quotes.place, quote, evidence=evidence, labels=question.evidence)
+            # Lists of one length give each quote its own document.
+            is_paired = len(row.documents) == len(row.quotes) > 1
+            found = (is_paired and place(row.documents[at : at + 1])) or place(row.documents)
             # The same words quoted twice may stand for two documents.
-            uncited = [e for e in evidence if e.passages.isdisjoint(ids)] or evidence
-            ids.append(
-                self._quotes.cite(quote, row.documents, uncited, self.question.evidence)
-                or f"{_NO_PASSAGE}:{len(ids)}"
-            )
+            cited = {id for e in evidence if not e.passages.isdisjoint(ids) for id in e.passages}
+            ids.append(min(found, key=cited.__contains__, default=f"{_NO_PASSAGE}:{at}"))
         return ids
 
     def _reward(self, episode: Episode, verdict: bool | None = None) -> Reward:
@@ -145,9 +140,7 @@ class GivenAnswers(Search):
 class QuoteReader:
     def __init__(self, index: Index) -> None:
         self._index = index
-        self._folded = lru_cache(maxsize=64)(
-            lambda document: {p.id: text for p in index.passages(document) if (text := fold(p.text))}
-        )
+        self._folded = lru_cache(maxsize=1024)(partial(FoldedText, index))
 
     def documents(self, name: str) -> list[Document]:
         """Another system has its own folders, so drop them one by one, down to the base name."""
@@ -155,40 +148,36 @@ class QuoteReader:
         endings = [name, *("/".join(parts[start:]) for start in range(len(parts)))]
         return next(filter(None, map(self._index.find_documents, endings)), [])
 
-    def cite(
+    def place(
         self, quote: str, names: Sequence[str], evidence: Sequence[Evidence], labels: Sequence[str]
-    ) -> str | None:
-        """Return the passage of the named documents, or of any, that holds a quote. Evidence wins a tie.
+    ) -> list[str]:
+        """List the passages of the named documents, or of any, that a quote cites.
 
-        One of the `labels`, which are the question's own quotes, is never too long or too short.
+        One that stands in several places cites none, unless all are evidence. One of the `labels`, which are
+        the question's own quotes, is never too long, and is evidence wherever it stands in their documents.
         """
-        is_label = (quote := _bare(quote)) in map(_bare, labels)
-        if not quote or (len(quote) > _LONGEST_QUOTE and not is_label):
-            return None
-        if names:
-            documents = [found.id for name in names for found in self.documents(name)]
-        else:
-            hits = self._index.keyword_search(quote, k=_SEARCHED_HITS)
-            documents = [*(e.document.id for e in evidence), *(hit.id.partition(":")[0] for hit in hits)]
+        is_label = (bare := _bare(quote)) in map(_bare, labels)
+        if not bare or (len(bare) > _LONGEST_QUOTE and not is_label):
+            return []
+        named = [found.id for name in names for found in self.documents(name)]
+        documents = named or [*(e.document.id for e in evidence), *self._may_hold(quote)]
         wanted = {id for e in evidence for id in e.passages}
-        places = [place for document in dict.fromkeys(documents) for place in self._places(quote, document)]
-        ids = dict.fromkeys(id for place in places if (id := _holder(place, wanted)))
-        is_vague = len(quote) < _SHORTEST_REPEATED_QUOTE and not (is_label or wanted.issuperset(ids))
-        if is_vague and len(set(map(self._index.read, ids))) > 1:
-            return None
-        return min(ids, key=lambda id: id not in wanted, default=None)
+        labelled = {id.partition(":")[0] for id in wanted} if is_label else set()
+        ids: dict[str | None, None] = {}
+        for document in dict.fromkeys(documents):
+            holders = [_holder(place, wanted) for place in self._folded(document).places(bare)]
+            ids |= dict.fromkeys(id for id in holders if id in wanted or document not in labelled)
+            if len(ids) > 1 and not wanted.issuperset(ids):
+                return []
+        return [id for id in ids if id]
 
-    def _places(self, quote: str, document: str) -> Iterator[dict[str, int]]:
-        """For each occurrence, count the characters of it that each passage holds."""
-        passages = self._folded(document)
-        texts = [text + gap_between(text, after) for text, after in pairwise([*passages.values(), ""])]
-        text, bounds = "".join(texts), list(pairwise(accumulate(map(len, texts), initial=0)))
-        start = text.find(quote)
-        while start >= 0:
-            end = start + len(quote)
-            shares = (min(end, stop) - max(start, begin) for begin, stop in bounds)
-            yield {id: share for id, share in zip(passages, shares, strict=True) if share > 0}
-            start = text.find(quote, end)
+    def _may_hold(self, quote: str) -> list[str]:
+        """List the documents that have all of a quote's terms. Its first and last words may be cut short."""
+        index = self._index
+        if not (terms := index.terms(" ".join(quote.split()[1:-1])) or index.terms(quote)):
+            return [document.id for document in index.documents()]
+        _, firsts = index.keywords.documents_with(set(terms), ["text"], index.passage_count)
+        return [index.store.record_at(first).id for first in firsts]
 
 
 def read_answers(path: Path) -> list[GivenAnswer]:
