@@ -184,6 +184,9 @@ class PassageStore:
     def record_at(self, position: int) -> Record:
         return Record(*self._rows(f"{_DOCUMENTS} WHERE first <= ? ORDER BY first DESC LIMIT 1", position)[0])
 
+    def record_of(self, id: str) -> Record:
+        return self.record_at(self.positions(id).start)
+
     def passage_at(self, position: int) -> Passage:
         return self.passages(range(position, position + 1))[0]
 

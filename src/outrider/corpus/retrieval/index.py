@@ -97,16 +97,15 @@ class Index:
 
     def shown_name(self, id: str) -> str:
         """Name an id's document for a person: by its path, if another has the same name."""
-        document = self.store.record_at(self.store.positions(id).start).document()
+        document = self.store.record_of(id).document()
         return self.label(document) or document.name
 
     def copies(self, id: str) -> list[Document]:
         """List the other documents with exactly the same passages. Their ids differ in the first segment."""
-        first = self.store.positions(id).start
-        id = self.store.record_at(first).id
+        id = self.store.record_of(id).id
         openings, alike = self._openings
         return [
-            self.store.record_at(self.store.positions(other).start).document()
+            self.store.record_of(other).document()
             for other in alike[openings[id]]
             if other != id and self._wording(other) == self._wording(id)
         ]

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from outrider.core.errors import OutriderError
 from outrider.core.progress import Progress, no_progress
-from outrider.corpus import Document, Index
+from outrider.corpus import Document, Hit, Index
 from outrider.corpus.questions import (
     SUFFIXES,
     Question,
@@ -19,7 +19,6 @@ from outrider.corpus.questions import (
 )
 from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.envs.search.grading import copy_answer
-from outrider.envs.search.results import document_of
 from outrider.envs.search.wording import naming_query, sought_words, without_names
 from outrider.search.questions.reading import excerpt, sentences_of
 
@@ -111,8 +110,8 @@ def _holder(index: Index, locator: EvidenceLocator, question: Question) -> str:
             return False
 
     named = _likely(index, question) if len(without_names(question.question)) > 1 else []
-    ids = {document_of(hit.id) for hit in index.keyword_search(question.evidence[0], k=_QUOTE_HITS)}
-    holders = [d for d in named if holds(d)] or [d for d in index.documents() if d.id in ids and holds(d)]
+    hits = index.keyword_search(question.evidence[0], k=_QUOTE_HITS)
+    holders = [*filter(holds, named)] or [*filter(holds, _documents_of(index, hits))]
     is_sure = holders and all(other in index.copies(holders[0].id) for other in holders[1:])
     return index.label(holders[0]) if is_sure else ""
 
@@ -123,8 +122,11 @@ def _likely(index: Index, question: Question) -> Sequence[Document]:
         hits = index.keyword_search(naming_query(question.question), k=1)
     else:
         hits = index.keyword_search(f"{question.question} {question.answer}", k=_DOCUMENTS)
-    ids = [document_of(hit.id) for hit in hits]
-    return sorted((d for d in index.documents() if d.id in ids), key=lambda d: ids.index(d.id))
+    return _documents_of(index, hits)
+
+
+def _documents_of(index: Index, hits: Sequence[Hit]) -> list[Document]:
+    return list(dict.fromkeys(index.store.record_of(hit.id).document() for hit in hits))
 
 
 def _quote(index: Index, question: Question, document: Document) -> str:
