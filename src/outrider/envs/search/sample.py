@@ -50,7 +50,7 @@ def write_sample(
         questions: list[Question] = []
         drafts = []
         for parties in _pairs(random, companies, contracts):
-            drafts.append(draft := _contract(random, parties))
+            drafts.append(draft := draft_contract(random, parties))
             files[draft.name] = draft.text
             questions += random.sample(draft.questions, asked)
         if chains:
@@ -112,7 +112,7 @@ def _pairs(random: Random, companies: Iterator[str], count: int) -> Iterator[tup
             provider = next(companies)
 
 
-def _contract(random: Random, parties: tuple[str, str]) -> _Contract:
+def draft_contract(random: Random, parties: tuple[str, str]) -> _Contract:
     title, a, b, subject = random.choice(text.DEALS)
     is_markdown = random.random() < 0.5
     name = "-".join(party.split()[0].lower() for party in parties) + (".md" if is_markdown else ".txt")
