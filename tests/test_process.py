@@ -75,11 +75,12 @@ print(os.environ["GOMP_SPINCOUNT"], constants.HF_HUB_DISABLE_TELEMETRY)
     assert last_line(program, tmp_path, GOMP_SPINCOUNT="7", HF_HUB_DISABLE_TELEMETRY="0") == "7 False"
 
 
-def test_no_fetch_sends_telemetry_though_the_hub_client_was_imported_first(tmp_path):
-    agents = {}
+def test_the_hub_gets_no_telemetry_though_its_client_came_first_and_is_asked_for_no_code(tmp_path):
+    agents, paths = {}, []
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
+            paths.append(self.path)
             agents.setdefault("/".join(self.path.split("/")[1:3]), []).append(self.headers["User-Agent"])
             self.send_response(404)
             self.send_header("X-Error-Code", "RepoNotFound")
@@ -104,6 +105,8 @@ for fetch in lambda: Encoder(AutoModel, "our/encoder"), lambda: ModelSource("our
         fetch()
     del os.environ["HF_HUB_DISABLE_TELEMETRY"]
     constants.HF_HUB_DISABLE_TELEMETRY = False
+with suppress(Exception):  # As bitsandbytes does on import, if the processor has bf16.
+    __import__("kernels").get_kernel("kernels-community/quantization-bitsandbytes", version=1, backend="cpu")
 print("done")
 """
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
@@ -114,3 +117,4 @@ print("done")
             hub.shutdown()
     for name in "our/encoder", "our/model":
         assert all("telemetry/off" in agent for agent in agents[name])
+    assert not [path for path in paths if "kernels" in path]

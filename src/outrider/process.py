@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import logging
 import os
 import platform
 import sys
@@ -20,6 +21,8 @@ _DEFAULTS = {
     "LRU_CACHE_CAPACITY": "16",
     # Large tensors come fresh from the kernel in every pass. Huge pages halve the time that it takes.
     "THP_MEM_ALLOC_ENABLE": "1",
+    # PEFT imports bitsandbytes, which on some processors would fetch this code from the hub and run it.
+    "LOCAL_KERNELS": f"kernels-community/quantization-bitsandbytes={os.devnull}",
 }
 _M_ARENA_MAX = -8
 
@@ -28,6 +31,7 @@ def set_library_defaults() -> None:
     """Each entry point calls this before it imports PyTorch, and so does whatever fetches a model."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # It would miss that code.
     # The hub client reads the variable once, on import, and has no call that turns its telemetry off.
     hub: Any = sys.modules.get("huggingface_hub.constants")
     if hub and os.environ[_NO_TELEMETRY].upper() in hub.ENV_VARS_TRUE_VALUES:
