@@ -119,8 +119,10 @@ class _FusedLayer:
         self._output.add_to(x, attended, run.sampling)
 
         before_gate = normalise(x, self._epsilon, space.get("before gate", *x.shape, layer=own))
-        wide = space.get("gate and up", len(x), self._widen.width, layer=own)
-        wide = self._widen.apply(before_gate.unit, wide, run.sampling)
+        room = space.get("gate and up", len(x), self._widen.width, layer=own)
+        wide = self._widen.apply(before_gate.unit, room, run.sampling)
+        if keep and wide is not room:  # Left on the heap, these would break it up.
+            wide = room.copy_(wide)
         self._narrow.add_to(x, gate(wide, space.get("gated", len(x), self._widen.width // 2)), run.sampling)
         return x, _Saved(before_attention, head_norms, attention, before_gate, wide)
 
