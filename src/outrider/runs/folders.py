@@ -77,8 +77,6 @@ def check_folders(run_folder: Path, folders: DataFolders) -> None:
 @contextmanager
 def watching(run: Run, folders: DataFolders) -> Iterator[None]:
     """Go round the work of a run."""
-    if isinstance(folders, dict):
-        folders = DataFolders(folders)
     paths = {name: path for name, path in folders.by_option().items() if not _belongs_to_a_run(path, run)}
     if not paths:
         yield

@@ -16,7 +16,7 @@ from outrider.inference.endpoint import Endpoint
 from outrider.rollouts.cluster import open_workers
 from outrider.rollouts.identity import identify, locate, required_tasks, source_of
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
-from outrider.runs.folders import watching
+from outrider.runs.folders import check_folders, watching
 from outrider.runs.spending import charging
 from outrider.runs.store import Run, has_work
 from outrider.training.config import TrainConfig
@@ -51,6 +51,8 @@ def plan_here(prepare: Prepare, config: TrainConfig, out: Path | None, *, audits
     """Prepare the environment in a scratch folder, which finds bad input before the run is written to."""
     with TemporaryDirectory() as scratch, prepare(Path(scratch)) as environment:
         check_requirements(config, environment.prototype)
+        if out:
+            check_folders(out, environment.data_folders())
         tasks = training_tasks(environment)
         if not (out and has_work(out)):
             check_recordings(config, tasks["train"])
