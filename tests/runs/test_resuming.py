@@ -80,7 +80,7 @@ def test_the_environments_own_files_may_change_and_those_beside_them_may_not(tmp
     assert evaluated(tmp_path, call("save")) == 1
     prices.write_text("tea,4")
     with pytest.raises(OutriderError, match=r"such as .*prices\.csv"):
-        evaluated(tmp_path)
+        evaluated(tmp_path, call("save"))
 
 
 @pytest.mark.parametrize("hook", ["open_resources", "close_resources"])

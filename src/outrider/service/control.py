@@ -40,15 +40,15 @@ class PolicyControl:
             else:
                 logger.warning("left out a back end that --allow-backend no longer allows")
         if policy := notes.get("policy"):
-            self._replaced = policy["replaced"]
+            self._replaced, witnesses = policy["replaced"], notes.get("witnesses", {})
             if self._replaced:
                 # One that the flags name again was removed for having the old weights.
                 for backend in self._pool.statuses():
                     if backend.id in self._removed:
                         await self._pool.remove(backend.id)
-                await self._pool.publish(policy["version"], None)
+                await self._pool.publish(policy["version"], None, witnesses)
             if policy["adapter"]:
-                await self._pool.publish(policy["version"], self._adapters / policy["adapter"])
+                await self._pool.publish(policy["version"], self._adapters / policy["adapter"], witnesses)
         if notes.get("paused"):
             await self._pool.pause()
 
@@ -137,7 +137,7 @@ class PolicyControl:
 
         On a full disk it waits with the finished episodes, so none that rests on it is stored first.
         """
-        self._state.note(**notes)
+        self._state.note(**notes, witnesses=self._pool.witnesses())
         try:
             await self._state.flush()
         except RequestError as error:
