@@ -27,7 +27,7 @@ def test_a_version_published_on_a_full_disk_is_in_force_and_is_stored_later(tmp_
             assert (tmp_path / "adapters" / stored["adapter"] / "weights").read_bytes() == b"1"
         await state.close()
 
-    pool = SimpleNamespace(version=0, paused=False, format=None, publish=switch)
+    pool = SimpleNamespace(version=0, paused=False, format=None, publish=switch, witnesses=dict)
     asyncio.run(main())
     stored = StateDatabase(tmp_path / "state.sqlite").notes()["policy"]
     assert (stored["version"], (tmp_path / "adapters" / stored["adapter"] / "weights").read_bytes()) == (

@@ -145,6 +145,8 @@ class McpSessions:
     token_variable: str | None
     _names: list[str] = field(default_factory=list)
     _is_shared: bool = True
+    # Many processes that start at once would all be slow, and miss their time to connect.
+    _starting: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2 * (os.cpu_count() or 1)))
 
     async def open(self, names: Sequence[str], *, isolate: bool, share: bool = True) -> None:
         """Offer the named tools. With no names, offer all, but to `isolate` none that is known to write."""
@@ -183,7 +185,8 @@ class McpSessions:
             raise OutriderError("the options name an unset variable: export it, and give only its name")
         token = os.environ[self.token_variable] if self.token_variable else None
         variables = {name: os.environ[name] for name in self.variables}
-        return await McpTools.connect(self.server, variables=variables, token=token)
+        async with self._starting:
+            return await McpTools.connect(self.server, variables=variables, token=token)
 
 
 def _is_read_only(marks: "ToolAnnotations | None") -> bool | None:

@@ -109,9 +109,10 @@ def inherited_options(
     source: EnvironmentSource, options: Mapping[str, Any] | None, out: Path | None, model: object = None
 ) -> dict[str, Any]:
     """Fill in the environment's `added_options`: as the `model` was trained, or as the run `out` had them."""
-    added, inherited = find_environment(source).added_options, {}
+    cls, inherited = find_environment(source), {}
+    added = cls.added_options
     if added and isinstance(model, str | Path):
-        inherited = _trained_with(Path(model), source, added)
+        inherited = _trained_with(Path(model), source, added.keys() - set(cls.safeguards))
     if added and out and has_work(out):
         # What the run recorded must be given again, as any other option must.
         manifest = RUN.read(out)
