@@ -12,53 +12,38 @@ import torch
 from peft import PeftModel
 from pydantic import BaseModel
 
+from outrider.core.environment import Environment
 from outrider.core.errors import OutriderError
-from outrider.models.chat.export import export_template
-from outrider.models.loading import ModelSource
+from outrider.core.tools import Tool
+from outrider.models.chat.dialect import QUESTION, TOOL
+from outrider.models.chat.export import export_template, response_template
+from outrider.models.chat.fixed import FixedTemplate
+from outrider.models.chat.template import ChatFormat
+from outrider.models.gguf import check_gguf, write_gguf
+from outrider.models.loading import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelInfo, ModelSource
 from outrider.models.model import LanguageModel
 from outrider.rollouts.application import ExportExtras, application_of
 from outrider.rollouts.identity import EXPORT
+from outrider.rollouts.limits import Limits
 from outrider.runs.store import Run, has_work
 from outrider.storage import write_atomically
+from outrider.training.hub import check_push, push_files
+from outrider.training.model_card import Form, model_card, tool_loop
 
 logger = logging.getLogger(__name__)
 
-_CARD = """---
-library_name: {library}
-{base_field}pipeline_tag: text-generation
-tags: [outrider, agent, tool-use]
----
-
-# An agent for `{environment}`
-
-{what} `{base}`, trained with outrider in the `{environment}` environment. The base model's licence applies.
-
-## Held-out result
-
-{result}
-
-## Use
-
-```python
-import json
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-folder = "."
-tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
-agent = json.load(open(f"{{folder}}/agent.json"))
-messages = [{{"role": "system", "content": agent["instructions"]}}] if agent["instructions"] else []
-messages.append({{"role": "user", "content": "Your question"}})
-inputs = tokenizer.apply_chat_template(
-    messages, tools=agent["tools"], add_generation_prompt=True, return_tensors="pt"
-)
-output = model.generate(**inputs, max_new_tokens=256, do_sample=False, eos_token_id=agent["end_token_ids"])
-print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :]))
-```
-
-Run each call that the model writes, add its result as a `tool` message, and generate again until a reply
-has no call. The chat template gives the prompts that the model was trained on. Unlike outrider, Transformers
-lets a control token's spelling in a tool's result become that token, so remove those from untrusted text.
-{usage}"""
+_WEIGHTS: dict[Form, list[str]] = {
+    "adapter": [ADAPTER_CONFIG, ADAPTER_WEIGHTS],
+    "merged": ["config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json"],
+    "gguf": ["model.gguf", "Modelfile"],
+}
+_MERGED = {"adapter": False, "merged": True, "gguf": "gguf"}
+_MODELFILE = '''FROM ./model.gguf
+TEMPLATE """{template}"""
+PARAMETER num_ctx {window}
+PARAMETER temperature 0
+PARAMETER repeat_penalty 1
+'''
 
 
 class Export(BaseModel):
@@ -66,49 +51,109 @@ class Export(BaseModel):
     merged: bool
     base_model: str
     files: list[str]
+    url: str | None = None
+    """The repository that it was pushed to."""
 
 
-def export(run: str | Path, out: str | Path, *, merged: bool = False) -> Export:
-    """Write the kept adapter, or a model with it merged in, with its tokenizer, tools and model card.
+def export(
+    run: str | Path,
+    out: str | Path,
+    *,
+    merged: bool = False,
+    gguf: bool = False,
+    push: str | None = None,
+    public: bool = False,
+    with_labels: bool = False,
+) -> Export:
+    """Write the kept adapter, or a whole model for Transformers or as GGUF, with its tools and model card.
 
-    The environment's application may add to it, as a run of `learn` adds its tuned pipeline.
+    The environment's application may add to it, as a run of `learn` adds its tuned pipeline. `push` names a
+    repository on the Hugging Face hub, which is private unless `public`.
     """
     stored, folder = Run(run), Path(out)
     if stored.manifest["kind"] == "eval":
         raise OutriderError(
             f"{run} is an evaluation, with no model: for its episodes, give FILE.jsonl as --out"
         )
+    if push is None and (public or with_labels):
+        raise OutriderError("--public and --with-labels are for a push: add --push OWNER/NAME")
     EXPORT.check_writable(folder)
     extras = application_of(stored).export_extras(stored)
-    if extras.folders and not has_work(stored.folder):
+    if push is not None:
+        check_push(push)
+        if extras.folders and not with_labels:
+            raise OutriderError(
+                f"the export's {', '.join(extras.folders)} keeps features of your labelled questions and of "
+                "their passages: add --with-labels to upload those too"
+            )
+    base, written = "", list[str]()
+    if has_work(stored.folder) or not extras.folders:
+        merged = merged or gguf or bool(stored.manifest["config"].get("full"))
+        form: Form = "gguf" if gguf else "merged" if merged else "adapter"
+        base, written = _export_model(stored, folder, form, extras, is_shared=push is not None)
+    elif gguf:
+        raise OutriderError(f"{run} trained no language model, so it has nothing to write as GGUF")
+    else:
         with _claimed(folder, extras, {"model": None, "merged": False}):
-            return Export(folder=folder, merged=False, base_model="", files=_files(folder))
-    precision = stored.manifest["config"]["precision"]
-    # An adapter that was trained over 4 bits is merged into the whole weights.
-    model = LanguageModel(stored.folder, "bf16" if precision == "4bit" else precision, "cpu")
-    tokenizer, base, end_ids = model.format.tokenizer, model.base, sorted(model.format.end_ids)
-    if stored.manifest["config"].get("full"):
-        merged, base = True, stored.manifest["model"]
-    template, agent = export_template(model.format), stored.manifest["interface"] | {"end_token_ids": end_ids}
+            merged = False
+    result = Export(folder=folder, merged=merged, base_model=base, files=_files(folder))
+    if push is not None:
+        # The user may have put files of their own in the folder.
+        for name, source in extras.folders.items():
+            written += (f"{name}/{path.relative_to(source).as_posix()}" for path in source.rglob("*"))
+        result.url = push_files(folder, [*written, EXPORT.manifest_path(folder).name], push, public)
+    return result
+
+
+def _export_model(
+    run: Run, folder: Path, form: Form, extras: ExportExtras, is_shared: bool
+) -> tuple[str, list[str]]:
+    """Return the base model's name, and patterns for the files that were written."""
+    config, source = run.manifest["config"], ModelInfo(str(run.folder))
+    format, end_ids = source.format, sorted(source.format.end_ids)
+    base = run.manifest["model"] if config.get("full") else source.base
+    if is_shared and form == "adapter" and Path(base).is_absolute():
+        raise OutriderError(f"the adapter's base is the folder {base}, which the hub lacks: add --merged")
+    agent = run.manifest["interface"] | {"end_token_ids": end_ids}
+    agent["response_template"] = response_template(format)
     if agent["tools"] is None:
         logger.warning("The run does not record one list of tools, so agent.json has none.")
-    with _claimed(folder, extras, {"model": model.fingerprint(), "merged": merged}):
-        if merged:
-            del model  # Two copies of the weights may not fit.
-            _save_merged(ModelSource(stored.folder), end_ids, folder)
-        else:
+    template, limits = export_template(format), Limits(**config["limits"])
+    if form == "gguf":
+        check_gguf(source.config, format)
+        tools = [Tool(**schema["function"], function=str) for schema in agent["tools"] or ()]
+        fixed = FixedTemplate(format, agent["instructions"], tools)
+    # An adapter that was trained over 4 bits is merged into the whole weights.
+    model = LanguageModel(run.folder, "bf16" if config["precision"] == "4bit" else config["precision"], "cpu")
+    with _claimed(folder, extras, {"model": model.fingerprint(), "merged": _MERGED[form]}):
+        if form == "adapter":
             model.save_adapter(folder)
-        tokenizer.chat_template = template
-        tokenizer.save_pretrained(folder)
+        del model  # Two copies of the weights may not fit.
+        if form == "merged":
+            _merged(source, end_ids).save_pretrained(folder)
+        if form == "gguf":
+            write_gguf(_merged(source, end_ids), format, fixed.jinja(), folder / "model.gguf")
+            window = min(limits.max_context_tokens, source.config.max_position_embeddings)
+            write_atomically(folder / "Modelfile", _MODELFILE.format(template=fixed.go(), window=window))
+        result, example = extras.result or _dev_check(run), _example(agent, form, format, limits)
+        card = model_card(run, base, form, result=result, example=example, usage=extras.usage)
+        format.tokenizer.chat_template = template
+        saved = [Path(file).name for file in format.tokenizer.save_pretrained(folder)]
         write_atomically(folder / "agent.json", json.dumps(agent, indent=2) + "\n")
-        write_atomically(folder / "README.md", _model_card(stored, base, merged, extras))
-    return Export(folder=folder, merged=merged, base_model=base, files=_files(folder))
+        write_atomically(folder / "README.md", card)
+    return base, [*_WEIGHTS[form], *saved, "agent.json", "README.md"]
 
 
-def describe_rate(rate: float | None, interval: Sequence[float] | None) -> str:
-    if rate is None or interval is None:
-        return "-"
-    return f"{rate:.1%} (95% interval {100 * interval[0]:.1f} to {100 * interval[1]:.1f})"
+def _example(agent: dict[str, Any], form: Form, format: ChatFormat, limits: Limits) -> str:
+    opened = format.prefill(format.render([QUESTION], [TOOL]))
+    return tool_loop(
+        agent,
+        form,
+        is_compact=format.schemas([TOOL]) is None,
+        thinking=opened if format._reader.is_thinking(opened) else "",
+        turns=limits.max_turns or Environment.max_turns,
+        tokens=limits.max_reply_tokens or Environment.max_reply_tokens + format.reply_allowance,
+    )
 
 
 @contextmanager
@@ -128,27 +173,19 @@ def _files(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.iterdir() if path.suffix != ".lock")
 
 
-def _save_merged(origin: ModelSource, end_ids: list[int], folder: Path) -> None:
+def _merged(origin: ModelSource, end_ids: list[int]) -> Any:
     """Merge into fresh fp32 weights, and keep fp32: bf16 would round a small update away."""
     merged = origin.load(torch.float32)
     if origin.adapter:
         merged = PeftModel.from_pretrained(merged, origin.adapter).merge_and_unload()
     merged.generation_config.eos_token_id = end_ids
-    merged.save_pretrained(folder)
+    return merged
 
 
-def _model_card(run: Run, base: str, merged: bool, extras: ExportExtras) -> str:
-    environment, is_local = run.manifest["identity"]["environment"], Path(base).is_absolute()
-    what = "A LoRA adapter merged in fp32 into" if merged else "A LoRA adapter for"
-    return _CARD.format(
-        library="transformers" if merged else "peft",
-        base_field="" if is_local else f"base_model: {json.dumps(base)}\n",
-        environment=environment,
-        what="A full fine-tune of" if run.manifest["config"].get("full") else what,
-        base=Path(base).name if is_local else base,
-        result=extras.result or _dev_check(run),
-        usage=extras.usage,
-    )
+def describe_rate(rate: float | None, interval: Sequence[float] | None) -> str:
+    if rate is None or interval is None:
+        return "-"
+    return f"{rate:.1%} (95% interval {100 * interval[0]:.1f} to {100 * interval[1]:.1f})"
 
 
 def _dev_check(run: Run) -> str:

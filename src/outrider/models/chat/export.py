@@ -1,17 +1,22 @@
-"""A chat template with which plain Transformers writes the prompts that a model was trained on.
+"""Templates with which plain Transformers writes the prompts of training, and reads the model's replies.
 
 Where the model's own template has no tools or no system role, `ChatFormat` rewrites the messages before
 applying it. The exported template does the same rewriting first, in Jinja. The options of the training
 become its defaults.
 """
 
+import re
 from contextlib import suppress
+from typing import Any
 
 from jinja2 import TemplateError
+from transformers.utils.chat_parsing import parse_response
 
 from outrider.core.errors import OutriderError
 from outrider.core.messages import Message, ToolCall
 from outrider.core.tools import Tool
+from outrider.models.chat.dialect import ANSWER, CALL, QUESTION, TOOL
+from outrider.models.chat.replies import CallSyntax, ShippedReader
 from outrider.models.chat.template import ChatFormat
 
 _COMPACT_TOOLS = r"""
@@ -140,3 +145,52 @@ def export_template(format: ChatFormat) -> str:
     raise OutriderError(
         "no chat template reproduces this model's prompts: use the run's `adapter` with outrider"
     )
+
+
+def response_template(format: ChatFormat) -> dict[str, Any] | None:
+    """Find one with which `parse_response` reads replies back. Compact calls stay in the content."""
+    reader, prompt = format._reader, format.render([QUESTION], [TOOL])
+    if isinstance(reader, ShippedReader):
+        return reader.template
+    marks = [reader.thoughts and reader.thoughts.headers, reader.syntax and reader.syntax.wrapper]
+    content = {"repeats": True, "join": "", "close_pattern": "|".join(filter(None, marks)) or "(?!)"}
+    fields: dict[str, Any] = {"content": content}
+    if thoughts := reader.thoughts:
+        fields["reasoning_content"] = {"open_pattern": thoughts.start, "close": thoughts.close}
+    template = {"start_anchor": "unused", "fields": fields}
+    wanted = [(call.name, call.arguments) for call in CALL.tool_calls]
+    for calls in _call_fields(reader.syntax) if reader.syntax else [None]:
+        fields |= {"tool_calls": calls} if calls else {}
+        with suppress(ValueError, KeyError, TypeError):
+            said, called = (
+                parse_response(
+                    format.decode(format.write(prompt, reply, [TOOL])[1][:-1]),
+                    template,
+                    prefix="",
+                    tools=[TOOL.schema()],
+                )
+                for reply in (ANSWER, CALL)
+            )
+            found = [each["function"] for each in called.get("tool_calls", ())]
+            is_read = not calls or [(each["name"], each["arguments"]) for each in found] == wanted
+            if is_read and said["content"] == ANSWER.content:
+                return template
+    return None
+
+
+def _call_fields(syntax: CallSyntax) -> list[dict[str, Any]]:
+    start = syntax.start.replace("TOOL_NAMES", r"[\w.-]+")
+    following = re.sub(r"\?P<\w+>", "?:", start)
+    field = {"open_pattern": start, "close_pattern": syntax.close or f"(?={following})", "repeats": True}
+
+    def reading(name: str, arguments: str, **more: Any) -> dict[str, Any]:
+        transform = {"type": "function", "function": {"name": name, "arguments": arguments}}
+        return field | syntax.body | {"transform": transform} | more
+
+    bare = {"open_pattern": r'(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)":)', "close_pattern": "(?!)"}
+    return [
+        reading("{name}", "{content}"),
+        reading("{content.name}", "{content.arguments}"),
+        reading("{name}", "{arguments}", transform_each=True, repeats=False),
+        reading("{content.name}", "{content.parameters}", **bare),
+    ]
