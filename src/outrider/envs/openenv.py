@@ -58,6 +58,7 @@ class OpenEnv(GuestEnvironment):
             if (schema := await self._servers.fetch("schema")) is None:
                 raise ServerError("it has no /schema")
             self._action = schema["action"]
+            self._is_mcp = self._action.get("title") in _MCP_ACTIONS
             self._divide(await self._list_tasks())
         except BaseException as error:
             cause = await guest.last_words() if guest and isinstance(error, ServerError) else None
@@ -71,17 +72,18 @@ class OpenEnv(GuestEnvironment):
 
     def fingerprints(self) -> Mapping[str, str]:
         tasks = sorted({task_key(task) for tasks in self._splits.values() for task in tasks})
-        return {"tasks": digest(tasks), "actions": digest(self._action)}
+        files = [] if self.path is None else [self.path] if self.path.is_file() else _sources(self.path)
+        code = digest([file.read_text(errors="replace") for file in files])
+        return {"tasks": digest(tasks), "actions": digest(self._action), "code": code}
 
     async def setup(self) -> None:
         self._session, self._rewards = await self._servers.open(), list[float]()
-        self._listed = None
-        if self._action.get("title") in _MCP_ACTIONS:
+        start = await self._session.ask("reset", dict(self.task.hidden).get("reset", {}))
+        if self._is_mcp:
             listing = (await self._session.ask("step", {"type": "list_tools"}))["observation"]
             if not listing["tools"]:
                 raise OutriderError(f"the OpenEnv server lists no tools: {listing.get('metadata')}")
             self._listed = listing["tools"]
-        start = await self._session.ask("reset", dict(self.task.hidden).get("reset", {}))
         prompt: list[Message] = [Message(role="user", content=self._text(start["observation"]))]
         if own := self.task.prompt:  # A user's, in `ask`.
             prompt += [Message(role="user", content=own)] if isinstance(own, str) else own
@@ -92,7 +94,7 @@ class OpenEnv(GuestEnvironment):
             await self._session.close()
 
     def list_tools(self) -> Sequence[Tool]:
-        if self._listed:
+        if self._is_mcp:
             return [self._mcp_tool(listed) for listed in self._listed]
         if self._text_field():
             return []
@@ -109,7 +111,7 @@ class OpenEnv(GuestEnvironment):
         return [Tool("act", self._action.get("description") or "Take an action.", schema, act)]
 
     async def user_reply(self, message: str) -> str | None:
-        if self._listed or not (field := self._text_field()):
+        if self._is_mcp or not (field := self._text_field()):
             return None
         try:
             observation = await self._step({field: message})
@@ -196,6 +198,11 @@ class OpenEnv(GuestEnvironment):
             )
         only = next(iter(shown.values())) if len(shown) == 1 else None
         return only if isinstance(only, str) else json.dumps(shown, ensure_ascii=False)
+
+
+def _sources(folder: Path) -> list[Path]:
+    """OpenEnv's layout. A search of the whole folder might meet a virtual environment."""
+    return sorted([*folder.glob("*.py"), *(folder / "server").rglob("*.py")])
 
 
 def _task(id: str, reset: dict[str, Any]) -> Task:
