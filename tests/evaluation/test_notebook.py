@@ -68,7 +68,8 @@ def test_an_evaluation_shows_a_bar_that_goes_away_and_then_its_tables(cell):
 
     page, _ = cell('outrider.compare("wrong", "right")')
     assert rows(page)[:3] == [["Run", "Success"], ["wrong", "0.0%"], ["right", "100.0%"]]
-    assert rows(cell('outrider.diagnose("wrong")')[0])[0] == ["Trouble", "Evidence", "Advice"]
+    cell('outrider.evaluate(Topical, outrider.ScriptedPolicy(["I don\'t know."]), "shy", samples=8)')
+    assert rows(cell('outrider.diagnose("shy")')[0])[0] == ["Trouble", "Evidence", "Advice"]
     assert cell('outrider.diagnose("right")')[0].text == "No trouble was found."
 
 
@@ -78,7 +79,7 @@ def test_an_audit_is_a_table_of_checks(cell):
 
 
 def test_a_training_shows_its_steps_and_its_checks_on_dev(cell, tiny):
-    config = QUICK | {"budget.steps": 2, "dev.tasks": 2, "limits.max_turns": 1, "audit": False}
+    config = QUICK | {"budget.steps": 2, "dev.tasks": 2, "limits.max_turns": 1}
     page, bars = cell(f"outrider.train(Topical, {str(tiny())!r}, out='run', config={config})")
     assert [row[0][:6] for row in rows(page)] == ["Check ", "Step 0", "Step 2"]
     assert any("RL" in each.text for each in bars) and bars[-1].text == ""

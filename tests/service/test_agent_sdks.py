@@ -245,6 +245,14 @@ def test_what_a_text_model_cannot_do_is_refused_in_the_sdks_own_terms(api, wrong
     assert refusal.value.type == "not_found_error"
 
 
+@pytest.mark.parametrize("route", ["chat/completions", "responses", "v1/messages"])
+def test_deep_nesting_is_refused(route, service):
+    deep = json.loads("[" * 600 + "]" * 600)
+    body = {"messages": holding({"type": "text", "text": deep}), "instructions": deep}
+    refusal = service.http.post(f"{service.client.record().base_url}/{route}", json=body)
+    assert (refusal.status_code, refusal.json()["error"]["message"]) == (400, "the request is nested too deeply")
+
+
 def test_both_sdks_list_the_model(agent, service):
     name, client = service.client.policy().model, anthropic.Anthropic
     with client(base_url=agent.anthropic.base_url, auth_token="mine") as by_bearer:

@@ -52,9 +52,7 @@ class _StreamOptions(BaseModel):
     include_usage: bool = False
 
 
-class ChatRequest(BaseModel):
-    """Other fields, sampling settings among them, are ignored. What would need forced decoding is refused."""
-
+class ChatRequest(wire.Body):
     messages: list[_Message] = Field(min_length=1, max_length=wire.MAX_MESSAGES)
     tools: list[Annotated[_Tool, wire.only("function", because=wire.NOT_A_FUNCTION)]] | None = Field(
         default=None, max_length=wire.MAX_TOOLS

@@ -67,9 +67,7 @@ class _OutputConfig(BaseModel):
     format: Annotated[_Choice | None, wire.FREE_TEXT] = None
 
 
-class MessagesRequest(BaseModel):
-    """Other fields, sampling settings among them, are ignored. What would need forced decoding is refused."""
-
+class MessagesRequest(wire.Body):
     messages: list[_Turn] = Field(min_length=1, max_length=wire.MAX_MESSAGES)
     system: Content = []
     tools: list[Annotated[_Tool, wire.only("custom", because=wire.NOT_A_FUNCTION)]] | None = Field(

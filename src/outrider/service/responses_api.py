@@ -75,9 +75,7 @@ class _TextSettings(BaseModel):
 _Tool = Annotated[wire.Function, wire.only("function", because=wire.NOT_A_FUNCTION)]
 
 
-class ResponsesRequest(BaseModel):
-    """Other fields, sampling settings among them, are ignored. What would need forced decoding is refused."""
-
+class ResponsesRequest(wire.Body):
     input: Annotated[list[_Item], Field(max_length=wire.MAX_MESSAGES), BeforeValidator(_as_items)] = []
     instructions: Text | None = None
     previous_response_id: Text | None = None

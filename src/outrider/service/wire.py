@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from outrider.core.messages import Encodable, Message, Text, ToolCall
 from outrider.core.tools import Tool
@@ -45,6 +45,18 @@ class ModelAnswer(NamedTuple):
     reply: Reply
     id: str
     stop_string: str | None = None
+
+
+class Body(BaseModel):
+    """Other fields, sampling settings among them, are ignored. What would need forced decoding is refused."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _is_shallow_enough(cls, body: Any, read: Callable[[Any], Self]) -> Self:
+        try:
+            return read(body)
+        except RecursionError:
+            raise RequestError(400, "the request is nested too deeply") from None
 
 
 def only(*kinds: str, because: str) -> BeforeValidator:
