@@ -250,7 +250,10 @@ def test_deep_nesting_is_refused(route, service):
     deep = json.loads("[" * 600 + "]" * 600)
     body = {"messages": holding({"type": "text", "text": deep}), "instructions": deep}
     refusal = service.http.post(f"{service.client.record().base_url}/{route}", json=body)
-    assert (refusal.status_code, refusal.json()["error"]["message"]) == (400, "the request is nested too deeply")
+    assert (refusal.status_code, refusal.json()["error"]["message"]) == (
+        400,
+        "the request is nested too deeply",
+    )
 
 
 def test_both_sdks_list_the_model(agent, service):

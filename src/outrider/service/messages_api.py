@@ -69,7 +69,7 @@ class _OutputConfig(BaseModel):
 
 class MessagesRequest(wire.Body):
     messages: list[_Turn] = Field(min_length=1, max_length=wire.MAX_MESSAGES)
-    system: Content = []
+    system: Content = Field(default=[])
     tools: list[Annotated[_Tool, wire.only("custom", because=wire.NOT_A_FUNCTION)]] | None = Field(
         default=None, max_length=wire.MAX_TOOLS
     )

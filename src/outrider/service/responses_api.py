@@ -76,7 +76,9 @@ _Tool = Annotated[wire.Function, wire.only("function", because=wire.NOT_A_FUNCTI
 
 
 class ResponsesRequest(wire.Body):
-    input: Annotated[list[_Item], Field(max_length=wire.MAX_MESSAGES), BeforeValidator(_as_items)] = []
+    input: Annotated[list[_Item], Field(max_length=wire.MAX_MESSAGES), BeforeValidator(_as_items)] = Field(
+        default=[]
+    )
     instructions: Text | None = None
     previous_response_id: Text | None = None
     store: bool | None = None
