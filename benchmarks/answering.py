@@ -17,6 +17,7 @@ import time
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
+from random import Random
 from statistics import median
 from tempfile import TemporaryDirectory
 
@@ -29,12 +30,16 @@ from outrider.cli.console import working
 from outrider.corpus import Index, build_index
 from outrider.corpus.encoders import shared_embedder
 from outrider.corpus.questions import Question, read_splits, write_splits
+from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.corpus.store import DIMENSIONS, with_headings
-from outrider.evaluation.intervals import wilson
+from outrider.envs.search.answers import write_answer
+from outrider.envs.search.reward import succeeds
+from outrider.evaluation.intervals import difference_interval, wilson
 from outrider.runs.store import RUN
 
 QUESTIONS = Path(__file__).parent / "questions"
 NEW_TOPICS = ("Insurance", "Audit Rights", "Cap on Liability")
+_NAMED = "the {title} of {first} and {second}"
 _COMPANY_FORM = re.compile(
     r"(?i)(?:,? (?:inc|llc|l\.l\.c|ltd|limited|corp|corporation|co|company|l\.?p|plc|s\.a)\b\.?)+$"
 )
@@ -112,6 +117,64 @@ def abstaining(run: Path, given: argparse.Namespace) -> None:
     rate("Abstains on answerable dev questions", [answer.abstained for answer in answers])
     pairs = [(answer, question) for answer, question in zip(answers, dev, strict=True) if answer.citations]
     rate("Cites another contract", [any(c.document != q.documents[0] for c in a.citations) for a, q in pairs])
+
+
+def conversations(run: Path, given: argparse.Namespace) -> list[tuple[dict, Question]]:
+    """Give each follow-up a contract that has its topic. Those of dev are about training's contracts."""
+    questions = read_splits(run / "questions")["dev" if given.split == "test" else "train"]
+    names, dice = contract_names(questions), Random(0)
+    questions = [each for each in questions if each.documents[0] in names]
+    dice.shuffle(questions)
+    turns = {
+        topic: cycle([q for q in questions if q.topic == topic]) for topic in {q.topic for q in questions}
+    }
+    made = []
+    for row in read(given, "follow_ups.jsonl"):
+        target = next(turns[row["topic"]])
+        others = [each for each in questions if each.topic != target.topic]
+        same = dice.choice([each for each in others if each.documents == target.documents] or [target])
+        other = dice.choice([each for each in others if each.documents != target.documents])
+        own, theirs = names[target.documents[0]], names[other.documents[0]]
+        words = {**own, **{f"other_{key}": name for key, name in theirs.items()}}
+        words |= {"named": _NAMED.format(**own), "other": _NAMED.format(**theirs)}
+        real = {"$same": same.question, "$other": other.question}
+        before = [real.get(each) or fill(each, words) for each in row["before"]]
+        texts = {key: fill(row[key], words) for key in ("follow_up", "whole")}
+        made.append((row | texts | {"before": before}, target))
+    return made
+
+
+def follow_ups(run: Path, given: argparse.Namespace) -> None:
+    """Every earlier turn is really answered. A success has the right answer and cites the evidence."""
+    made, outcomes = conversations(run, given), []
+    with outrider.Agent(run) as agent, Index(run / "index") as index:
+        locator = EvidenceLocator(index)
+        for row, target in made:
+            history = []
+            for question in row["before"]:
+                history.append(agent.ask(question, history=history))
+            answers = agent.ask(row["follow_up"], history=history), agent.ask(row["whole"])
+            outcomes.append([is_success(answer, target, locator) for answer in answers])
+        for kind in [*dict.fromkeys(row["kind"] for row, _ in made), "All"]:
+            own = [at for at, (row, _) in enumerate(made) if kind in (row["kind"], "All")]
+            followed, whole = np.array(outcomes, float)[own].T
+            low, high = difference_interval(list(followed - whole), [made[at][1].documents for at in own])
+            print(
+                f"{kind}: {followed.mean():.1%} against {whole.mean():.1%} whole, of {len(own)}. "
+                f"Difference {100 * (followed - whole).mean():+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
+            )
+        history = [agent.ask(made[0][1].question)]
+        asides = [agent.ask(question, history=history) for question in read(given, "off_subject.json")]
+        rate("Abstains off the subject, after a question", [answer.abstained for answer in asides])
+        missing = (f"What about {_NAMED.format(**names)}?" for names in read(given, "missing_contracts.json"))
+        rate(
+            "Abstains on a missing contract", [agent.ask(each, history=history).abstained for each in missing]
+        )
+
+
+def is_success(answer: outrider.Answer, question: Question, locator: EvidenceLocator) -> bool:
+    reply = write_answer(answer.answer, [citation.id for citation in answer.citations])
+    return not answer.abstained and succeeds(reply, question, locator.locate(question))
 
 
 def new_topics(run: Path, given: argparse.Namespace) -> None:

@@ -4,7 +4,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from textwrap import fill
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,14 +14,30 @@ from outrider.cli.console import JsonFlag, print_json, printable, say, working
 from outrider.cli.results import print_answer
 from outrider.core.errors import OutriderError
 
+if TYPE_CHECKING:
+    from outrider.core.answer import Answer
+    from outrider.search.ask import Agent
+
 
 def command(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run of learn, demo or train, or an index.")],
     question: Annotated[
-        str | None, typer.Argument(metavar="[QUESTION]", help="Left out, questions are read one to a line.")
+        str | None,
+        typer.Argument(metavar="[QUESTION]", help="Left out, a conversation is read one question to a line."),
     ] = None,
     within: Annotated[
         str | None, typer.Option(metavar="ID", help="Search only this file, document id or section id.")
+    ] = None,
+    separate: Annotated[
+        bool, typer.Option("--separate", help="Take no line as a follow-up to those before it.")
+    ] = False,
+    as_list: Annotated[
+        bool, typer.Option("--list", help="List the documents of which the question is true.")
+    ] = False,
+    each: Annotated[bool, typer.Option("--each", help="Ask the question of every document.")] = False,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="With --each: a new .csv or .xlsx file for the answers."),
     ] = None,
     index: Annotated[Path | None, typer.Option(help="Search this index instead of the run's own.")] = None,
     environment: Annotated[
@@ -35,29 +52,78 @@ def command(
     writer_key_env: arguments.EndpointKeyEnv = None,
     json: JsonFlag = False,
 ) -> None:
-    """Answer questions, and quote the passages cited."""
+    """Put questions to a trained agent, or to an index. Answers from documents quote the passages cited."""
+    if out and not each:
+        raise OutriderError("--out is for a question that is asked of every document: add --each")
+    if (each or as_list) and (question is None or within is not None or writer or each == as_list):
+        raise OutriderError("--each and --list take one question, and no --within, --writer or each other")
     endpoint = arguments.endpoint("writer", writer, writer_url, writer_key_env, None)
     with working():
         from outrider.search.ask import Agent
 
-        agent = Agent(
-            run, index=index, options=arguments.pairs(options), writer=endpoint, environment=environment
-        )
+        given = arguments.pairs(options)
+        agent = Agent(run, index=index, options=given, writer=endpoint, environment=environment)
     with agent:
         if within is not None:
             agent.find(within)  # A wrong name is refused before any question is typed.
-        if question is not None:
-            (print_json if json else print_answer)(agent.ask(question, within=within))
-        elif json:
-            print_json([agent.ask(line, within=within) for line in _questions(prompt="")])
+        if question is None:
+            _converse(agent, within, separate, json)
+        elif each:
+            _ask_each(agent, question, out, json)
         else:
-            for line in _questions(prompt="? "):
-                try:
-                    print_answer(agent.ask(line, within=within))
-                except OutriderError as error:
-                    # One bad question should not cost the loaded model.
-                    print(f"Error: {printable(str(error))}", file=sys.stderr)
-                say()
+            with working() as progress:
+                answer = agent.ask(question, within=within, as_list=as_list or None, progress=progress)
+            print_json(answer) if json else _print(agent, answer)
+
+
+def _converse(agent: "Agent", within: str | None, separate: bool, json: bool) -> None:
+    answers: list[Answer] = []
+    for line in _questions(prompt="" if json else "? "):
+        try:
+            with working() as progress:
+                history = () if separate else answers
+                answers.append(agent.ask(line, history=history, within=within, progress=progress))
+        except OutriderError as error:
+            if json:
+                raise
+            # One bad question should not cost the loaded model.
+            print(f"Error: {printable(str(error))}", file=sys.stderr)
+        else:
+            if not json:
+                _print(agent, answers[-1])
+        if not json:
+            say()
+    if json:
+        print_json(answers)
+
+
+def _ask_each(agent: "Agent", question: str, out: Path | None, json: bool) -> None:
+    with working() as progress:
+        answers = agent.ask_each(question, out=out, progress=progress)
+    if json:
+        print_json(answers)
+    elif out:
+        answered = sum(not answer.abstained for answer in answers)
+        say(f"{out} has a row for each of {len(answers):,} documents, and {answered:,} have an answer.")
+    else:
+        for answer in answers:
+            cited = "".join(f" [{citation.id}]" for citation in answer.citations)
+            say(f"{answer.document}: {' '.join(answer.answer.split())}{cited}")
+
+
+def _print(agent: "Agent", answer: "Answer") -> None:
+    from outrider.rollouts.answering import as_code
+
+    if answer.understood != answer.question:
+        say(fill(f"({answer.understood})", width=100))
+    if not agent.answerer.has_documents:
+        say(answer.answer)
+        for call in answer.calls:
+            say(f"  {as_code(call)}{f' failed: {call.error}' if call.error else ''}")
+    elif answer.is_list:
+        say(answer.answer)
+    else:
+        print_answer(answer)
 
 
 def _questions(prompt: str) -> Iterator[str]:
@@ -66,7 +132,7 @@ def _questions(prompt: str) -> Iterator[str]:
     elif prompt:
         with suppress(ImportError):
             import readline  # noqa: F401  # It gives `input` line editing and a history.
-        say("Ask a question. Ctrl-D ends.")
+        say("Ask a question, and then any that follow from it. Ctrl-D ends.")
     with suppress(EOFError):
         while True:
             if line := input(prompt).strip():

@@ -40,11 +40,18 @@ class Answer(BaseModel):
     calls: list[ToolCall] = []
     """The agent's tool calls. One that was refused has the reason as its `error`."""
     is_list: bool = False
-    """Whether it lists documents. Each then has one line of `answer`, and one citation."""
+    """Whether it lists documents. `answer` is then a count and a line for each, and each has a citation."""
     prompt_tokens: int = Field(default=0, exclude=True)
     completion_tokens: int = Field(default=0, exclude=True)
 
     @property
     def text(self) -> str:
         """The answer and its citations as one message, which a later question's `history` can hold."""
-        return "\n\n".join([self.answer, *(f"{each.place}\n> {each.quote}" for each in self.citations)])
+        quotes = [] if self.is_list else [f"{each.place}\n> {each.quote}" for each in self.citations]
+        return "\n\n".join([self.answer, *quotes])
+
+
+class DocumentAnswer(Answer):
+    """One document's answer to a question that was asked of every document."""
+
+    document: str

@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from outrider.core.answer import Answer, QuestionError
+from pydantic import ValidationError
+
+from outrider.core.answer import Answer, DocumentAnswer, QuestionError
 from outrider.core.environment import Environment, RolloutId
 from outrider.core.episode import Episode, Stop
-from outrider.core.errors import OutriderError, raised_at
+from outrider.core.errors import OutriderError, explain, raised_at
 from outrider.core.messages import Message, ToolCall, encodable
 from outrider.core.task import Task
 from outrider.inference.policy import PolicySource
@@ -24,8 +26,11 @@ MAX_QUESTION_CHARS = 10_000
 MAX_EXCHANGES = 20
 TOO_LONG = "the question is too long for the model's context: shorten it"
 _EPISODES_AT_ONCE = 64
+_NO_DOCUMENTS = "this agent has no documents to go through"
 _GIVE_A_TASK = "have the tools look it up, or write `task_for(prompt)` to supply it"
 
+History = Sequence[Answer | Message | Mapping[str, Any]]
+"""Earlier answers, or the earlier messages of a chat, the oldest first."""
 Watcher = Callable[[Sequence[Message]], object]
 
 
@@ -48,6 +53,7 @@ class Request:
     watch: Watcher | None = None
     progress: Callable[[int, int], object] | None = None
     discreet: bool = False
+    as_list: bool | None = None
 
 
 class Answerer(ABC):
@@ -98,23 +104,42 @@ class Answerer(ABC):
         question: str,
         policy: PolicySource | None,
         *,
-        history: Sequence[Message] = (),
+        history: History = (),
         within: str | None = None,
         on_call: Callable[[ToolCall], object] | None = None,
         watch: Watcher | None = None,
         progress: Callable[[int, int], object] | None = None,
         discreet: bool = False,
+        as_list: bool | None = None,
     ) -> Answer:
         """Answer a question that follows the messages of `history`. Give a `policy` if it `needs_model`.
 
         `watch` is given the messages so far before each turn. `progress` hears how many of how many documents
         a list has been through. If `discreet`, an error leaves out the environment's own message.
+        By default the question's wording says whether it is answered `as_list`.
         """
         await asyncio.to_thread(self.check, question, within)
-        question, earlier = encodable(question.strip()), exchanges(history)
+        question, earlier = encodable(question.strip()), _exchanges(history)
         return await self._answer(
-            Request(question, policy, earlier, within, on_call, watch, progress, discreet)
+            Request(question, policy, earlier, within, on_call, watch, progress, discreet, as_list)
         )
+
+    async def answer_each(
+        self,
+        question: str,
+        policy: PolicySource | None,
+        *,
+        progress: Callable[[int, int], object] | None = None,
+        discreet: bool = False,
+        done: Sequence[DocumentAnswer] = (),
+        on_answer: Callable[[DocumentAnswer], object] | None = None,
+    ) -> list[DocumentAnswer]:
+        """Ask every document but those that are `done`, and return all the answers in the index's order."""
+        raise QuestionError(_NO_DOCUMENTS)
+
+    def fingerprint(self) -> str:
+        """Identify the documents and what answers from them, apart from the language model."""
+        raise QuestionError(_NO_DOCUMENTS)
 
     @abstractmethod
     async def _answer(self, request: Request) -> Answer: ...
@@ -153,6 +178,8 @@ class EnvironmentAnswerer(Answerer):
     ) -> None:
         super().__init__(trained_limits(run))
         self._environment = reopen(run, source or trained_source(run), options, None)
+        has_user = self._environment.cls.user_reply is not Environment.user_reply
+        self._needs_tools = not has_user and self._environment.interface()["tools"] != []
         instructions = " ".join(self._environment.prototype.instructions.split())
         told = f" It was told: {instructions}" if instructions else ""
         self.description = f"An agent that was trained in the environment {self._environment.name}.{told}"
@@ -161,19 +188,28 @@ class EnvironmentAnswerer(Answerer):
         self._environment.__exit__(None, None, None)
 
     async def _answer(self, request: Request) -> Answer:
-        earlier = request.earlier
-        while True:
-            environment = await asyncio.to_thread(self._instance, request, earlier)
-            episode = await self._play(environment, request.policy, request)
-            if episode.turns:
-                break
-            if not earlier:
-                raise QuestionError(TOO_LONG)
-            earlier = earlier[(len(earlier) + 1) // 2 :]
+        if request.as_list:
+            raise QuestionError(_NO_DOCUMENTS)
+        earlier = [each for each in request.earlier if each.reply]
+        episode = await self._episode(request, earlier)
+        # A small model that never trained on a conversation copies an earlier reply, and calls no tool.
+        if earlier and self._needs_tools and not episode.calls:
+            alone = await self._episode(request, [])
+            episode = alone if alone.calls else episode
         words = _outcome(episode)
         said = words or f"The agent gave no answer ({episode.stop.replace('_', ' ')})."
         answer = Answer(question=request.question, answer=said, citations=[], abstained=not words)
         return with_record(answer, episode)
+
+    async def _episode(self, request: Request, earlier: Sequence[Exchange]) -> Episode:
+        """Drop the older half of the exchanges for as long as the prompt is too long."""
+        while True:
+            environment = await asyncio.to_thread(self._instance, request, earlier)
+            if (episode := await self._play(environment, request.policy, request)).turns:
+                return episode
+            if not earlier:
+                raise QuestionError(TOO_LONG)
+            earlier = earlier[(len(earlier) + 1) // 2 :]
 
     def _instance(self, request: Request, earlier: Sequence[Exchange]) -> Environment:
         environment = self._environment.instance(Task(id="asked", prompt=request.question), RolloutId())
@@ -196,10 +232,28 @@ def trained_limits(run: Run) -> Limits:
     return Limits(**run.manifest["config"]["limits"]).unaided()
 
 
-def exchanges(history: Sequence[Message]) -> list[Exchange]:
+def _messages(history: History) -> list[Message]:
+    messages = []
+    for each in history:
+        if isinstance(each, Answer):
+            messages += [Message(role="user", content=each.question)]
+            messages += [Message(role="assistant", content=each.text)]
+        elif isinstance(each, Mapping):
+            try:
+                messages.append(Message(role=each.get("role", ""), content=each.get("content") or ""))
+            except ValidationError as error:
+                raise QuestionError(f"history has a bad message: {explain(error)}") from None
+        elif isinstance(each, Message):
+            messages.append(each)
+        else:
+            raise QuestionError(f"history holds a {type(each).__name__}: give answers, or chat messages")
+    return messages
+
+
+def _exchanges(history: History) -> list[Exchange]:
     """Pair each of the user's latest messages with the last reply to it, which may be none."""
     found: list[Exchange] = []
-    for message in history:
+    for message in _messages(history):
         if message.role == "user" and (question := message.content.strip()):
             found.append(Exchange(question[:MAX_QUESTION_CHARS], ""))
         elif message.role == "assistant" and found and message.content.strip():
@@ -232,10 +286,10 @@ def as_code(call: ToolCall) -> str:
 
 
 def _after(earlier: Sequence[Exchange], prompt: str | list[Message]) -> str | list[Message]:
-    if not (answered := [each for each in earlier if each.reply]):
+    if not earlier:
         return prompt
     *opening, last = [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
-    for question, reply in answered:
+    for question, reply in earlier:
         opening += [Message(role="user", content=question), Message(role="assistant", content=reply)]
     return [*opening, last]
 

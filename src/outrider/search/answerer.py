@@ -2,20 +2,26 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
-from outrider.core.answer import Answer, QuestionError
+from outrider.core.answer import Answer, DocumentAnswer, QuestionError
+from outrider.core.digest import digest
 from outrider.core.environment import RolloutId
 from outrider.core.errors import OutriderError
+from outrider.core.messages import encodable
 from outrider.core.options import option_types
 from outrider.core.task import Task
+from outrider.corpus.answering.follow_ups import WholeQuestion
 from outrider.corpus.retrieval.following import Following
 from outrider.envs.search.serving import ServedSearch
+from outrider.inference.policy import PolicySource
 from outrider.rollouts.answering import TOO_LONG, Answerer, Request, with_record
+from outrider.rollouts.event_loop import side_by_side
 from outrider.rollouts.identity import run_options
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
@@ -24,6 +30,9 @@ from outrider.search.feedback import question_row
 from outrider.search.report import PIPELINE_POLICY, pipeline_options
 
 logger = logging.getLogger(__name__)
+_DOCUMENTS_AT_ONCE, _PIPELINES_AT_ONCE = 32, 3
+"""For a question to every document. Some places stay free for other questions."""
+_MOST_LISTED = 1000
 
 
 class SearchAnswerer(Answerer):
@@ -55,15 +64,94 @@ class SearchAnswerer(Answerer):
         with self.following.current() as search:
             return None if right.is_list else question_row(_served(search).corpus, right)
 
+    def fingerprint(self) -> str:
+        with self.following.current() as search:
+            return digest(search.fingerprints(), search.recorded_options())
+
+    async def answer_each(
+        self,
+        question: str,
+        policy: PolicySource | None,
+        *,
+        progress: Callable[[int, int], object] | None = None,
+        discreet: bool = False,
+        done: Sequence[DocumentAnswer] = (),
+        on_answer: Callable[[DocumentAnswer], object] | None = None,
+    ) -> list[DocumentAnswer]:
+        self.check(question)
+        request = Request(encodable(question.strip()), policy, discreet=discreet)
+        answers = {each.within: each for each in done}
+        async with self._current() as search:
+            corpus = _served(search).corpus
+            documents = await asyncio.to_thread(corpus.documents)
+            waiting = (document for document in documents if document.id not in answers)
+
+            async def take_turns() -> None:
+                for document in waiting:
+                    answer = await self._episode(search, request, request.question, document.id)
+                    name = corpus.label(document) or document.name
+                    answers[document.id] = DocumentAnswer(document=name, **dict(answer))
+                    if on_answer:
+                        on_answer(answers[document.id])
+                    if progress:
+                        progress(len(answers), len(documents))
+
+            async with side_by_side() as group:
+                for _ in range(_DOCUMENTS_AT_ONCE if self.needs_model else _PIPELINES_AT_ONCE):
+                    group.create_task(take_turns())
+        return [answers[document.id] for document in documents]
+
     async def _answer(self, request: Request) -> Answer:
         async with self._current() as search:
-            environment = await asyncio.to_thread(environment_for, search, request.question, request.within)
-            policy = request.policy if self.needs_model else PIPELINE_POLICY
-            episode = await self._play(environment, policy, request)
-            if not episode.turns:
-                raise QuestionError(TOO_LONG)
-            answer = await asyncio.to_thread(environment.answer, episode)
+            whole = await asyncio.to_thread(self._understand, search, request)
+            if whole.is_list:
+                answer = await self._list(search, request, whole.text)
+            else:
+                answer = await self._episode(search, request, whole.text, request.within or whole.within)
+        return answer.model_copy(update={"question": request.question, "understood": whole.text})
+
+    def _understand(self, search: OpenEnvironment, request: Request) -> WholeQuestion:
+        if request.within is not None and request.as_list:
+            raise QuestionError("a list goes through every document: leave out `within`")
+        if request.within is not None or request.as_list:
+            return WholeQuestion(request.question, is_list=bool(request.as_list))
+        whole = _served(search).shared.follow_ups.make_whole(request.question, request.earlier)
+        return whole if request.as_list is None else replace(whole, is_list=False)
+
+    async def _episode(
+        self, search: OpenEnvironment, request: Request, question: str, within: str | None
+    ) -> Answer:
+        environment = await asyncio.to_thread(environment_for, search, question, within)
+        episode = await self._play(
+            environment, request.policy if self.needs_model else PIPELINE_POLICY, request
+        )
+        if not episode.turns:
+            raise QuestionError(TOO_LONG)
+        answer = await asyncio.to_thread(environment.answer, episode)
         return with_record(answer, episode).model_copy(update={"within": environment.task.hidden["within"]})
+
+    async def _list(self, search: OpenEnvironment, request: Request, question: str) -> Answer:
+        served, listed = _served(search), []
+        lists = await asyncio.to_thread(lambda: served.shared.lists)
+        condition = await asyncio.to_thread(lists.condition, question)
+        candidates = await asyncio.to_thread(lists.candidates, condition)
+        read = candidates[:_MOST_LISTED]
+        for number, record in enumerate(read, start=1):
+            # Other questions get their turns in between.
+            async with self._places:
+                listed += filter(None, [await asyncio.to_thread(lists.check, condition, record)])
+            if request.progress:
+                request.progress(number, len(read))
+        listed.sort(key=lambda each: each.record.number)
+        citations = await asyncio.to_thread(lambda: [served.quote(each.passage) for each in listed])
+        lines = [f"Found in {len(listed):,} of {served.corpus.store.count_documents():,} documents."]
+        if len(read) < len(candidates):
+            lines[0] += f" Only the likeliest {len(read):,} of {len(candidates):,} were read."
+        lines += (f"[{c.id}] {c.document}: {each.words}" for c, each in zip(citations, listed, strict=True))
+        words = "\n".join(lines)
+        return Answer(
+            question=question, answer=words, citations=citations, abstained=not listed, is_list=True
+        )
 
     @asynccontextmanager
     async def _current(self) -> AsyncIterator[OpenEnvironment]:

@@ -3,11 +3,16 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from outrider import Answer, Citation, Episode, OutriderError, Tool
-from outrider.corpus import Hit, Passage, UnknownIdError
-from outrider.corpus.answering.names import Naming
+from outrider.corpus import Hit, Index, Passage, UnknownIdError
+from outrider.corpus.answering.follow_ups import FollowUps
+from outrider.corpus.answering.kinds import Kinds
+from outrider.corpus.answering.lists import Lists
+from outrider.corpus.answering.names import Names, Naming
+from outrider.corpus.answering.pipeline import Pipeline
 from outrider.envs.search.answers import parse_answer
 from outrider.envs.search.environment import Search
 from outrider.envs.search.results import is_under, missing_name, unknown_id
@@ -16,11 +21,27 @@ NO_ANSWER = "I don't know."
 _NO_NAME = "The question names no document: name one, or give it as `within`."
 
 
+class Shared:
+    """What reads users' questions ahead of the agent. One with the plain tools has no `pipeline`."""
+
+    def __init__(self, index: Index, pipeline: Pipeline | None) -> None:
+        self._index, self._pipeline, self._kinds = index, pipeline, Kinds(index)
+        self.follow_ups = FollowUps(index, pipeline.names if pipeline else Names(index), self._kinds)
+
+    @cached_property
+    def lists(self) -> Lists:
+        return Lists(self._pipeline or Pipeline(self._index), self._kinds)
+
+
 class ServedSearch(Search):
     """No tool shows anything outside the id in the task's `within`, whatever the model asks for."""
 
     known_tools: list[str] | None = None
     """Another index may have vectors, and so a tool that the model has never seen."""
+
+    def open_resources(self) -> None:
+        super().open_resources()
+        self.shared = Shared(self.corpus, self.helper if self.assist else None)
 
     def find(self, name: str) -> str:
         """Return the id that an id or a file's name stands for."""
@@ -52,6 +73,10 @@ class ServedSearch(Search):
             words = self._assistant.sentences(quote) if self.assist else quote
         return Answer(question=question, answer=words, citations=citations, abstained=False)
 
+    def quote(self, passage: Passage) -> Citation:
+        id, name = passage.id, self.corpus.shown_name(passage.id)
+        return Citation(id=id, document=name, section=passage.section, page=passage.page, quote=passage.text)
+
     def list_tools(self) -> Sequence[Tool]:
         return [t for t in super().list_tools() if self.known_tools is None or t.name in self.known_tools]
 
@@ -82,10 +107,7 @@ class ServedSearch(Search):
             passage = self.corpus.passages(id)[0]
         except UnknownIdError:
             return None
-        if passage.id != id:
-            return None
-        name = self.corpus.shown_name(id)
-        return Citation(id=id, document=name, section=passage.section, page=passage.page, quote=passage.text)
+        return self.quote(passage) if passage.id == id else None
 
 
 def _as_laid_out(words: str, passage: str) -> str:
