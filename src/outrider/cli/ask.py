@@ -4,14 +4,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from textwrap import fill
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from outrider.cli import arguments
-from outrider.cli.console import JsonFlag, print_json, printable, say, working
-from outrider.cli.results import print_answer
+from outrider.cli.console import JsonFlag, print_json, printable, say, show, working
 from outrider.core.errors import OutriderError
 
 if TYPE_CHECKING:
@@ -73,7 +71,7 @@ def command(
         else:
             with working() as progress:
                 answer = agent.ask(question, within=within, as_list=as_list or None, progress=progress)
-            print_json(answer) if json else _print(agent, answer)
+            show(answer, json)
 
 
 def _converse(agent: "Agent", within: str | None, separate: bool, json: bool) -> None:
@@ -90,7 +88,7 @@ def _converse(agent: "Agent", within: str | None, separate: bool, json: bool) ->
             print(f"Error: {printable(str(error))}", file=sys.stderr)
         else:
             if not json:
-                _print(agent, answers[-1])
+                show(answers[-1])
         if not json:
             say()
     if json:
@@ -100,30 +98,11 @@ def _converse(agent: "Agent", within: str | None, separate: bool, json: bool) ->
 def _ask_each(agent: "Agent", question: str, out: Path | None, json: bool) -> None:
     with working() as progress:
         answers = agent.ask_each(question, out=out, progress=progress)
-    if json:
-        print_json(answers)
-    elif out:
+    if out and not json:
         answered = sum(not answer.abstained for answer in answers)
         say(f"{out} has a row for each of {len(answers):,} documents, and {answered:,} have an answer.")
     else:
-        for answer in answers:
-            cited = "".join(f" [{citation.id}]" for citation in answer.citations)
-            say(f"{answer.document}: {' '.join(answer.answer.split())}{cited}")
-
-
-def _print(agent: "Agent", answer: "Answer") -> None:
-    from outrider.rollouts.answering import as_code
-
-    if answer.understood != answer.question:
-        say(fill(f"({answer.understood})", width=100))
-    if not agent.answerer.has_documents:
-        say(answer.answer)
-        for call in answer.calls:
-            say(f"  {as_code(call)}{f' failed: {call.error}' if call.error else ''}")
-    elif answer.is_list:
-        say(answer.answer)
-    else:
-        print_answer(answer)
+        show(answers, json)
 
 
 def _questions(prompt: str) -> Iterator[str]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from outrider.cli import arguments
 from outrider.cli.console import JsonFlag, print_json, say, show, working
-from outrider.cli.results import print_answer, report_failure, reporting, warn_of_diagnoses
+from outrider.cli.results import report_failure, reporting, warn_of_diagnoses
 from outrider.cli.view import leave_report
 from outrider.models import DEFAULT_MODEL
 
@@ -30,7 +30,7 @@ def command(
         show(report)
         for answer in answers:
             say(f"\n{answer.question}")
-            print_answer(answer)
+            show(answer)
         say(f"\nThe report: {page}" if page else "")
         say(f'Ask your own: {sys.argv[0]} ask {out} "your question"')
         say(f"Read its episodes: {sys.argv[0]} view {out}")

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from textwrap import fill
 from typing import TYPE_CHECKING
 
 import typer
@@ -13,22 +12,11 @@ from outrider.cli.console import say
 from outrider.core.errors import OutriderError
 
 if TYPE_CHECKING:
-    from outrider.envs.search.serving import Answer
     from outrider.evaluation.summary import Summary
     from outrider.search.report import LearnReport
     from outrider.training.state import TrainState
 
 logger = logging.getLogger(__name__)
-
-
-def print_answer(answer: "Answer") -> None:
-    say(fill(answer.answer, width=100))
-    if not answer.citations and not answer.abstained:
-        say("(It cites no passage of the index, so nothing supports this answer.)")
-    for citation in answer.citations:
-        page = "" if citation.page is None else f"page {citation.page}"
-        say(f"  [{citation.id}] {', '.join(filter(None, [citation.document, citation.section, page]))}")
-        say(fill(citation.quote, width=100, initial_indent="  > ", subsequent_indent="  > "))
 
 
 def warn_of_diagnoses(run: Path) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import ValidationError
 
-from outrider.core.answer import Answer, DocumentAnswer, QuestionError
+from outrider.core.answer import Answer, DocumentAnswer, QuestionError, as_code
 from outrider.core.environment import Environment, RolloutId
 from outrider.core.episode import Episode, Stop
 from outrider.core.errors import OutriderError, explain, raised_at
@@ -20,6 +20,7 @@ from outrider.rollouts.identity import reopen, trained_source
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import EnvironmentSource
 from outrider.rollouts.loop import run_episode
+from outrider.rollouts.tracing import trace
 from outrider.runs.store import Run
 
 MAX_QUESTION_CHARS = 10_000
@@ -163,6 +164,7 @@ class Answerer(ABC):
                     episode = await run_episode(
                         environment, leased, self._limits, 0.0, scored=False, clock=clock
                     )
+                    trace(episode, type(environment).__name__, leased)
             finally:
                 policy.reserve(-1)
         if episode.error:
@@ -198,7 +200,9 @@ class EnvironmentAnswerer(Answerer):
             episode = alone if alone.calls else episode
         words = _outcome(episode)
         said = words or f"The agent gave no answer ({episode.stop.replace('_', ' ')})."
-        answer = Answer(question=request.question, answer=said, citations=[], abstained=not words)
+        answer = Answer(
+            question=request.question, answer=said, citations=[], abstained=not words, has_documents=False
+        )
         return with_record(answer, episode)
 
     async def _episode(self, request: Request, earlier: Sequence[Exchange]) -> Episode:
@@ -279,10 +283,6 @@ def _outcome(episode: Episode) -> str:
     if episode.stop is Stop.FINISHED and episode.calls:
         return episode.last_reply.content.strip() or as_code(episode.calls[-1])
     return (episode.answer or "").strip()
-
-
-def as_code(call: ToolCall) -> str:
-    return f"{call.name}({', '.join(f'{name}={value!r}' for name, value in call.arguments.items())})"
 
 
 def _after(earlier: Sequence[Exchange], prompt: str | list[Message]) -> str | list[Message]:

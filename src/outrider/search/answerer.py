@@ -42,30 +42,30 @@ class SearchAnswerer(Answerer):
     description = "Answers a question from a collection of documents and cites the passage, or abstains."
 
     def __init__(self, options: Mapping[str, Any], limits: Limits) -> None:
-        self.following = follow_search(options)
-        with self.following.current() as search:
+        self._following = _follow_search(options)
+        with self._following.current() as search:
             self.needs_model = not search.options["no_agent"]
         super().__init__(limits, None if self.needs_model else PIPELINE_POLICY.concurrency)
 
     def close(self) -> None:
-        self.following.close()
+        self._following.close()
 
     def find(self, name: str) -> str:
-        with self.following.current() as search:
+        with self._following.current() as search:
             return _find(search, name)
 
     def file_names(self, like: str = "", limit: int | None = None) -> list[str]:
-        with self.following.current() as search:
+        with self._following.current() as search:
             corpus = _served(search).corpus
             names = (corpus.label(document) or document.id for document in corpus.documents())
             return list(islice((name for name in names if like.casefold() in name.casefold()), limit))
 
     def question_row(self, right: Answer) -> dict[str, Any] | None:
-        with self.following.current() as search:
+        with self._following.current() as search:
             return None if right.is_list else question_row(_served(search).corpus, right)
 
     def fingerprint(self) -> str:
-        with self.following.current() as search:
+        with self._following.current() as search:
             return digest(search.fingerprints(), search.recorded_options())
 
     async def answer_each(
@@ -78,7 +78,7 @@ class SearchAnswerer(Answerer):
         done: Sequence[DocumentAnswer] = (),
         on_answer: Callable[[DocumentAnswer], object] | None = None,
     ) -> list[DocumentAnswer]:
-        self.check(question)
+        await asyncio.to_thread(self.check, question)
         request = Request(encodable(question.strip()), policy, discreet=discreet)
         answers = {each.within: each for each in done}
         async with self._current() as search:
@@ -121,7 +121,7 @@ class SearchAnswerer(Answerer):
     async def _episode(
         self, search: OpenEnvironment, request: Request, question: str, within: str | None
     ) -> Answer:
-        environment = await asyncio.to_thread(environment_for, search, question, within)
+        environment = await asyncio.to_thread(_environment_for, search, question, within)
         episode = await self._play(
             environment, request.policy if self.needs_model else PIPELINE_POLICY, request
         )
@@ -157,7 +157,7 @@ class SearchAnswerer(Answerer):
     async def _current(self) -> AsyncIterator[OpenEnvironment]:
         """Opening a changed index takes long, and closing the old one may start work of its own."""
         held = ExitStack()
-        opening = asyncio.ensure_future(asyncio.to_thread(held.enter_context, self.following.current()))
+        opening = asyncio.ensure_future(asyncio.to_thread(held.enter_context, self._following.current()))
         try:
             yield await asyncio.shield(opening)
         finally:
@@ -178,7 +178,7 @@ def trained_options(run: Run, index: str | Path | None) -> dict[str, Any]:
     return options
 
 
-def follow_search(options: Mapping[str, Any]) -> Following[OpenEnvironment]:
+def _follow_search(options: Mapping[str, Any]) -> Following[OpenEnvironment]:
     """Open `ServedSearch`, and again whenever its index has changed."""
     index = options["index"] and Path(options["index"]).absolute()
 
@@ -192,12 +192,10 @@ def follow_search(options: Mapping[str, Any]) -> Following[OpenEnvironment]:
     return Following(index, open_search)
 
 
-def environment_for(search: OpenEnvironment, question: str, within: str | None) -> ServedSearch:
-    """Make the instance that plays one question, and then gives its `answer`."""
-    if not question.strip():
-        raise QuestionError("the question is empty")
-    scope = None if within is None else _find(search, within)
-    task = Task(id="asked", prompt=question.strip(), hidden={"within": scope})
+def _environment_for(search: OpenEnvironment, question: str, within: str | None) -> ServedSearch:
+    task = Task(
+        id="asked", prompt=question, hidden={"within": None if within is None else _find(search, within)}
+    )
     return cast(ServedSearch, search.instance(task, RolloutId()))
 
 

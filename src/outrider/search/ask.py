@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from outrider.core.answer import Answer, DocumentAnswer
+from outrider.core.answer import Answer, DocumentAnswers
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError, PolicyError
 from outrider.core.messages import Message
@@ -107,21 +107,21 @@ class Agent:
 
     def ask_each(
         self, question: str, *, out: str | Path | None = None, progress: Progress = no_progress
-    ) -> list[DocumentAnswer]:
+    ) -> DocumentAnswers:
         """Ask one question of every document. `out` is a new .csv or .xlsx file for the answers.
 
         With `out`, the same call goes on from where an interrupted one stopped.
         """
         each = partial(self.answerer.answer_each, question, self._policy, progress=partial(progress, _EACH))
         if out is None:
-            return run_to_end(each())
+            return DocumentAnswers(run_to_end(each()))
         check_sheet(sheet := Path(out))
         self.answerer.check(question)
         work = digest(question, self.answerer.fingerprint(), self._policy and self._policy.fingerprint())
         with resuming(sheet, work) as (done, note):
             answers = run_to_end(each(done=done, on_answer=note))
             write_sheet(sheet, answers)
-        return answers
+        return DocumentAnswers(answers)
 
     def find(self, name: str) -> str:
         """Return the id that an id or a file's name stands for."""

@@ -68,8 +68,9 @@ class _Topic:
     def asked(self, question: str) -> "_Topic":
         """Put another question to the same documents."""
         within = self.documents[0].id if len(self.documents) == 1 else None
-        name = self.name or self.documents[0].document().title
-        return _Topic(f"{name}: {question}", [(0, len(name))], self.documents, within)
+        if not self.spans:
+            return _Topic(question, (), self.documents, within)
+        return _Topic(f"{self.name}: {question}", [(0, len(self.name))], self.documents, within)
 
     def about(self, other: "_Topic") -> "_Topic":
         """Put the same question to the documents of another."""
@@ -205,7 +206,7 @@ class FollowUps:
         words = [word for word in words if all(map(page.passages_with, index.terms(word)))]
         if not words:
             return None
-        subject = min(words, key=lambda word: min(map(index.passage_frequency, index.terms(word))))
+        subject = min(reversed(words), key=lambda word: min(map(index.passage_frequency, index.terms(word))))
         return _Topic(f"{subject}: {question}")
 
     def _nearness(self, text: str, documents: Sequence[Record]) -> _Nearness:

@@ -36,6 +36,7 @@ _UNCHECKABLE = re.compile(
 _READ_IN_EACH = 2
 _LEAST_FIT, _LEAST_FIT_WITH_VALUES = -2.0, -6.0
 _SPELLINGS_SEEN = 20
+_NO_SUBJECT = 0.3
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def values_in(question: str, kinds: Kinds) -> list[list[list[Word]]]:
         gap = question[groups[-1][-1][-1].end : word.start].strip().lower() if groups else "?"
         if not gap.strip("-/."):
             groups[-1][-1].append(word)
-        elif gap in ("or", ",", ", or"):
+        elif gap == "," or "or" in gap.split()[:2]:
             groups[-1].append([word])
         else:
             groups.append([[word]])
@@ -96,7 +97,7 @@ def _is_value(word: Word, index: Index) -> bool:
     if word.text.islower():
         # A heading has capitals too, so a word in lower case must have them in the midst of a sentence.
         inside = re.findall(rf"\b[a-z]+ ((?i:{re.escape(word.text)}))\b", text)
-        return len(inside) > 1 and not any(map(str.islower, spellings))
+        return bool(inside) and not any(map(str.islower, spellings))
     return word.start > 0 and len(word.text) > 1 and not any(map(str.islower, spellings))
 
 
@@ -118,7 +119,8 @@ class Lists:
         for group in reversed(groups):
             subject = subject[: group[0][0].start] + subject[group[-1][-1].end :]
         values = [[tuple(word.term for word in value) for value in group] for group in groups]
-        return Condition(" ".join(subject.split()).replace(" ?", "?"), values)
+        subject = " ".join(subject.split()).replace(" ?", "?")
+        return Condition("" if values and self._is_empty(subject) else subject, values)
 
     def candidates(self, condition: Condition) -> list[Record]:
         """List the documents that have the values anywhere, the nearest to the subject first."""
@@ -152,6 +154,15 @@ class Lists:
         least = _LEAST_FIT_WITH_VALUES if condition.values else _LEAST_FIT
         words = self._words(condition, top.candidate.passage.text)
         return Listed(record, top.candidate.passage, words) if words and top.fit >= least else None
+
+    def _is_empty(self, subject: str) -> bool:
+        """In "Which mention Acme?", no passage is about the subject, and any that has the name will do."""
+        index = self._index
+        if index.vectors is None or not index.terms(subject):
+            return not any(map(index.passage_frequency, index.terms(subject)))
+        return bool(
+            cosines(index.vectors, index.embed(subject), range(index.passage_count)).max() < _NO_SUBJECT
+        )
 
     def _words(self, condition: Condition, text: str) -> str:
         """Return the sentence that has most of the subject, of those with the values. There may be none."""
