@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 from mcp import Client, StdioServerParameters
 from support.chat_server import chat_server, completion
 from support.command import COMMAND
-from support.leases import write_leases
+from support.leases import LEASES, write_leases
 from support.manual import QUICK
 from support.playing import Echo
 from support.serving import serving, until
@@ -158,6 +158,34 @@ def test_a_documents_words_stay_words_in_markdown(said, name, quote):
     assert "".join(shown.split()) == "".join(f"{said}[d1:1]a{name}z,{name},page 2{quote}".split())
 
 
+def test_a_list_and_a_table_cover_the_documents_and_tell_their_progress_only_if_asked(service):
+    def events(path, question, **fields):
+        return [
+            *map(json.loads, service.http.post(path, json={"question": question, **fields}).text.splitlines())
+        ]
+
+    listed = chat(service, user(which := "Which leases are governed by the laws of Iceland?"))
+    count, line = listed.choices[0].message.content.split("\n\n")
+    assert (count, line.startswith("[d3:4] studio.txt: ")) == ("Found in 1 of 3 documents.", True)
+    assert [event["event"] for event in events("/v1/ask", which)] == ["answer"]
+    *steps, table = events("/v1/ask-each", "Which country's laws govern it?", progress=True)
+    assert [(step["done"], step["total"]) for step in steps] == [(1, 3), (2, 3), (3, 3)]
+    expected = [(name, country) for name, (_, country) in LEASES.items()]
+    assert [(row["document"], row["answer"]) for row in table["rows"]] == expected
+    assert [tuple(line.split(",")[:2]) for line in table["csv"].splitlines()[1:]] == expected
+
+
+def test_a_follow_up_is_answered_from_the_requests_own_history_and_saved_whole(service, mark):
+    first, second = ask(service, LAW), "And how much is the deposit?"
+    shown = {"role": "assistant", "content": chat(service, user(LAW)).choices[0].message.content}
+    answer = ask(service, second, history=[first])
+    assert answer == {"event": "answer", **chat(service, user(LAW), shown, user(second)).outrider}
+    mark(answer, "right")
+    [row] = read_questions(service.feedback)
+    assert ("two thousand" in row.answer, row.documents) == (True, ("harbour.txt",))
+    assert ask(service, row.question)["citations"] == answer["citations"]
+
+
 def test_thirty_two_people_at_once_each_get_their_own_answer(service):
     tenants = [("Quillon Ferries", "Norway"), ("Brambleworth Cider", "Portugal")] * 16
     questions = [LAW.replace("Quillon Ferries", tenant) for tenant, _ in tenants]
@@ -290,7 +318,7 @@ def test_a_colleagues_token_opens_only_the_routes_for_asking(index, tmp_path, ow
             }
 
         public = {"/", "/page/page.js", "/healthz"}
-        asking = "ask", "chat/completions", "documents", "feedback", "models", "models/{id}"
+        asking = "ask", "ask-each", "chat/completions", "documents", "feedback", "models", "models/{id}"
         assert opened(None) == opened("a-wrong-token") == public
         assert opened(ASK_TOKEN) == public | {f"/v1/{name}" for name in asking}
         assert not own or opened(own) >= {"/v1/ask", "/v1/jobs", "/openapi.json"}

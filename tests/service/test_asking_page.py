@@ -38,7 +38,9 @@ def page(tab, service):
     faults = []
     listeners = {
         "pageerror": lambda error: faults.append(str(error)),
-        "request": lambda request: request.url.startswith(f"{service.url}/") or faults.append(request.url),
+        "request": lambda request: (
+            request.url.removeprefix("blob:").startswith(f"{service.url}/") or faults.append(request.url)
+        ),
     }
     for event, listener in listeners.items():
         tab.on(event, listener)
@@ -120,3 +122,17 @@ def test_an_answer_is_marked_and_corrected_by_keyboard(page, service):
     assert rows() == [("the laws of Norway", ("harbour.txt",))]
     page.keyboard.press("/")
     expect(page.get_by_role("textbox", name="Question")).to_be_focused()
+
+
+def test_a_list_and_a_question_to_every_document_give_tables(page):
+    listed = ask_on(page, "Which leases are governed by the laws of Iceland?")
+    expect(listed.get_by_role("rowheader")).to_have_text(["studio.txt"])
+    listed.locator("td summary").press("Enter")
+    expect(listed.locator("mark")).to_be_visible()
+    page.get_by_label("Ask of every document").check()
+    page.keyboard.press("/")
+    table = ask_on(page, "Which country's laws govern it?")
+    expect(table.locator("td summary")).to_have_text(["Norway", "Portugal", "Iceland"])
+    with page.expect_download() as download:
+        table.get_by_role("button", name="Download CSV").press("Enter")
+    assert download.value.path().read_bytes().startswith(b"\xef\xbb\xbfdocument,answer,")

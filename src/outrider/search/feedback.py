@@ -4,7 +4,7 @@ from typing import Any
 
 from outrider.core.answer import Answer, QuestionError
 from outrider.core.errors import OutriderError
-from outrider.corpus import Index, UnknownIdError
+from outrider.corpus import Index
 from outrider.corpus.answering.names import Names
 from outrider.corpus.questions.evidence import EvidenceLocator
 from outrider.corpus.questions.rows import parse_row
@@ -23,18 +23,19 @@ def question_row(index: Index, right: Answer) -> dict[str, Any]:
         "kind": "absent" if right.abstained else "",
     }
     try:
-        if right.within:
-            scope = index.shown_name(right.within)
-            row["document"] = row["document"] or [scope]
-            # A question file has no scopes, so the question must say which document it means.
-            if not Names(index).find(row["question"]).documents:
-                row["question"] += f" ({scope})"
+        named = [index.shown_name(each.id) for each in Names(index).find(row["question"]).documents]
+        scope = [index.shown_name(right.within)] if right.within else []
+        # A question file has no scopes, so the question must say which document it means.
+        if scope and not named:
+            row["question"] += f" ({scope[0]})"
+        if right.abstained:
+            row["document"] = scope or named
         try:
             question = parse_row(row, _SOURCE)
         except OutriderError:
             # A date such as 03/04/2019 can still be matched word for word.
             question = parse_row(row | {"kind": "text"}, _SOURCE)
         EvidenceLocator(index).locate(question)
-    except (OutriderError, UnknownIdError) as error:
+    except OutriderError as error:
         raise QuestionError(str(error)) from None
     return question.row()

@@ -2,17 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from fastapi import Request
 
-from outrider.core.answer import Answer, QuestionError
+from outrider.core.answer import Answer, DocumentAnswer, QuestionError
 from outrider.core.errors import OutriderError, explain
-from outrider.core.messages import Message, ToolCall
+from outrider.core.messages import ToolCall
 from outrider.inference.policy import PolicySource
-from outrider.rollouts.answering import Answerer
+from outrider.rollouts.answering import Answerer, History
 from outrider.rollouts.clock import describe_discreetly
 from outrider.service.asking.feedback import Feedback
 from outrider.service.schema import RequestError
@@ -74,7 +74,7 @@ class ServedAgent:
         self._is_draining = False
 
     async def ask(
-        self, connection: Request, question: str, history: Sequence[Message], within: str | None
+        self, connection: Request, question: str, history: History, within: str | None
     ) -> Work[Answer]:
         await in_thread(self.answerer.check, question, within)
         return self._admit(
@@ -89,6 +89,23 @@ class ServedAgent:
             ),
             connection,
         )
+
+    async def ask_each(self, connection: Request, question: str) -> Work[list[DocumentAnswer]]:
+        await in_thread(self.answerer.check, question)
+        if not self.answerer.has_documents:
+            raise RequestError(422, "this agent has no documents")
+        if self._sweep in self._working:
+            raise RequestError(
+                429, "another question is being asked of every document: wait for it to end", 30
+            )
+        work = self._admit(
+            lambda work: self.answerer.answer_each(
+                question, self._policy, progress=work.on_progress, discreet=True
+            ),
+            connection,
+        )
+        self._sweep = work.task
+        return work
 
     async def drain(self) -> None:
         self._is_draining = True

@@ -6,12 +6,21 @@ from outrider.core.answer import Answer, Citation
 
 # Only what could be markup is escaped, since some clients show the text as it is.
 _INLINE = re.compile(r"[\\`*\[<|~]|(?<![^\W_])_|_(?![^\W_])|&(?=#?\w+;)")
+_LISTED = re.compile(r"(\[[\w:]+\] )(.*\S)")
 _OPENS_A_BLOCK = re.compile(r"^(?:\d+(?=[.)](?:\s|$))|(?=[#>+=:-]))")
 
 
 def as_markdown(answer: Answer) -> str:
     """Ids stay in square brackets, where a follow-up finds them."""
+    if answer.is_list:
+        return "\n\n".join(map(_listed, filter(str.strip, answer.answer.splitlines())))
     return "\n\n".join(["  \n".join(_lines(answer.answer)), *map(_source, answer.citations)])
+
+
+def _listed(line: str) -> str:
+    """A document's line opens with its passage's id, and ends with the words that were found there."""
+    id, rest = found.groups() if (found := _LISTED.match(line)) else ("", line)
+    return id + _lines(rest)[0]
 
 
 def _source(citation: Citation) -> str:

@@ -12,6 +12,7 @@ from pydantic_core import to_json
 from outrider.core.answer import Answer
 from outrider.core.messages import Message
 from outrider.rollouts.answering import MAX_QUESTION_CHARS
+from outrider.rollouts.sheets import as_csv
 from outrider.service.asking.agent import Event, Result, ServedAgent, Work, in_thread
 from outrider.service.asking.chat import UNBUFFERED, chat_router
 from outrider.service.asking.feedback import FeedbackRequest
@@ -38,22 +39,22 @@ class AskRequest(EachRequest):
     )
 
 
-def as_messages(history: list[Answer | Message]) -> list[Message]:
-    pairs = (
-        [("user", e.question), ("assistant", e.text)] if isinstance(e, Answer) else [(e.role, e.content)]
-        for e in history
-    )
-    return [Message(role=role, content=text) for pair in pairs for role, text in pair]
-
-
 def asking_router(agent: ServedAgent) -> APIRouter:
     router = APIRouter(tags=["ask"])
 
     @router.post("/v1/ask", **_AS_LINES)
     async def ask(body: AskRequest, connection: Request) -> Response:
         """JSON Lines: a `call` event for each tool call, then the `answer` with its quotes, or an `error`."""
-        work = await agent.ask(connection, body.question, as_messages(body.history), body.within)
+        work = await agent.ask(connection, body.question, body.history, body.within)
         return _as_lines(work, body, lambda answer: {"event": "answer", **answer.model_dump()})
+
+    @router.post("/v1/ask-each", **_AS_LINES)
+    async def ask_each(body: EachRequest, connection: Request) -> Response:
+        """JSON Lines: a `table` event with every document's answer, as `rows` and as `csv`, or an `error`."""
+        work = await agent.ask_each(connection, body.question)
+        return _as_lines(
+            work, body, lambda rows: {"event": "table", "rows": rows, "csv": as_csv(rows).decode()}
+        )
 
     @router.get("/v1/documents")
     async def list_documents(like: Annotated[str, Query(max_length=1000)] = "") -> list[str]:

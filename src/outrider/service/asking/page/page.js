@@ -109,22 +109,24 @@ function showTable(item, rows, count, csv) {
 
 // Returns what a screen reader should say.
 function showResult(item, exchange) {
-  const { answer, rows } = exchange, documents = (n) => `${n.toLocaleString()} document${n === 1 ? "" : "s"}`;
+  const { answer, rows } = exchange;
   $(".working", item).hidden = true;
   if (rows) {
-    const count = `Answered for ${rows.filter((row) => !row.abstained).length.toLocaleString()} of ${documents(rows.length)}`;
+    const count = `Answered for ${rows.filter((row) => !row.abstained).length.toLocaleString()} of ${rows.length.toLocaleString()} documents.`;
     showTable(item, rows, count, exchange.csv);
     return count;
   }
   const scope = [answer.understood !== answer.question && `Read as: ${answer.understood}`, exchange.within && `Only within ${exchange.within}`];
   show($(".scope", item), scope.filter(Boolean).join(" · "));
   showSteps(item, answer.calls);
+  const lines = answer.answer.split("\n");
   if (answer.is_list && answer.citations.length) {
-    const lines = answer.answer.split("\n");
-    const listed = answer.citations.map((citation, at) => (
-      { document: citation.document, answer: lines[at].replace(`${citation.document}: `, ""), citations: [citation] }
-    ));
-    showTable(item, listed, documents(listed.length));
+    const listed = answer.citations.map((citation) => {
+      const start = `[${citation.id}] ${citation.document}: `;
+      const words = lines.find((line) => line.startsWith(start))?.slice(start.length);
+      return { document: citation.document, answer: words || "Show the passage", citations: [citation] };
+    });
+    showTable(item, listed, lines[0]);
   } else {
     const said = $(".answer", item), isBare = hasDocuments && !answer.abstained && !answer.citations.length;
     show(said, answer.answer);
@@ -134,7 +136,7 @@ function showResult(item, exchange) {
     if (isBare) show($(".problem", item), "It cites no passage, so nothing supports this answer.");
   }
   addFeedback(item, exchange);
-  return answer.answer;
+  return answer.is_list ? lines[0] : answer.answer;
 }
 
 // Feedback
