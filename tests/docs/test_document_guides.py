@@ -17,7 +17,6 @@ from support.chat_server import chat_server, completion
 from support.in_process import invoke
 from support.manual import QUICK, ROOT, UNTUNED, blocks, commands, example, run, set_flags
 from support.models import byte_tokenizer, qwen_style, save_tiny_model
-from support.serving import serving
 
 import outrider
 
@@ -112,16 +111,13 @@ def test_asking(follow):
     follow(opening("ask.md"))
     names = run(example("ask.md", "Agent("))
     assert (names["answer"].answer, len(names["answers"])) == ("90 days", 2)
+    assert names["later"].answer == "13 June 2021"
 
 
-@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
-def test_asking_over_http(tutorial):
-    block = example("ask.md", "curl", "sh")
-    [[_, served]] = commands(block)
-    with serving(Path("state"), served, model=None) as service:
-        [words] = commands(block.replace("localhost:8700", service.url), "curl")
-        reply = json.loads(subprocess.check_output(["curl", "-fsS", "--noproxy", "*", *words], timeout=300))
-    assert (reply["event"], reply["answer"]) == ("answer", "90 days")
+def test_asking_about_every_document(follow):
+    follow(opening("every-document.md"))
+    cited = [each.document for each in run(example("every-document.md", "Agent("))["listed"].citations]
+    assert cited == ["alderloom-rushspire.txt", "quillglen-harrowmere.txt"]
 
 
 def test_learning(tutorial, follow, tiny, monkeypatch, capsys):
