@@ -253,6 +253,12 @@ def test_a_draft_beside_the_slide_is_left_out():
     ("text", "encoding"),
     [
         ("Najemca zapłaci czynsz.", "cp1250"),
+        ("Najemnik plača najemnino do petega dne v mesecu.", "cp1250"),
+        ("Račun se plaća u roku od osam dana.", "cp1250"),
+        ("The rent is paid monthly. " * 400 + "Notices go to Jiří Čech.", "cp1250"),
+        ("Nuomininkas moka nuomą kiekvieną mėnesį.", "cp1257"),
+        ("Le loyer est payé à l'échéance.", "mac-roman"),
+        ("Le loyer est payé à l'échéance.", "cp850"),
         ("Nájemné se platí měsíčně.", "cp1250"),
         ("A bérlő fizeti a díjat.", "cp1250"),
         ("Chiria şi garanţia se achită lunar.", "cp1250"),
@@ -264,11 +270,19 @@ def test_another_latin_code_page_is_reported(text, encoding):
         decode(text.encode(encoding))
 
 
-def test_western_text_is_not():
-    text = (
+@pytest.mark.parametrize(
+    "text",
+    [
         "5 m³/h, 3 m³ a year¹ and ¾ cup. ¿Qué? Nº 5, 1ª. Le cœur, l'œil, l'œuvre et la fête. Così lunedì. "
-        "Søren på øen. Informações, põe, préaviso, é opções. Größe für Äpfel. Það er alþingi, nýr. Õun, või."
-    )
+        "Søren på øen. Informações, põe, préaviso, é opções. Größe für Äpfel. Það er alþingi, nýr. Õun, või.",
+        "Item,Dose\r\nB12,50 µg\r\nD,25 µg",
+        "§ 12 – ½ of £4",
+        "Name\r\nFrançois\r\nÉlodie\r\nZoë\r\nBjörk\r\nPeña",
+        "Møller-Mærsk",
+        "naïve résumé",
+    ],
+)
+def test_western_text_is_not(text):
     assert decode(text.encode("cp1252")) == text
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import islice
 
 MAX_TEXT_CHARACTERS = 20_000_000
 SCANNED = "its pages are scans, or in fonts that don't name their letters: use --ocr"
@@ -21,14 +22,13 @@ LARGE_PICTURE_INCHES = 15
 """In square inches: more than a logo or a signature."""
 
 _USUAL = ["utf-8", "windows-1252"]
-# Any bytes pass for Windows-1252. These are another alphabet's words, or UTF-8 with a damaged byte.
-_NOT_WESTERN = re.compile(
-    rb"[\xc0-\xff]{5}|\xc3[\xa0-\xbf]|\xe2\x80[\x80-\xbf]"
-    # Polish, Czech, Hungarian, Romanian and Turkish letters, where no Western word has their look-alikes.
-    rb"|[a-z][\xa5\xb9\xbe\xbf][a-z]|[a-z]\xb3[aeouy]|\x9c[cl\xe6]|\xea\x9c"
-    rb"|[bdmnptv]\xec[a-z]|\xf8[\xe1\xed]|[a-z]\xf5[bdgklnrstz][a-z\xe1\xe9]*[\xe1\xe9]|[\xe1\xe9][a-z]+\xf5"
-    rb"| \xbai\b|[a-z]\xfe(?:i[aei]|\xe3)|\xfd\xfe|\xfd[a-z\xf0]{1,3}\xfd"
-)
+# Any bytes pass for Windows-1252. These are another alphabet's words, UTF-8 with a damaged byte, or the
+# accents of DOS and the old Mac.
+_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{5}|\xc3[\xa0-\xbf]|\xe2\x80[\x80-\xbf]|[a-z][\x82\x8a\x8e\x9f]")
+# A sign that stands apart, as in "50 µg", says nothing of the language.
+_IN_A_WORD = re.compile(rb"[\xc0-\xff][A-Za-z\xc0-\xff]|[a-z][\xc0-\xff]|[a-z][\x9a-\x9f\xa1-\xbf][a-z]")
+_CODE_PAGES = [f"cp{number}" for number in (*range(1250, 1258), 932, 949)] + ["gb18030", "big5hkscs"]
+_BESIDE, _MOST_ACCENTS, _WESTERN_ODDS = 12, 200, 1.5
 
 
 class UnreadableError(Exception):
@@ -92,8 +92,26 @@ def decode(data: bytes, declared: str | None = None) -> str:
     is_known = encoding == declared or encoding.startswith("utf")
     if "\0" in text:
         raise UnreadableError("it holds NUL bytes, so it is not text: save it as UTF-8")
-    if found.contains_replacement_characters or not (
-        is_known or (encoding in _USUAL and not _NOT_WESTERN.search(data))
-    ):
+    if found.contains_replacement_characters or not (is_known or (encoding in _USUAL and _is_western(data))):
         raise UnreadableError("it is not UTF-8, UTF-16 or Windows-1252 text: save it as UTF-8")
     return text
+
+
+def _is_western(data: bytes) -> bool:
+    """The detector's guess is never read, since it is wrong too often on a few words."""
+    import chardet
+
+    if _NOT_WESTERN.search(data):
+        return False
+    # Only what stands beside the accents is judged, or an English page would outvote its one Czech name.
+    places = {found.start() // _BESIDE for found in islice(_IN_A_WORD.finditer(data), _MOST_ACCENTS)}
+    near = sorted({place + step for place in places for step in (-1, 0, 1) if place + step >= 0})
+    sample = b"".join(data[place * _BESIDE : (place + 1) * _BESIDE] for place in near)
+    if not sample:
+        return True
+    guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=_CODE_PAGES)
+    readings = [
+        (sample.decode(each["encoding"] or "cp1252", "replace"), each["confidence"]) for each in guesses
+    ]
+    western = max((odds for text, odds in readings if text == sample.decode("cp1252", "replace")), default=0)
+    return western * _WESTERN_ODDS >= readings[0][1]
