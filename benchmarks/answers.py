@@ -12,11 +12,11 @@ from contextlib import closing
 from itertools import permutations
 from pathlib import Path
 
+from outrider.corpus.json_rows import read_rows
 from outrider.envs import stem
 from outrider.envs.math.grading import Verdict, Verifiers, as_number, as_words, final_answer, grade, tidy
 from outrider.envs.math.problems import parse_row
 from outrider.envs.stem import LETTERS, chosen
-from outrider.envs.task_files import read_rows
 
 DATA = Path(os.environ.get("OUTRIDER_DATA", "../shared/data"))
 SETS = {"GSM8K": ["gsm8k/train.jsonl", "gsm8k/test.jsonl"], "MATH-500": ["math500/test.jsonl"]}

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from outrider.search.ask import Agent, ask
     from outrider.search.learn import learn
     from outrider.training.export import export
+    from outrider.training.sft import sft
     from outrider.training.train import train
 
 __all__ = [
@@ -57,6 +58,7 @@ __all__ = [
     "read_episodes",
     "rescore",
     "send_traces",
+    "sft",
     "tool",
     "train",
 ]
@@ -84,10 +86,11 @@ _MODULES = {
     "search.ask": "Agent ask",
     "search.learn": "learn",
     "training.export": "export",
+    "training.sft": "sft",
     "training.train": "train",
 }
 # Those that may run a model. The libraries' defaults have to be set before their modules import PyTorch.
-_ENTRY_POINTS = {"Agent", "ask", "audit", "evaluate", "export", "learn", "rescore", "train"}
+_ENTRY_POINTS = {"Agent", "ask", "audit", "evaluate", "export", "learn", "rescore", "sft", "train"}
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 if not TYPE_CHECKING:

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outrider import OutriderError
-from outrider.envs import task_files
-from outrider.envs.task_files import read_rows
+from outrider.corpus import json_rows
+from outrider.corpus.json_rows import read_rows
 
 
 @given(
@@ -44,7 +44,7 @@ def test_every_way_of_saving_rows_reads_alike(tmp_path_factory, rows):
     ],
 )
 def test_a_bad_file_is_named_with_its_place(tmp_path, monkeypatch, data, message):
-    monkeypatch.setattr(task_files, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(json_rows, "MAX_BYTES", 10_000)
     (tmp_path / "rows").write_bytes(data)
     with pytest.raises(OutriderError, match=message):
         list(read_rows(tmp_path / "rows"))

@@ -64,24 +64,31 @@ TokenBudget = Annotated[
 
 
 @dataclass(frozen=True)
-class TrainingFlags:
+class FittingFlags:
     config: Annotated[Path | None, typer.Option(help="A TOML file of training settings.")] = None
     overrides: Overrides = None
     template: Template = None
-    steps: Annotated[
-        int | None, typer.Option(help="Stop after this many RL steps. Default: 60, or 10 for learn.")
-    ] = None
     tokens: Annotated[int | None, typer.Option(help="Train on at most this many tokens.")] = None
     minutes: Annotated[float | None, typer.Option(help="Stop training after this long.")] = None
     seed: Seed = None
 
     def read(self, kind: "type[TrainConfig]") -> "TrainConfig":
         """Flags win over `--set`, which wins over the file."""
-        budget = without_unset(steps=self.steps, tokens=self.tokens, minutes=self.minutes)
+        budget = without_unset(tokens=self.tokens, minutes=self.minutes)
         flags = without_unset(
             seed=self.seed, budget=budget, template=pairs(self.template, "--template") or None
         )
         return kind.load(self.config, pairs(self.overrides, "--set"), flags)
+
+
+@dataclass(frozen=True)
+class TrainingFlags(FittingFlags):
+    steps: Annotated[
+        int | None, typer.Option(help="Stop after this many RL steps. Default: 60, or 10 for learn.")
+    ] = None
+
+    def read(self, kind: "type[TrainConfig]") -> "TrainConfig":
+        return kind.load(super().read(kind), {"budget": without_unset(steps=self.steps)})
 
 
 @dataclass(frozen=True)

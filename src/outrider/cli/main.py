@@ -24,6 +24,7 @@ COMMANDS = [
     "read",
     "questions",
     "train",
+    "sft",
     "eval",
     "compare",
     "audit",

@@ -16,10 +16,11 @@ from outrider.training.state import TrainState
 
 
 @dataclass
-class Training:
+class Fitting:
+    """All that SFT on chats needs."""
+
     run: Run
     learner: Learner
-    sampler: Sampler
     config: TrainConfig
     state: TrainState
     progress: Progress
@@ -44,3 +45,8 @@ class Training:
     def save(self) -> None:
         self.state.seconds = self.seconds
         self.learner.save(self.run.folder, self.state)
+
+
+@dataclass
+class Training(Fitting):
+    sampler: Sampler

@@ -100,6 +100,16 @@ class Learner:
         return self.processes.totals(loss)[0]
 
     @_together
+    def mean_loss(self, packs: Sequence[Pack]) -> float:
+        """Return the mean negative log-probability of the packs' targets, with no update."""
+        with torch.no_grad():
+            passes = Passes(self.model, self.optimizer, packs)
+            total = passes.run(
+                lambda own: sum(target_logprobs(self.model, pack).sum().item() for pack in own)
+            )
+        return -self.processes.totals(total)[0] / sum(len(pack.targets) for pack in packs)
+
+    @_together
     def forget_moments(self) -> None:
         self.optimizer.reset()
 

@@ -12,9 +12,9 @@ from outrider.inference.connection import ServerConnection
 from outrider.inference.kinds import TRAINING_SERVERS
 from outrider.rollouts.loop import require_oracle
 from outrider.training.config import TrainConfig
-from outrider.training.sft import read_successes
 from outrider.training.trackers import check_trackers
 from outrider.training.vllm import starts_vllm
+from outrider.training.warm_start import read_successes
 
 logger = logging.getLogger(__name__)
 

@@ -1,190 +1,221 @@
-"""SFT before RL: gathering demonstrations that succeed, and imitating them. Its settings are `warm_start`."""
+"""`sft`: supervised fine-tuning on a file of chats, with no environment."""
 
 import logging
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from outrider.core.episode import Episode
+from pydantic import BaseModel
+
+from outrider.core.digest import digest
+from outrider.core.episode import Episode, Stop
 from outrider.core.errors import OutriderError
-from outrider.core.task import Task
-from outrider.rollouts.limits import Limits
-from outrider.rollouts.loading import SPLITS
-from outrider.rollouts.runner import Rollout, plan_rollouts
-from outrider.runs.store import Run, task_digest
+from outrider.core.progress import Progress, no_progress
+from outrider.devices import named_device
+from outrider.models.model import LanguageModel
+from outrider.runs.store import RUN, Run
 from outrider.training import checkpoint
-from outrider.training.config import TrainConfig
-from outrider.training.context import Training
-from outrider.training.failures import report_failures, warn_of_failed_demonstrations
-from outrider.training.packing import Pack, count_tokens, episode_rows, pack_rows
-from outrider.training.task_samplers import batch_at, shuffled
+from outrider.training.chats import Chat, as_episode, read_chats
+from outrider.training.config import ConfigSource, TrainConfig
+from outrider.training.context import Fitting
+from outrider.training.distributed import join_processes
+from outrider.training.dry_run import choose_model, require_memory
+from outrider.training.imitation import BATCHES_PER_CHECKPOINT, imitate, pack_episodes, plan_batches
+from outrider.training.learner import Learner, follow, load_model
+from outrider.training.task_samplers import shuffled
+from outrider.training.trackers import check_trackers, tracking
+from outrider.training.trainer import describe_training
 
 logger = logging.getLogger(__name__)
-_BATCHES_PER_CHECKPOINT = 8
+_HELD_OUT = 10
+"""One chat in this many."""
+_FOR_RL = {"rl", "sampler", "ray", "mixture"}
 
 
-def run_sft(training: Training, tasks: Sequence[Task]) -> None:
-    run, model, state, config = training.run, training.model, training.state, training.config
-    settings = config.warm_start
-    if next(run.episodes("warm_start"), None) is None:
-        run.add("warm_start", 0, gather_demonstrations(training, tasks))
-    demonstrations = list(run.episodes("warm_start"))
-    batches = plan_batches(demonstrations, config, model.shares_prefixes)
-    deadline = 60 * (config.budget.minutes or math.inf) * settings.budget_share
-    untrained = None if state.warm_start_batches else model.version
-    while (number := state.warm_start_batches) < len(batches) and training.seconds < deadline:
-        training.sampler.make_room()
-        training.progress("SFT", number, len(batches))
-        rate = learning_rate(settings.learning_rate, number, len(batches))
-        loss = training.learner.imitate(batches[number], min(settings.batch_size, len(demonstrations)), rate)
-        state.warm_start_batches += 1
-        state.trained_tokens += count_tokens(batches[number])
-        metrics = {"loss": loss if math.isfinite(loss) else None, "trained_tokens": state.trained_tokens}
-        training.record("warm_start", number + 1, [], metrics)
-        if (
-            model.version != untrained
-            and state.warm_start_batches % (_BATCHES_PER_CHECKPOINT * config.checkpoint_every) == 0
-        ):
-            training.save()
-    training.progress("SFT", len(batches), len(batches))
-    if state.warm_start_batches and model.version == untrained:
-        raise OutriderError('no gradient of SFT was finite: set precision = "fp32", or check the model')
-    state.demonstrations = min(len(demonstrations), state.warm_start_batches * settings.batch_size)
-    state.warm_start_tokens, state.warm_start_seconds = state.trained_tokens, training.seconds
-    state.warm_start_done = True
-    training.learner.forget_moments()
-    training.learner.save_weights(run.folder / checkpoint.WARM_START)
-    training.save()
+class LossCheck(BaseModel):
+    """The mean loss of a token of the validation chats' replies, in nats, after some batches."""
+
+    step: int
+    loss: float | None
 
 
-def plan_batches(demonstrations: Sequence[Episode], config: TrainConfig, share: bool) -> list[list[Pack]]:
-    """Pack each batch, and stop at SFT's share of a token budget."""
-    settings = config.warm_start
-    allowed = (config.budget.tokens or math.inf) * settings.budget_share
-    batches = []
-    for number in range(settings.epochs * math.ceil(len(demonstrations) / settings.batch_size)):
-        episodes = batch_at(demonstrations, settings.batch_size, number, config.seed, "warm start")
-        rows = [row for episode in episodes for row in episode_rows(episode, advantage=1.0)]
-        packs = pack_rows(rows, config.pass_tokens, share)
-        allowed -= count_tokens(packs)
-        if allowed < 0:
-            logger.info("The token budget leaves room for %d batches of SFT.", number)
-            break
-        batches.append(packs)
-    return batches
+class SftResult(BaseModel):
+    """`RUN/adapter` has the weights after `kept_batch`, whose validation loss was the lowest."""
+
+    chats: int = 0
+    validation_chats: int = 0
+    batches: int = 0
+    trained_tokens: int = 0
+    seconds: float = 0.0
+    kept_batch: int = 0
+    validation: list[LossCheck] = []
 
 
-def learning_rate(peak: float, batch: int, batches: int) -> float:
-    """Rise over the first twentieth, hold, and fall in a line over the second half."""
-    return peak * min((batch + 1) / math.ceil(batches / 20), 1, 2 * (batches - batch) / batches)
+def sft(
+    chats: str | Path,
+    model: str | Path | None = None,
+    *,
+    out: str | Path,
+    validation: str | Path | None = None,
+    config: ConfigSource = None,
+    progress: Progress = no_progress,
+) -> SftResult:
+    """Fine-tune a model on a file of chats. The same call again goes on from the last checkpoint.
 
-
-_CHUNK = 64
-
-
-def gather_demonstrations(training: Training, tasks: Sequence[Task]) -> list[Episode]:
-    sampler, settings = training.sampler, training.config.warm_start
-    if not settings.demonstrations:
-        logger.info("No SFT: it is turned off.")
-        return []
-    if not settings.episodes and not sampler.has_demonstration:
-        logger.info("No SFT: there is no demonstration.")
-        return []
-    if settings.probe_tasks and _is_capable(training, tasks):
-        return []
-    if not settings.episodes:
-        shown = _successes(training, tasks, sampler.demonstrate)
-        _warn_of_long_replies(shown, training.config.limits)
-        return shown
-    found = read_successes(settings.episodes, tasks)
-    stored = {id: episode for id, (_, episode) in found.items()}
-
-    def replay(some: Sequence[Task]) -> list[Episode]:
-        return sampler.replay(stored, [found[task.id][0] for task in some])
-
-    return _successes(training, [task for task in tasks if task.id in found], replay)
-
-
-def _is_capable(training: Training, tasks: Sequence[Task]) -> bool:
-    """Count successes, since rewards that differ by a penalty for format say little of the task."""
-    config, settings = training.config, training.config.warm_start
-    probed = shuffled(tasks, config.seed, "probe")[: settings.probe_tasks]
-    episodes: list[Episode] = []
-
-    def collect(episode: Episode) -> None:
-        episodes.append(episode)
-        training.progress("Probing the model", len(episodes), len(probed) * config.rl.group_size)
-
-    training.sampler.sample("train", probed, config.rl.group_size, config.rl.temperature, None, collect)
-    report_failures(episodes, "the probe before SFT", "of the probe")
-    solved = len({episode.task_id for episode in episodes if episode.reward and episode.reward.success})
-    capable = solved / len(probed) >= settings.probe_share
-    verdict = "there is no SFT" if capable else "it needs SFT"
-    logger.info("The model solved %d of %d tasks at least once, so %s.", solved, len(probed), verdict)
-    return capable
-
-
-def _successes(
-    training: Training, tasks: Sequence[Task], play: Callable[[Sequence[Task]], list[Episode]]
-) -> list[Episode]:
-    """Play demonstrations through the agent loop, until enough have succeeded."""
-    wanted = min(training.config.warm_start.demonstrations, len(tasks))
-    # A demonstration that fails nine times in ten is not worth a search through every task.
-    untried = shuffled(tasks, training.config.seed, "demonstrations")[: 10 * wanted]
-    kept: list[Episode] = []
-    dropped: list[Episode] = []
-    while untried and len(kept) < wanted:
-        count = min(_CHUNK, wanted - len(kept))
-        for episode in play(untried[:count]):
-            (kept if episode.reward and episode.reward.success else dropped).append(episode)
-        untried = untried[count:]
-        training.progress("Demonstrations", len(kept) if untried else wanted, wanted)
-    failures = Counter(each.error or f"it stopped as `{each.stop}` without success" for each in dropped)
-    cause = failures.most_common(1)[0][0] if failures else ""
-    if not kept:
-        raise OutriderError(
-            f"no demonstration succeeded, mostly because {cause}: "
-            "mend it, or set warm_start.demonstrations = 0"
+    With no `validation` file, a tenth of the chats are held out. Give `out` to `train` as its model for RL.
+    """
+    asked, folder = TrainConfig.load({"warm_start.budget_share": 1}, config), Path(out)
+    model, settings = choose_model(model, asked), asked.sized_for(named_device(asked.device))
+    with join_processes(settings.parallel, settings.device) as processes, ExitStack() as stack:
+        if not processes.is_leader:
+            follow(processes)
+            return SftResult()
+        RUN.check_writable(folder)
+        _check_settings(asked)
+        splits = _split(
+            read_chats(Path(chats)), read_chats(Path(validation)) if validation else None, settings
         )
-    warn_of_failed_demonstrations(dropped, "of the demonstration")
-    others = f" ({failures.total()} others were dropped, mostly because {cause})" if failures else ""
-    logger.info("SFT on %d demonstrations%s.", len(kept), others)
-    return kept
+        require_memory(model, settings, processes.size)
+        loaded = load_model(model, settings, processes)
+        train, held_out = (_episodes(found, loaded, settings, progress) for found in splits)
+        details = describe_training(str(model), loaded, settings) | {"interface": _interface(splits[0])}
+        identity, defaults = _identity(splits, loaded, settings), TrainConfig().identity()
+        run = stack.enter_context(Run.writing(folder, "sft", identity, details, defaults))
+        learner = Learner(loaded, settings, processes)
+        update_trackers = stack.enter_context(tracking(run, settings.trackers))
+        state = learner.restore(folder)
+        return _fit(Fitting(run, learner, settings, state, progress, update_trackers), train, held_out)
 
 
-def _warn_of_long_replies(shown: Sequence[Episode], limits: Limits) -> None:
-    # A summary's tokens look like a reply's, and have a limit of their own.
-    if limits.max_reply_tokens and limits.context != "summary":
-        longest = max((len(span.ids) for each in shown for span in each.spans if span.sampled), default=0)
-        if longest > limits.max_reply_tokens:
+def _check_settings(config: TrainConfig) -> None:
+    check_trackers(config.trackers)
+    unused = sorted(config.model_fields_set & _FOR_RL) + ["budget.steps"] * (config.budget.steps is not None)
+    for_episodes = config.warm_start.model_fields_set & {
+        "demonstrations",
+        "episodes",
+        "probe_tasks",
+        "probe_share",
+    }
+    for name in [*unused, *(f"warm_start.{name}" for name in sorted(for_episodes))]:
+        logger.warning("%s has no effect on chats.", name)
+
+
+def _split(chats: list[Chat], given: list[Chat] | None, config: TrainConfig) -> tuple[list[Chat], list[Chat]]:
+    """Chats with the same opening stay together, or the validation loss would reward memory."""
+
+    def opening(chat: Chat) -> str:
+        first = next(at for at, message in enumerate(chat.messages) if at and message.role == "assistant")
+        return digest(chat.messages[:first])
+
+    if given is not None:
+        if shared := {*map(opening, chats)} & {*map(opening, given)}:
             logger.warning(
-                "The demonstrations have replies of up to %d tokens, and the model is cut off at %d: "
-                "raise limits.max_reply_tokens.",
-                *(longest, limits.max_reply_tokens),
+                "%d validation chats open as a training chat does, which flatters them.", len(shared)
             )
+        return chats, given
+    openings = [*map(opening, chats)]
+    distinct = shuffled(sorted({*openings}), config.seed, "validation")
+    held = {*distinct[: min(len(distinct) // _HELD_OUT, config.dev.tasks)]}
+    if not held and config.dev.tasks:
+        logger.info("There are under %d distinct chats, so none is held out for validation.", _HELD_OUT)
+    train, held_out = (
+        [chat for chat, each in zip(chats, openings, strict=True) if (each in held) == is_held]
+        for is_held in (False, True)
+    )
+    return train, held_out
 
 
-_MEND = "run `outrider eval` with --split train on the same environment and data"
-
-
-def read_successes(folder: Path, tasks: Sequence[Task]) -> dict[str, tuple[Rollout, Episode]]:
-    """Return an evaluation's first clean success on each of these tasks, with the rollout that it was."""
-    run = Run(folder)
-    if run.manifest["kind"] != "eval":
-        raise OutriderError(f"warm_start.episodes = {folder} is not an evaluation: {_MEND}")
-    played = {pair for split in SPLITS for pair in run.task_digests(split).items()}
-    same = {task.id: task for task in tasks if (task.id, task_digest(task)) in played}
-    if not same:
-        raise OutriderError(f"warm_start.episodes = {folder} played none of the train tasks: {_MEND}")
-    found: dict[str, tuple[Rollout, Episode]] = {}
-    for episode in run.episodes():
-        is_clean = episode.reward and episode.reward.success and not episode.bad_calls
-        if is_clean and (task := same.get(episode.task_id)) and task.id not in found:
-            rollout = plan_rollouts([task], episode.sample + 1, run.manifest["identity"]["seed"])[-1]
-            found[task.id] = rollout, episode
-    if not found:
-        raise OutriderError(
-            f"warm_start.episodes = {folder} has no success on a train task: evaluate a stronger model"
+def _episodes(
+    chats: Sequence[Chat], model: LanguageModel, config: TrainConfig, progress: Progress
+) -> list[Episode]:
+    window = min(config.limits.max_context_tokens, model.window or config.limits.max_context_tokens)
+    episodes = []
+    for number, chat in enumerate(chats):
+        episodes.append(as_episode(chat, f"chat {number + 1}", model.format, window))
+        progress("Reading chats", number + 1, len(chats))
+    if cut := [chat for chat, each in zip(chats, episodes, strict=True) if each.stop is Stop.CONTEXT_LIMIT]:
+        mend = "shorten them" if window == model.window else "raise limits.max_context_tokens"
+        if not any(episode.spans for episode in episodes):
+            raise OutriderError(f"no reply fits in {window:,} tokens, as at {cut[0].place}: {mend}")
+        logger.warning(
+            "%d chats pass %d tokens, such as %s. Replies that do not fit are left out: %s.",
+            *(len(cut), window, cut[0].place, mend),
         )
-    return found
+    return [episode for episode in episodes if episode.spans]
+
+
+def _interface(chats: Sequence[Chat]) -> dict[str, Any]:
+    """An export names the instructions and the tools, if every chat has the same."""
+    instructions = {chat.messages[0].content if chat.messages[0].role == "system" else "" for chat in chats}
+    tools = [{"type": "function", "function": tool} for tool in chats[0].tools]
+    return {
+        "instructions": instructions.pop() if len(instructions) == 1 else "",
+        "tools": tools if all(chat.tools == chats[0].tools for chat in chats) else None,
+    }
+
+
+def _identity(splits: Sequence[Sequence[Chat]], model: LanguageModel, config: TrainConfig) -> dict[str, Any]:
+    train, held_out = (digest([digest(*chat[1:]) for chat in chats]) for chats in splits)
+    fingerprints = {"chats": train, "validation chats": held_out, "model": model.fingerprint()}
+    settings = {name: value for name, value in config.identity().items() if name not in _FOR_RL}
+    return {"environment": "chats", "options": {}, "fingerprints": fingerprints, **settings}
+
+
+def _fit(fitting: Fitting, train: Sequence[Episode], held_out: Sequence[Episode]) -> SftResult:
+    run, state, config = fitting.run, fitting.state, fitting.config
+    run.forget_after(dict.fromkeys(["warm_start", "validation"], state.warm_start_batches))
+    if next(run.episodes("warm_start"), None) is None:
+        run.add("warm_start", 0, train)
+    batches = plan_batches(train, config, fitting.model.shares_prefixes)
+    if not batches:
+        raise OutriderError("the token budget leaves no room for one batch: raise it")
+    epoch = math.ceil(len(train) / config.warm_start.batch_size)
+
+    def is_due() -> bool:
+        done = state.warm_start_batches
+        return done % epoch == 0 or done % (BATCHES_PER_CHECKPOINT * config.dev.every) == 0
+
+    if is_due():
+        _check(fitting, held_out)
+    for _ in imitate(fitting, batches):
+        if is_due():
+            _check(fitting, held_out)
+    _check(fitting, held_out)
+    fitting.learner.save_weights(run.folder / checkpoint.LAST)
+    checks = _checks(run)
+    return SftResult(
+        chats=len(train),
+        validation_chats=len(held_out),
+        batches=state.warm_start_batches,
+        trained_tokens=state.trained_tokens,
+        seconds=state.seconds,
+        kept_batch=_best(checks).step,
+        validation=checks if held_out else [],
+    )
+
+
+def _check(fitting: Fitting, held_out: Sequence[Episode]) -> None:
+    """Measure the model as it is now, unless that has been done, and keep it if it is the best so far."""
+    done, checks = fitting.state.warm_start_batches, _checks(fitting.run)
+    if checks and checks[-1].step == done:
+        return
+    # A check may replace the kept weights, so its batches must never be trained a second time.
+    fitting.save()
+    packs = pack_episodes(held_out, fitting.config, fitting.model.shares_prefixes)
+    loss = fitting.learner.mean_loss(packs) if packs else math.nan
+    check = LossCheck(step=done, loss=loss if math.isfinite(loss) else None)
+    if held_out:
+        logger.info("validation loss after %d batches: %.3f", done, loss)
+    if is_kept := _best([*checks, check]) is check:
+        fitting.learner.save_weights(fitting.run.folder / checkpoint.BEST)
+    fitting.record("validation", done, [], {"loss": check.loss, "kept": is_kept})
+
+
+def _checks(run: Run) -> list[LossCheck]:
+    return [LossCheck(**metrics) for metrics in run.metrics("validation")]
+
+
+def _best(checks: Sequence[LossCheck]) -> LossCheck:
+    return min(checks, key=lambda check: (math.inf if check.loss is None else check.loss, -check.step))

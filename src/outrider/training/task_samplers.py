@@ -29,8 +29,13 @@ def batch_at(items: Sequence[Item], size: int, number: int, *seed: object) -> li
     """Return one of an endless run of batches. Each epoch covers every item, and no batch repeats one."""
     size = min(size, len(items))
     epoch, batch = divmod(number, math.ceil(len(items) / size))
-    order = shuffled(items, *seed, epoch)
-    return [order[(batch * size + offset) % len(order)] for offset in range(size)]
+    order = _order(len(items), *seed, epoch)
+    return [items[order[(batch * size + offset) % len(order)]] for offset in range(size)]
+
+
+@lru_cache(maxsize=1)
+def _order(count: int, *seed: object) -> list[int]:
+    return shuffled(range(count), *seed)
 
 
 _DIMENSIONS = 1024

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 TrackerName = Literal["tensorboard", "wandb", "mlflow"]
 FOLDER = "trackers"
 _PROJECT = "outrider"
-_PHASES = ("warm_start", "rl", "dev")
+_PHASES = ("warm_start", "validation", "rl", "dev")
 _NO_TELEMETRY = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 
 

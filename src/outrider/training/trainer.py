@@ -25,10 +25,10 @@ from outrider.training.grpo import find_guides, is_guided
 from outrider.training.learner import Learner
 from outrider.training.plan import Plan
 from outrider.training.sampler import NO_LOGPROBS
-from outrider.training.sft import run_sft
 from outrider.training.state import TrainState
 from outrider.training.task_samplers import shuffled
 from outrider.training.trackers import tracking
+from outrider.training.warm_start import run_sft
 
 logger = logging.getLogger(__name__)
 _MASTERED = 0.01
@@ -59,7 +59,7 @@ def run_training(run: Run, plan: Plan, learner: Learner, progress: Progress) -> 
             )
         # A sampler with another model is refused now, before any long work.
         sampler.publish()
-        training = Training(run, learner, sampler, config, state, progress, update_trackers)
+        training = Training(run, learner, config, state, progress, update_trackers, sampler)
         if not state.warm_start_done:
             run_sft(training, tasks["train"])
         _run_rl(training, tasks["train"], shuffled(tasks["dev"], config.seed, "dev")[: config.dev.tasks])

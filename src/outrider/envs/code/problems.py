@@ -7,7 +7,8 @@ from typing import Any, Self
 from pydantic import BaseModel, Field, model_validator
 
 from outrider import OutriderError, Task
-from outrider.envs.task_files import TaskRow, describe
+from outrider.corpus.json_rows import describe
+from outrider.envs.task_files import TaskRow
 
 SOLUTION = "solution.py"
 _FORMATS = "give `prompt` with `tests` and `functions`, or with `inputs` and `outputs`"

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from outrider import OutriderError
-from outrider.envs.task_files import read_rows
+from outrider.corpus.json_rows import read_rows
 
 Language = Literal["en", "zh"]
 Mode = Literal["direct", "staged", "simulated"]

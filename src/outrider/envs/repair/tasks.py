@@ -9,8 +9,9 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from outrider import OutriderError, Task
+from outrider.corpus.json_rows import describe
 from outrider.envs.repair.patches import changed_paths
-from outrider.envs.task_files import TaskRow, describe
+from outrider.envs.task_files import TaskRow
 
 IMPORT_ROOTS = ("", "src/", "lib/")
 _TEST = re.compile(r"^(tests?|testing)(/|\.py$)|(^|/)(test_[^/]*|[^/]*_test|tests|conftest)\.py$")

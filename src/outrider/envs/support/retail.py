@@ -13,10 +13,10 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from outrider import Environment, Episode, OutriderError, Reward, Task, Tool, ToolError
+from outrider.corpus.json_rows import read_rows
 from outrider.envs.support import customers
 from outrider.envs.support.retail_tools import WRITES, RetailDatabase, RetailTools
 from outrider.envs.support.reward import transcript
-from outrider.envs.task_files import read_rows
 
 logger = logging.getLogger(__name__)
 Model = TypeVar("Model", bound=BaseModel)
