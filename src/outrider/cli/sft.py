@@ -47,12 +47,11 @@ def command(
             f"The loss on {result.validation_chats:,} validation chats went from {losses[0]:.3f} "
             f"to {losses[result.kept_batch]:.3f} at its lowest."
         )
+    kept = out / "adapter"
     if result.kept_batch:
-        say(
-            f"The weights after batch {result.kept_batch:,} are in {out / 'adapter'}. Use them with --model {out}."
-        )
+        say(f"The weights after batch {result.kept_batch:,} are in {kept}. Use them with --model {out}.")
     else:
         say(
-            f"No batch lowered it, so {out / 'adapter'} is the model unchanged. Lower "
+            f"No batch lowered it, so {kept} is the model unchanged. Lower "
             f"warm_start.learning_rate, or add chats. The last batch is in {out / 'checkpoints/last'}."
         )

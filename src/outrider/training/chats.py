@@ -1,4 +1,4 @@
-"""A file of chats, as OpenAI's fine-tuning and Transformers write them, and each chat as tokens to imitate."""
+"""A file of chats, as OpenAI's fine-tuning and Transformers write them, and each chat's tokens."""
 
 import json
 from collections.abc import Sequence
