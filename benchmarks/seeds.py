@@ -9,7 +9,6 @@ import argparse
 import logging
 import re
 import sys
-import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -45,11 +44,11 @@ def orders(folder):
     )
 
 
-def measure(environment, model, ways):
+def measure(environment, model, ways, out):
     """Play the test split. One sample of each task is greedy, and more have temperature 1 and no grammar."""
     found = []
     for way in ways:
-        summary = evaluate(environment, model, **way)
+        summary = evaluate(environment, model, f"{out}-test-{way['samples']}", **way)
         (low, high), name = summary.interval, "greedy" if way["samples"] == 1 else "sampled"
         found.append(f"{name} {summary.success_rate:.1%} ({low:.1%} to {high:.1%})")
     return ", ".join(found)
@@ -62,19 +61,18 @@ def main():
     parser.add_argument("task", choices=["colours", "orders"])
     parser.add_argument("--seeds", type=int, default=8)
     parser.add_argument("--set", action="append", metavar="KEY=VALUE")
-    parser.add_argument("--keep", type=Path, help="a folder for the runs")
+    parser.add_argument("--keep", type=Path, help="a folder for the runs, so that the same command resumes")
     arguments = parser.parse_args()
     logging.getLogger("outrider").setLevel(logging.ERROR)
     with TemporaryDirectory() as scratch:
-        folder = Path(scratch)
+        (folder := arguments.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
         environment, model, settings, measuring = (colours if arguments.task == "colours" else orders)(folder)
-        print(f"untrained: {measure(environment, model, measuring)}", flush=True)
+        print(f"untrained: {measure(environment, model, measuring, folder / 'untrained')}", flush=True)
         for seed in range(arguments.seeds):
             config = TrainConfig.load(settings, pairs(arguments.set, "--set"), {"seed": seed})
-            out, began = (arguments.keep or folder) / f"seed-{seed}", time.process_time()
-            state = train(environment, model, out=out, config=config)
-            cost = f"{state.trained_tokens:,} tokens, {time.process_time() - began:.0f} processor-seconds"
-            print(f"seed {seed}: {measure(environment, out, measuring)}, {cost}", flush=True)
+            state = train(environment, model, out=(out := folder / f"seed-{seed}"), config=config)
+            results = measure(environment, out, measuring, out)
+            print(f"seed {seed}: {results}, {state.trained_tokens:,} tokens", flush=True)
 
 
 if __name__ == "__main__":
