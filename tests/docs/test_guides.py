@@ -59,6 +59,7 @@ def shell(tiny, endpoint, sample, tmp_path, monkeypatch):
         # Of two flags, the later counts.
         return words + {
             "train": ["--model", tiny(), "--steps", 1, *set_flags(SHORT | settings)],
+            "sft": ["--model", tiny(), "--set=precision=fp32"],
             "eval": ["--model", tiny()] * ("--model" not in words)
             + ["--limit", 2, "--max-turns", 1, "--max-reply-tokens", 2, "--precision", "fp32"],
         }.get(words[0], [])
@@ -124,6 +125,11 @@ def test_your_own_environment(shell):
 )
 def test_the_opening_example(guide, printed, shell):
     assert printed in shell(example(f"{guide}.md", language="sh"))
+
+
+def test_chats(shell):
+    Path("chats.jsonl").write_text(example("chats.md", language="json"))
+    assert "Trained on 2 chats in 3 batches" in shell(example("chats.md", language="sh"))
 
 
 def test_ads(shell, capsys):

@@ -71,6 +71,8 @@ def trained_source(run: Run) -> str:
         return str(name)
     if (file := Path(source.rpartition(":")[0])).is_file() and file == file.resolve():
         return source
+    if run.manifest["kind"] == "sft":
+        raise OutriderError(f"{run.folder} was trained on chats: name an environment with --env")
     lost = f"{file} is gone" if source else f"the run does not say where {name} is"
     raise OutriderError(f"{lost}: name it with --env FILE.py:{name}, or in Python with environment={name}")
 

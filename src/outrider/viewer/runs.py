@@ -151,7 +151,7 @@ class ShownRun:
         match self.manifest.kind:
             case "learn":
                 return self.contents.report is not None
-            case "train":
+            case "train" | "sft":
                 return self.holds("checkpoints/last")
         return self.contents.kept is not None
 
@@ -165,7 +165,7 @@ class ShownRun:
         contents = self.contents
         if contents.report and (kept := self.evaluations.get(contents.report.kept_evaluation)):
             return kept.held_out
-        is_training = contents.manifest.kind in ("train", "learn") or "dev" in contents.metrics
+        is_training = contents.manifest.kind in ("train", "sft", "learn") or "dev" in contents.metrics
         if contents.kept:
             return HeldOut(self, "dev" if is_training else "eval", *contents.kept)
         return None if is_training else HeldOut(self, "eval", 0, None)
