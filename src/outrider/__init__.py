@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from outrider.core.errors import OutriderError, ToolError
     from outrider.core.judge import Judge, JudgeError
     from outrider.core.messages import Message, ToolCall
+    from outrider.core.rubric import Criterion, Rubric
     from outrider.core.task import Task
     from outrider.core.tools import Tool, tool
     from outrider.evaluation.audit import audit
@@ -32,6 +33,7 @@ __all__ = [
     "Agent",
     "Answer",
     "Citation",
+    "Criterion",
     "Endpoint",
     "Environment",
     "Episode",
@@ -41,6 +43,7 @@ __all__ = [
     "Message",
     "OutriderError",
     "Reward",
+    "Rubric",
     "Script",
     "ScriptedPolicy",
     "Task",
@@ -71,6 +74,7 @@ _MODULES = {
     "core.errors": "OutriderError ToolError",
     "core.judge": "Judge JudgeError",
     "core.messages": "Message ToolCall",
+    "core.rubric": "Criterion Rubric",
     "core.task": "Task",
     "core.tools": "Tool tool",
     "evaluation.audit": "audit",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from outrider.core.messages import Message, Text, ToolCall
 
@@ -15,7 +15,7 @@ class Reward(BaseModel):
     """An episode's score. Training follows `value`; reports count `success`.
 
     `parts` names the terms of the value. `metrics` holds other measurements. Reports give the mean of
-    each over the episodes that have it.
+    each over the episodes that have it. `reasons` says in words why a part is as it is.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -24,6 +24,8 @@ class Reward(BaseModel):
     success: bool = False
     parts: dict[str, float] = {}
     metrics: dict[str, float] = {}
+    # Left out when empty, since a client of the last release refuses a field that it doesn't know.
+    reasons: dict[str, Text] = Field(default={}, exclude_if=lambda reasons: not reasons)
 
     @property
     def is_finite(self) -> bool:

@@ -15,6 +15,7 @@ from outrider.core.digest import digest
 from outrider.core.display import Block, number, percent, percent_range
 from outrider.core.episode import Episode, Event, Stop
 from outrider.core.errors import OutriderError
+from outrider.core.judge import Verdict
 from outrider.core.progress import Progress, no_progress
 from outrider.core.task import Task
 from outrider.evaluation.summary import Summary, describe_errors, summarise
@@ -118,11 +119,11 @@ class _Verdicts:
     original: Run
     new: Run
 
-    def verdict(self, key: str) -> bool | None:
+    def verdict(self, key: str) -> Verdict | None:
         return self.new.verdict(key) if (known := self.original.verdict(key)) is None else known
 
-    def add_verdict(self, key: str, holds: bool) -> None:
-        self.new.add_verdict(key, holds)
+    def add_verdict(self, key: str, verdict: Verdict) -> None:
+        self.new.add_verdict(key, verdict)
 
 
 def _report(run: Run, summary: Summary) -> Rescoring:

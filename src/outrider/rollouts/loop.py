@@ -97,7 +97,8 @@ class _Loop:
 
     def describe(self, error: Exception) -> str:
         is_on_none = isinstance(error, AttributeError) and error.obj is None
-        if is_on_none and self._environment.judge is None and getattr(error, "name", "") in ("holds", "chat"):
+        asks_judge = getattr(error, "name", "") in ("holds", "explain", "chat")
+        if is_on_none and self._environment.judge is None and asks_judge:
             return f"{type(self._environment).__name__} asks a judge, and has none: {_GIVE_A_JUDGE}"
         return str(error) if isinstance(error, DeadlineError) else self._clock.describe(error)
 

@@ -79,6 +79,7 @@ def _row(phase: str, step: int, episode: Episode, tokens: bool) -> dict[str, Any
         "success": bool(reward and reward.success),
         "reward_parts": _text(reward.parts if reward else {}),
         "reward_metrics": _text(reward.metrics if reward else {}),
+        "reward_reasons": _text(reward.reasons if reward else {}),
         "turns": episode.turns,
         "bad_calls": episode.bad_calls,
         "prompt_tokens": episode.prompt_tokens,

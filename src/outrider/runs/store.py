@@ -19,6 +19,7 @@ from typing import Any, Self
 from outrider.core.digest import digest
 from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError
+from outrider.core.judge import Verdict
 from outrider.core.task import Task
 from outrider.runs.migrations import with_later_settings
 from outrider.storage import FolderFormat
@@ -37,6 +38,7 @@ CREATE TABLE IF NOT EXISTS episodes (
 CREATE TABLE IF NOT EXISTS metrics (
     phase TEXT, step INTEGER, metrics TEXT NOT NULL, PRIMARY KEY (phase, step));
 CREATE TABLE IF NOT EXISTS verdicts (key TEXT PRIMARY KEY, holds INTEGER NOT NULL);
+CREATE TABLE IF NOT EXISTS reasons (key TEXT PRIMARY KEY, reason TEXT NOT NULL);
 """
 _PAGE = """SELECT step, task_id, sample, episode FROM episodes
     WHERE phase = ? AND (step, task_id, sample) > (?, ?, ?) AND step <= ?
@@ -135,14 +137,20 @@ class Run:
             for table in "episodes", "metrics":
                 database.executemany(f"DELETE FROM {table} WHERE phase = ? AND step > ?", last_steps.items())
 
-    def verdict(self, key: str) -> bool | None:
+    def verdict(self, key: str) -> Verdict | None:
         """Return what the judge said to a request, if it has been asked."""
-        rows = self.select("SELECT holds FROM verdicts WHERE key = ?", key)
-        return bool(rows[0][0]) if rows else None
+        if not (rows := self.select("SELECT holds FROM verdicts WHERE key = ?", key)):
+            return None
+        # A run of the last release, which `rescore` only reads, has no such table.
+        has_reasons = self.select("SELECT 1 FROM sqlite_master WHERE name = 'reasons'")
+        reasons = has_reasons and self.select("SELECT reason FROM reasons WHERE key = ?", key)
+        return Verdict(bool(rows[0][0]), reasons[0][0] if reasons else "")
 
-    def add_verdict(self, key: str, holds: bool) -> None:
+    def add_verdict(self, key: str, verdict: Verdict) -> None:
         with self._transaction() as database:
-            database.execute("INSERT OR REPLACE INTO verdicts VALUES (?, ?)", (key, holds))
+            database.execute("INSERT OR REPLACE INTO verdicts VALUES (?, ?)", (key, verdict.holds))
+            if verdict.reason:
+                database.execute("INSERT OR REPLACE INTO reasons VALUES (?, ?)", (key, verdict.reason))
 
     def add_tasks(self, split: str, tasks: Iterable[Task]) -> None:
         rows = ((split, task.id, task_digest(task)) for task in tasks)

@@ -23,6 +23,7 @@ from typing import Any, Self
 from outrider.core.environment import RolloutId
 from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError, explain
+from outrider.core.judge import Verdict
 from outrider.core.messages import Message
 from outrider.core.task import Task
 from outrider.inference.policy import Completion, Policy, Prompt, Reply, Sampling, TokenPolicy
@@ -219,6 +220,10 @@ class _RemoteJudge:
 
     async def holds(self, criterion: str, /, **material: str) -> bool:
         return bool(await self._channel.call("ask_judge", self._environment, "holds", criterion, material))
+
+    async def explain(self, criterion: str, /, **material: str) -> Verdict:
+        said = await self._channel.call("ask_judge", self._environment, "explain", criterion, material)
+        return Verdict(*said)
 
     async def chat(self, messages: Sequence[Message], *, model: str | None = None) -> str:
         named = {"model": model}
