@@ -49,7 +49,8 @@ def test_a_name_chooses_its_document_in_any_case_and_leaves_the_question(names, 
 
 
 @pytest.mark.parametrize(
-    "question", ["May the landlord raise the rent?", "What does Marlowe Estates own?", "?"]
+    "question",
+    ["May the landlord raise the rent?", "may the landlord own lease", "What does Marlowe Estates own?", "?"],
 )
 def test_words_that_many_documents_share_choose_none(names, question):
     naming = names.find(question)
@@ -86,6 +87,34 @@ def test_a_name_that_no_document_has_is_reported(names, question, missing):
 def test_only_capitals_or_its_place_show_that_an_unknown_word_is_a_name(names, question, missing, is_guess):
     naming = names.find(question)
     assert (naming.missing, naming.is_guess) == (missing, is_guess)
+
+
+@pytest.mark.parametrize(
+    ("question", "file", "missing"),
+    [
+        ("which law governs the blue harbor supply agreement", None, "blue"),
+        ("what does our agreement with first bank say about notice", None, "first bank"),
+        ("can we audit first bank ltd", None, "bank ltd"),
+        ("when did we sign with zorblax therapeutics", None, "zorblax"),
+        ("can we audit vexmoor therapeutics", "0.txt", ""),
+        ("the latest vexmoor agreement, notice pls", "0.txt", ""),
+        ("can we cancel the supply agreement", None, ""),
+        ("is there an agreement with written notice", None, ""),
+    ],
+)
+def test_a_missing_name_shows_in_lower_case_by_its_place_or_its_spelling(
+    index_files, question, file, missing
+):
+    clauses = "".join(
+        f"\n\n{n}. Terms. We may cancel or audit on written notice, and pay the bank on the first day."
+        for n in range(1, 6)
+    )
+    parties = "Vexmoor Therapeutics", "Quillon Ltd", "Marlowe Ltd", "Okonkwo Ltd"
+    files = {f"{n}.txt": f"SUPPLY AGREEMENT\n\nThis is for {p}.{clauses}" for n, p in enumerate(parties)}
+    common = ORDINARY | {"when", "did", "sign", "can", "latest", "governs"}
+    naming = Names(index_files(files)[0], common.__contains__).find(question)
+    assert naming.missing == missing
+    assert missing or named(naming) == [file] * bool(file)
 
 
 def test_a_hidden_document_is_missing(names):

@@ -14,11 +14,12 @@ from outrider.corpus.language import LETTER
 from outrider.corpus.retrieval.index import Index
 from outrider.corpus.retrieval.keywords import spaced_name
 from outrider.corpus.retrieval.terms import word_terms
-from outrider.corpus.store import Record
+from outrider.corpus.store import Passage, Record
 
 MOST_NAMED = 4
 _LONGEST_TITLE, _CANDIDATES = 16, 12
 _RARE_SHARE, _KIND_SHARE = 0.04, 0.2
+_NEARLY_ALWAYS = 0.8
 _WORD = re.compile(rf"{LETTER}|(?:(?!{LETTER})[^\W_])+")
 _QUALIFIER = re.compile(r"\s*\([^()]*\)$")
 _FIRST_LINE_CHARS, _HEAD_CHARS, _PREAMBLE_CHARS = 80, 400, 1500
@@ -158,6 +159,14 @@ class CorpusWords:
     def is_ordinary(self, word: Word) -> bool:
         return self._is_ordinary(word.text.lower())
 
+    def ends_names(self, word: Word) -> bool:
+        """Say whether a word hardly stands but after a capitalised one, in several names and documents."""
+        pattern = re.compile(rf"(\w*)\W{{0,2}}\b{re.escape(word.text)}\b", re.IGNORECASE)
+        uses = [(p.document, before) for p in self._uses(word.text) for before in pattern.findall(p.text)]
+        tails = [(document, before.lower()) for document, before in uses if before[:1].isupper()]
+        is_shared = all(len(set(each)) > 2 for each in zip(*tails, strict=True))
+        return is_shared and len(tails) > _NEARLY_ALWAYS * len(uses)
+
     def holders(self, terms: Terms, *fields: str) -> int:
         """Count the documents that have every term in one of these fields."""
         return self._holders(terms, fields)[0]
@@ -221,10 +230,12 @@ class CorpusWords:
 
     def _is_lower(self, word: str) -> bool:
         """Say whether several documents write a word in lower case, so that it is no name."""
-        pattern, index = re.compile(rf" {re.escape(word)}[,.;:]? "), self.index
-        found = self.index.keywords.passages(dict.fromkeys(index.terms(word), 1.0), None, _CANDIDATES)
-        passages = (index.store.passage_at(at) for at, _ in found)
-        return word.islower() and len({each.document for each in passages if pattern.search(each.text)}) > 1
+        pattern = re.compile(rf" {re.escape(word)}[,.;:]? ")
+        return word.islower() and len({p.document for p in self._uses(word) if pattern.search(p.text)}) > 1
+
+    def _uses(self, word: str) -> Iterator[Passage]:
+        found = self.index.keywords.passages(dict.fromkeys(self.index.terms(word), 1.0), None, _CANDIDATES)
+        return (self.index.store.passage_at(at) for at, _ in found)
 
 
 def _words_of(text: str, language: str) -> list[Word]:

@@ -18,6 +18,7 @@ from outrider.corpus.answering.identity import (
     Terms,
     Word,
 )
+from outrider.corpus.answering.uncased import UncasedNames
 from outrider.corpus.language import ENGLISH
 from outrider.corpus.retrieval.index import Index
 from outrider.corpus.store import Record
@@ -30,7 +31,6 @@ _LONGEST_GAP, _PARTY_GAP, _SUFFIX_LETTERS = 3, 8, 3
 _RIVAL_MARGIN, _FEW_WORDS = 1.0, 3
 _FEW_MENTIONS, _MOST_SHARING, _REPEATED = 12, 2, 3
 _CAPITALISES_NOUNS = "german"
-_MOSTLY = 0.5
 _LACKING_SHARE = 0.25
 
 
@@ -79,14 +79,16 @@ class Names:
         named = {at for fit in chosen for at in fit.words}
         typed = self._typed_names(question, words)
         query, subject = self._query(question, words, chosen, typed)
-        missing = next(self._missing(words, chosen, typed, hidden), ())
+        uncased = UncasedNames(corpus, question, words)
+        missing = next(self._missing(words, chosen, typed, uncased, hidden), ())
+        guess = missing or next(self._guesses(words, chosen, uncased, hidden), ())
         return Naming(
             tuple(fit.record for fit in chosen),
             query,
             tuple(dict.fromkeys(_text(question, words, run) for run in _runs(named))),
-            _text(question, words, missing) if missing else "",
+            _text(question, words, guess) if guess else "",
             subject,
-            is_guess=any(at not in typed and not self._modifies_a_kind(words, at) for at in missing),
+            is_guess=not missing and len(guess) == 1,
         )
 
     def _mentioned(self, text: str) -> list[tuple[str, Record]]:
@@ -171,7 +173,12 @@ class Names:
         return name
 
     def _missing(
-        self, words: Sequence[Word], chosen: Sequence[_Fit], typed: set[int], hidden: Collection[str]
+        self,
+        words: Sequence[Word],
+        chosen: Sequence[_Fit],
+        typed: set[int],
+        uncased: UncasedNames,
+        hidden: Collection[str],
     ) -> Iterator[Sequence[int]]:
         """Yield the names that the corpus lacks, the surest first."""
         named = {at for fit in chosen for at in fit.words}
@@ -184,8 +191,24 @@ class Names:
             beside = [run for run in unmatched if any(_gap(words, run, at) <= 1 for at in named)]
             yield from self._unknown_party(words, beside, chosen[0])
         # In lower case, a word passes for a name only where documents are of a kind, and told apart by names.
-        if self._corpus.kinds and is_vague:
-            yield from ([at] for at in range(len(words)) if self._is_unknown_name(words, at, hidden))
+        if is_vague:
+            yield from (run for run in uncased.by_place(hidden) if not named.issuperset(run[:2]))
+        elif not chosen[0].record.is_entry:
+            # A rare title may fit one document by chance, so the party that follows it must fit too.
+            yield from (run for run in uncased.parties(hidden) if named.isdisjoint(run))
+
+    def _guesses(
+        self, words: Sequence[Word], chosen: Sequence[_Fit], uncased: UncasedNames, hidden: Collection[str]
+    ) -> Iterator[Sequence[int]]:
+        """Yield the names that the corpus lacks, and that only their spelling marks."""
+        named = {at for fit in chosen for at in fit.anchors if not fit.is_vague}
+        if not named:
+            yield from uncased.by_spelling(hidden)
+        elif not chosen[0].record.is_entry:
+            # A name that begins otherwise is another's. What follows a name is mostly what is asked.
+            spelled = uncased.by_spelling(hidden)
+            runs = (run for run in spelled if named & {run[0], run[0] + 1, run[-1] + 1} == {run[0] + 1})
+            yield from self._unknown_party(words, [*map(list, runs)], chosen[0])
 
     def _unknown_party(self, words: Sequence[Word], beside: list[list[int]], fit: _Fit) -> list[list[int]]:
         """One party may be known and the other not. Give the other, if it weighs enough against the fit."""
@@ -195,23 +218,6 @@ class Names:
         return (
             [max(zip(lacking, beside, strict=True))[1]] if sum(lacking) > _LACKING_SHARE * fit.score else []
         )
-
-    def _is_unknown_name(self, words: Sequence[Word], at: int, hidden: Collection[str]) -> bool:
-        """Say whether no document has a word that stands before a kind of document, or is no common one."""
-        corpus, word = self._corpus, words[at]
-        if len(word.text) <= 2 or not word.text.isalpha() or corpus.is_anywhere((word.term,), hidden):
-            return False
-        if self._modifies_a_kind(words, at):
-            return True
-        is_inflected = len(word.text) - len(word.term) > 1
-        return not (is_inflected or corpus.is_ordinary(word)) and sum(corpus.kinds.values()) >= _MOSTLY
-
-    def _modifies_a_kind(self, words: Sequence[Word], at: int) -> bool:
-        # "The birch lease" has an article, which is a stop word. "Renew lease" has none.
-        place, kinds = words[at].place, self._corpus.kinds
-        follows_stop_word = place - (words[at - 1].place if at else -1) > 1
-        precedes_kind = any(w.term in kinds and w.place == place + 1 for w in words[at + 1 : at + 2])
-        return follows_stop_word and precedes_kind
 
 
 class _Run(NamedTuple):
