@@ -1,14 +1,15 @@
-"""A stand-in for the Hugging Face hub on loopback, which the real `huggingface_hub` client pushes to."""
+"""A stand-in for the Hugging Face hub on loopback, which the real `huggingface_hub` client talks to."""
 
 import json
 import threading
 from base64 import b64decode
 from contextlib import contextmanager
+from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from huggingface_hub import constants
 
-TOKEN = "hf_stand_in"
+TOKEN, COMMIT = "hf_stand_in", "c" * 40
 
 
 @contextmanager
@@ -62,6 +63,12 @@ def stand_in_hub(monkeypatch):
                 held = repositories[f"{owner}/{name}"]
                 files = [{"rfilename": each} for each in held["files"]]
                 return 200, {"id": f"{owner}/{name}", "private": held["private"], "siblings": files}
+            case ["api", "datasets", owner, name, *_] if f"{owner}/{name}" in repositories:
+                held = repositories[f"{owner}/{name}"]["files"]
+                files = [{"rfilename": each, "size": len(content)} for each, content in held.items()]
+                return 200, {"id": f"{owner}/{name}", "sha": COMMIT, "siblings": files}
+            case ["datasets", owner, name, "resolve", commit, *file] if commit == COMMIT:
+                return 200, repositories[f"{owner}/{name}"]["files"]["/".join(file)]
         return 404, {}
 
     class Handler(BaseHTTPRequestHandler):
@@ -69,11 +76,15 @@ def stand_in_hub(monkeypatch):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             is_known = self.headers["Authorization"] == f"Bearer {TOKEN}" or self.command == "PUT"
             status, reply = answer(self.path, body) if is_known else (401, {"error": "Invalid token"})
+            content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
             self.send_response(status)
+            self.send_header("Content-Length", str(len(content)))
+            self.send_header("ETag", sha256(content).hexdigest())
+            self.send_header("X-Repo-Commit", COMMIT)
             self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
+            self.wfile.write(content * (self.command != "HEAD"))
 
-        do_POST = do_PUT = do_GET
+        do_HEAD = do_POST = do_PUT = do_GET
 
         def log_message(self, *arguments):
             pass
@@ -81,6 +92,8 @@ def stand_in_hub(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

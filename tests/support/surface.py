@@ -41,6 +41,7 @@ PUBLIC = {
     "outrider": " ".join(outrider.__all__),
     "outrider.corpus": "build_index Index Document Passage Hit IndexReport UnknownIdError",
     "outrider.envs.ads": "diagnosis_metrics",
+    "outrider.envs.dataset": "DatasetEnvironment",
     "outrider.envs.mcp_tools": "McpTools",
     "outrider.envs.proactive": "write_sample",
     "outrider.envs.sandboxed": "SandboxedEnvironment",

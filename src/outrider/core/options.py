@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from functools import cache
+from pathlib import PurePath
 from typing import Any, ClassVar, get_origin, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -54,6 +55,11 @@ def resolve_options(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
             cause = explain(error).removeprefix("0: ")
             raise OutriderError(f"option {name}={value!r} of {cls.__name__}: {cause}") from None
     return deepcopy(values)
+
+
+def is_on_hub(path: PurePath) -> bool:
+    """An option that is a path may name a data set as `hf://datasets/OWNER/NAME`."""
+    return path.parts[:1] == ("hf:",)
 
 
 def _convert(adapter: TypeAdapter[Any], value: Any) -> Any:

@@ -21,7 +21,7 @@ _MEND = "write one JSON object on each line, or one array of objects"
 
 def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield each object after its place, such as "f.jsonl, line 3". The content decides the format."""
-    text = _read_text(path)
+    text = read_text(path)
     found = False
     for place, row in _values(text, path):
         if not isinstance(row, dict):
@@ -41,7 +41,7 @@ def describe(error: ValueError) -> str:
     return (f"`{field}`: " if field else "") + first["msg"].removeprefix("Value error, ")
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file

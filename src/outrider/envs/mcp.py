@@ -46,7 +46,7 @@ class Mcp(ReadsTaskFiles):
     async def open_resources(self) -> None:
         if (self.server is None) != (self.questions is None):
             raise OutriderError("mcp needs both -o server=COMMAND_OR_URL and -o questions=FILE, or neither")
-        self._read_tasks("questions", self._task)
+        self._read_tasks("questions", self._task, ["question", "answer"])
         server = _SAMPLE_SERVER if self.server is None else self.server
         self._sessions = McpSessions(server, self.variables, self.token_variable)
         await self._sessions.open(self.tools, isolate=self.isolate, share=self.session == "shared")

@@ -11,6 +11,7 @@ from outrider import OutriderError, Script, Task, ToolCall
 from outrider.envs.sandboxed import SandboxedEnvironment
 from outrider.envs.task_files import ReadsTaskFiles, TaskRow
 
+_COLUMNS = ["question", "problem", "prompt", "answer", "final_answer", "tolerance"]
 GENERATED = {"train": 4000, "dev": 300, "test": 500}
 
 
@@ -30,7 +31,7 @@ class ProblemSet(SandboxedEnvironment, ReadsTaskFiles):
         raise NotImplementedError
 
     def open_resources(self) -> None:
-        self._read_tasks("data", self._task)
+        self._read_tasks("data", self._task, _COLUMNS, ["choices", "options"])
         super().open_resources()
 
     def tasks(self, split: str) -> Iterable[Task]:

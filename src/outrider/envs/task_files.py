@@ -1,17 +1,15 @@
-"""A user's task files: JSON rows, gzipped or not, in one file or in a folder with a file for each split."""
+"""A user's task files: one file, a folder of splits, or a data set on the Hugging Face hub."""
 
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from outrider import Environment, OutriderError, Task
-from outrider.corpus.json_rows import read_rows
-
-_STEMS = {"train": ("train",), "dev": ("dev", "validation", "val"), "test": ("test",)}
-_SUFFIXES = (".jsonl", ".jsonl.gz", ".json", ".json.gz")
+from outrider.corpus.split_files import STEMS, find_splits, is_on_hub
+from outrider.corpus.table_rows import read_table
 
 
 class TaskRow(NamedTuple):
@@ -26,16 +24,16 @@ class TaskRow(NamedTuple):
 class SplitFiles:
     """Every split of a single file is the whole file, so that an evaluation uses all of it."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._is_folder = path, path.is_dir()
-        if not self._is_folder:
-            whole = list(_entries(path))
-            self.splits = dict.fromkeys(_STEMS, whole)
-            return
-        files = {split: _find(path, stems) for split, stems in _STEMS.items()}
-        if not any(files.values()):
-            raise OutriderError(f"{path} has no train.jsonl, dev.jsonl or test.jsonl: name one file instead")
-        self.splits = {split: list(_entries(file)) if file else [] for split, file in files.items()}
+    def __init__(self, path: Path, columns: Sequence[str] = (), lists: Sequence[str] = ()) -> None:
+        """CSV is read only with `columns`, some names in its header. Those in `lists` hold lists as text."""
+        self._path, files = path, find_splits(path)
+        if isinstance(files, list):
+            whole = list(_entries(files, columns, lists))
+            self.splits = dict.fromkeys(STEMS, whole)
+            self._to_hold_out = ["dev", "test"]
+        else:
+            self.splits = {split: list(_entries(files.get(split, []), columns, lists)) for split in STEMS}
+            self._to_hold_out = ["dev"] * (is_on_hub(path) and "dev" not in files)
 
     def fingerprint(self) -> str:
         return digest({split: [entry.row for entry in entries] for split, entries in self.splits.items()})
@@ -43,7 +41,7 @@ class SplitFiles:
     def save_for_training(self, folder: Path) -> Path:
         """Write the splits into a folder, and return it. One file gives a tenth each to dev and test."""
         folder.mkdir(parents=True, exist_ok=True)
-        for split, entries in (self.splits if self._is_folder else self._divided()).items():
+        for split, entries in (self.splits | self._divided()).items():
             if entries:
                 partial = folder / f"{split}.partial"
                 partial.write_text("".join(f"{json.dumps(entry.row)}\n" for entry in entries))
@@ -51,13 +49,18 @@ class SplitFiles:
         return folder
 
     def _divided(self) -> dict[str, list[TaskRow]]:
+        if not (names := self._to_hold_out):
+            return {}
         entries = self.splits["train"]
         families = sorted({entry.family for entry in entries}, key=digest)
-        if len(families) < len(_STEMS):
+        if len(families) <= len(names):
             raise OutriderError(f"{self._path} has too few distinct rows to split for training: add more")
         tenth = max(1, len(families) // 10)
-        held_out = dict.fromkeys(families[:tenth], "dev") | dict.fromkeys(families[tenth : 2 * tenth], "test")
-        return {split: [e for e in entries if held_out.get(e.family, "train") == split] for split in _STEMS}
+        homes = {family: names[at // tenth] for at, family in enumerate(families[: len(names) * tenth])}
+        return {
+            split: [e for e in entries if homes.get(e.family, "train") == split]
+            for split in ("train", *names)
+        }
 
 
 class ReadsTaskFiles(Environment):
@@ -71,10 +74,16 @@ class ReadsTaskFiles(Environment):
     def fingerprints(self) -> Mapping[str, str]:
         return {self._option: self._files.fingerprint()} if self._files else {}
 
-    def _read_tasks(self, option: str, read_task: Callable[[TaskRow], Task]) -> None:
+    def _read_tasks(
+        self,
+        option: str,
+        read_task: Callable[[TaskRow], Task],
+        columns: Sequence[str] = (),
+        lists: Sequence[str] = (),
+    ) -> None:
         """Call this from `open_resources`. If the option is set, `_tasks` then has each split's tasks."""
         if (path := getattr(self, option)) is not None:
-            self._option, self._files = option, SplitFiles(path)
+            self._option, self._files = option, SplitFiles(path, columns, lists)
             self._tasks = {split: [*map(read_task, rows)] for split, rows in self._files.splits.items()}
 
 
@@ -82,14 +91,9 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _find(folder: Path, stems: tuple[str, ...]) -> Path | None:
-    files = (folder / f"{stem}{suffix}" for stem in stems for suffix in _SUFFIXES)
-    return next((file for file in files if file.is_file()), None)
-
-
-def _entries(path: Path) -> Iterator[TaskRow]:
+def _entries(files: Sequence[Path], columns: Sequence[str], lists: Sequence[str]) -> Iterator[TaskRow]:
     seen: Counter[str] = Counter()
-    for place, row in read_rows(path):
+    for place, row in (each for file in files for each in read_table(file, columns, lists)):
         own = row.get("id")
         family = str(own) if isinstance(own, str | int) and own != "" else digest(row)
         seen[family] += 1

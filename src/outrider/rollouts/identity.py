@@ -9,7 +9,7 @@ from typing import Any
 
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
-from outrider.core.options import option_types
+from outrider.core.options import is_on_hub, option_types
 from outrider.core.task import Task
 from outrider.inference.judge import EndpointJudge
 from outrider.rollouts.loading import ENTRY_POINTS, EnvironmentSource, OpenEnvironment, find_environment
@@ -46,6 +46,9 @@ def locate(paths: Mapping[str, str | Path], run: Path) -> dict[str, list[str]]:
     """Record each path as seen from the run, which holds if they move together, and then in full."""
     places = {}
     for name, given in paths.items():
+        if is_on_hub(Path(given)):
+            places[name] = [str(given)]
+            continue
         path = Path(given).resolve()
         relative = os.path.relpath(path, run.resolve())
         places[name] = [relative] if path.is_relative_to(run.resolve()) else [relative, str(path)]
@@ -142,6 +145,8 @@ def _run_around(model: Path) -> Run | None:
 
 def _find(run: Run, option: str, places: list[str]) -> Path:
     for place in places:
+        if is_on_hub(Path(place)):
+            return Path(place)
         if (path := run.folder / place).exists():
             return path
     raise OutriderError(f"the run's {option} is no longer at {places[-1]}: give it with -o {option}=PATH")

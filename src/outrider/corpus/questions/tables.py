@@ -27,19 +27,19 @@ Row = tuple[str, dict[str, Any]]
 """Where a row is, for messages, and its cells by column."""
 Line = tuple[int, Sequence[Any]]
 
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 TABBED = (".tsv", ".txt")
 _LISTS = ("answer", "document", "evidence", "quote")
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.DOTALL)
 _MOST_CELL_CHARS = 10_000_000
-_TITLE_ROWS = 30
+TITLE_ROWS = 30
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _LOCAL_NUMBER = re.compile(r"\W{0,2}(?:[1-9]\d{0,2}[.,]\d{3}|[\d. \u00a0\u202f]+,\d{1,2})\W{0,2}")
 
 
 def find_header(lines: Sequence[Line], fields: Fields) -> int | None:
     """Return the place of the row that names most columns, `question` among them. Titles may precede it."""
-    named = [set(name_columns(cells, fields)) & set(fields) for _, cells in lines[:_TITLE_ROWS]]
+    named = [set(name_columns(cells, fields)) & set(fields) for _, cells in lines[:TITLE_ROWS]]
     places = [place for place, columns in enumerate(named) if "question" in columns]
     return max(places, key=lambda place: len(named[place]), default=None)
 
@@ -73,12 +73,23 @@ def csv_rows(text: str, path: Path, fields: Fields) -> Iterator[Row]:
 
     def header_width(delimiter: str) -> int:
         lines = list(
-            enumerate(line.replace('"', "").split(delimiter) for line in text.split("\n")[:_TITLE_ROWS])
+            enumerate(line.replace('"', "").split(delimiter) for line in text.split("\n")[:TITLE_ROWS])
         )
         header = find_header(lines, fields)
         return 0 if header is None else len(lines[header][1])
 
-    delimiter = max("\t" * (path.suffix.lower() in TABBED) + _DELIMITERS, key=header_width)
+    delimiter = max("\t" * (path.suffix.lower() in TABBED) + DELIMITERS, key=header_width)
+    lines = csv_lines(text, path, delimiter)
+    if (header := find_header(lines, fields)) is None:
+        raise OutriderError(f"{path} has no column headed 'question': add a header row")
+    for source, row in table_rows(lines, header, str(path), fields):
+        answer, kind = (str(row.get(column) or "").strip() for column in ("answer", "kind"))
+        if kind.lower() in ("", "number"):
+            check_number(answer, delimiter, source, "save the file as .xlsx")
+        yield source, row
+
+
+def csv_lines(text: str, path: Path, delimiter: str) -> list[Line]:
     lines: list[Line] = []
     csv.field_size_limit(max(csv.field_size_limit(), _MOST_CELL_CHARS))
     try:
@@ -88,17 +99,16 @@ def csv_rows(text: str, path: Path, fields: Fields) -> Iterator[Row]:
         raise OutriderError(
             f"{path}, row {len(lines) + 1}: not CSV ({error}): check its double quotes"
         ) from None
-    if (header := find_header(lines, fields)) is None:
-        raise OutriderError(f"{path} has no column headed 'question': add a header row")
-    for source, row in table_rows(lines, header, str(path), fields):
-        answer, kind = (str(row.get(column) or "").strip() for column in ("answer", "kind"))
-        # Excel writes semicolons where the comma is the decimal mark.
-        if delimiter == ";" and kind.lower() in ("", "number") and _LOCAL_NUMBER.fullmatch(answer):
-            raise OutriderError(
-                f"{source}: with semicolons between cells, the number {answer!r} is ambiguous: write it with "
-                "no thousands mark, like 1234 or 1.2340, or save the file as .xlsx"
-            )
-        yield source, row
+    return lines
+
+
+def check_number(cell: str, delimiter: str, source: str, other_mend: str) -> None:
+    """Excel writes semicolons where the comma is the decimal mark."""
+    if delimiter == ";" and _LOCAL_NUMBER.fullmatch(cell):
+        raise OutriderError(
+            f"{source}: with semicolons between cells, the number {cell!r} is ambiguous: write it with "
+            f"no thousands mark, like 1234 or 1.2340, or {other_mend}"
+        )
 
 
 def table_of(rows: Sequence[dict[str, Any]]) -> list[list[str]]:
@@ -137,12 +147,12 @@ def _listed(cell: object, column: str) -> object:
     """A cell may hold a list. Documents may also have a line each, but a quote's lines are one quote."""
     if type(cell) is not str:
         return cell
-    if (items := _list_in(cell.strip())) is not None:
+    if (items := list_in(cell.strip())) is not None:
         return items
     return cell.split("\n") if column == "document" else cell
 
 
-def _list_in(text: str) -> list[str] | None:
+def list_in(text: str) -> list[str] | None:
     """Read a list of texts as JSON, Python or NumPy writes it. The last puts no commas between them."""
     with suppress(ValueError, RecursionError):
         items = json.loads(text, strict=False)
@@ -158,7 +168,7 @@ def _list_in(text: str) -> list[str] | None:
 def _cell(value: object, column: str) -> str:
     if column in _LISTS and value:
         items = value if isinstance(value, list) else [value]
-        value = items[0] if len(items) == 1 and _list_in(str(items[0])) is None else items
+        value = items[0] if len(items) == 1 and list_in(str(items[0])) is None else items
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
     return "yes" if value is True else "" if value is None else str(value)

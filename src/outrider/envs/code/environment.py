@@ -11,7 +11,7 @@ from pydantic import Field
 from outrider import Episode, OutriderError, Reward, Script, Task, Tool, ToolCall, ToolError
 from outrider.envs.code import bridge
 from outrider.envs.code.generated import generated_tasks
-from outrider.envs.code.problems import SOLUTION, Problem, read_task
+from outrider.envs.code.problems import LISTS, SOLUTION, Problem, read_task
 from outrider.envs.sandboxed import SandboxedEnvironment, pipe_folder, run_pair
 from outrider.envs.task_files import ReadsTaskFiles
 from outrider.sandbox import Sandbox, SandboxLimits
@@ -65,7 +65,7 @@ class Code(SandboxedEnvironment, ReadsTaskFiles):
     max_turns = 8
 
     def open_resources(self) -> None:
-        self._read_tasks("data", read_task)
+        self._read_tasks("data", read_task, ["prompt", "text", "task_id"], LISTS)
         super().open_resources()
         self.make_sandbox().close()  # A missing package is named now, and not in every episode.
 

@@ -11,6 +11,7 @@ from outrider.corpus.json_rows import describe
 from outrider.envs.task_files import TaskRow
 
 SOLUTION = "solution.py"
+LISTS = ("functions", "inputs", "outputs", "test_list", "test_imports")
 _FORMATS = "give `prompt` with `tests` and `functions`, or with `inputs` and `outputs`"
 
 

@@ -69,7 +69,7 @@ class Repair(SandboxedEnvironment, ReadsTaskFiles):
     _empty = None
 
     def open_resources(self) -> None:
-        self._read_tasks("data", read_task)
+        self._read_tasks("data", read_task, ["instance_id", "patch"], ["fail_to_pass", "pass_to_pass"])
         if not self._files and (self.repositories or self.images):
             raise OutriderError("repositories and images belong to a file of tasks: give -o data=FILE too")
         self._from_commit, self._testbed = (lru_cache(_TREES_KEPT)(read) for read in (from_commit, testbed))
