@@ -1,7 +1,10 @@
-"""What the suite leaves out: other wordings, new topics, abstaining, a real manual, and an answer's time.
+"""What the suite leaves out: other wordings, follow-ups, lists, abstaining, a manual, and an answer's time.
 
     python benchmarks/answering.py wordings runs/suite/cuad
     python benchmarks/answering.py abstaining runs/suite/cuad
+    python benchmarks/answering.py follow-ups runs/suite/cuad
+    python benchmarks/answering.py lists runs/suite/cuad
+    python benchmarks/answering.py spreadsheet runs/suite/cuad
     python benchmarks/answering.py new-topics runs/suite/cuad --out runs/new-topics
     python benchmarks/answering.py speed runs/suite/cuad
     python benchmarks/answering.py manual INDEX_OF_THE_POSTGRESQL_MANUAL
@@ -10,6 +13,7 @@ The question sets in benchmarks/questions are model-written and model-labelled. 
 """
 
 import argparse
+import csv
 import json
 import re
 import shutil
@@ -172,6 +176,64 @@ def follow_ups(run: Path, given: argparse.Namespace) -> None:
         )
 
 
+def labelled_contracts(run: Path, given: argparse.Namespace) -> dict[str, dict[str, str]]:
+    """Give CUAD's row of labels for each contract of test, or with `--split dev` of training."""
+    questions = read_splits(run / "questions")["test" if given.split == "test" else "train"]
+    with (DATA / "cuad/master_clauses.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = {_letters(row["Filename"]): row for row in csv.DictReader(file)}
+    return {name: rows[_letters(name)] for name in sorted({each.documents[0] for each in questions})}
+
+
+def _letters(file: str) -> str:
+    """The labels name PDF files, and spell some of their punctuation otherwise."""
+    return re.sub(r"\.(?:pdf|txt)|[^a-z0-9]", "", file.lower())
+
+
+def lists(run: Path, given: argparse.Namespace) -> None:
+    """Beside each list stand the documents that a keyword search for its value, or its topic, would give."""
+    labels, totals = labelled_contracts(run, given), np.zeros((2, 3), int)
+    with outrider.Agent(run / "index" if given.stock else run) as agent, Index(run / "index") as index:
+        texts = {name: " ".join(index.terms(index.read(agent.find(name)))) for name in labels}
+        for row in read(given, "lists.jsonl"):
+            began, answer = time.perf_counter(), agent.ask(row["question"])
+            seconds, terms = time.perf_counter() - began, index.terms(row["value"] or row["topic"])
+            right = {name for name, label in labels.items() if _meets(label, row["topic"], row["value"])}
+            listed = {each.document for each in answer.citations if answer.is_list} & labels.keys()
+            matched = {name for name, text in texts.items() if {*terms} <= {*text.split()}}
+            counts = [[len(each & right), len(each), len(right)] for each in (listed, matched)]
+            totals += counts
+            print(f"{row['question']} {seconds:.0f} s. Right, listed, labelled:", *counts, "by keywords")
+    for what, (right, listed, labelled) in zip(("Lists", "Keywords"), totals, strict=True):
+        rate(f"{what}, precision", [True] * right + [False] * (listed - right))
+        rate(f"{what}, recall", [True] * right + [False] * (labelled - right))
+
+
+def _meets(label: dict[str, str], topic: str, value: str | None) -> bool:
+    answer = label[f"{topic}-Answer"]
+    if value is None:
+        return label[topic] not in ("", "[]")
+    # A date's label may have two figures for its year.
+    return value in answer or (value.isdigit() and answer.endswith(f"/{value[-2:]}"))
+
+
+def spreadsheet(run: Path, given: argparse.Namespace) -> None:
+    """Time the whole sheet. A row succeeds with the right answer and a citation of the evidence."""
+    labels = labelled_contracts(run, given)
+    with outrider.Agent(run / "index" if given.stock else run) as agent, TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        answers = agent.ask_each("Which law governs this agreement?", out=Path(folder, "law.xlsx"))
+        print(f"{len(answers)} rows in {time.perf_counter() - began:.0f} s")
+    rows = {each.document: each for each in answers}
+    asked = [
+        q for split in read_splits(run / "questions").values() for q in split if q.documents[0] in labels
+    ]
+    with Index(run / "index") as index:
+        locator, asked = EvidenceLocator(index), [q for q in asked if q.topic == "Governing Law"]
+        rate("Right, with its evidence", [is_success(rows[q.documents[0]], q, locator) for q in asked])
+    silent = [name for name, label in labels.items() if not _meets(label, "Governing Law", None)]
+    rate("Empty, where the labels have no such clause", [rows[name].abstained for name in silent])
+
+
 def is_success(answer: outrider.Answer, question: Question, locator: EvidenceLocator) -> bool:
     reply = write_answer(answer.answer, [citation.id for citation in answer.citations])
     return not answer.abstained and succeeds(reply, question, locator.locate(question))
@@ -257,12 +319,12 @@ def timed(agent: outrider.Agent, questions: list[str]) -> list:
 
 
 def main() -> None:
-    checks = {
-        each.__name__.replace("_", "-"): each for each in (wordings, abstaining, new_topics, manual, speed)
-    }
+    functions = wordings, abstaining, follow_ups, lists, spreadsheet, new_topics, manual, speed
+    checks = {each.__name__.replace("_", "-"): each for each in functions}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("check", choices=checks)
     parser.add_argument("run", type=Path, help="The suite's run on cuad, or for the manual an index.")
+    parser.add_argument("--stock", action="store_true", help="For lists and spreadsheet: the run's index.")
     parser.add_argument("--out", type=Path, default=Path("runs/new-topics"))
     parser.add_argument("--split", choices=["dev", "test"], default="test", help="Of benchmarks/questions.")
     given = parser.parse_args()

@@ -13,10 +13,11 @@ from support.leases import LEASES, lease, write_leases
 
 from outrider import Agent, OutriderError
 from outrider.corpus import Index, build_index
+from outrider.corpus.answering.conditions import read_condition, wants_a_list
 from outrider.corpus.answering.follow_ups import FollowUps
 from outrider.corpus.answering.kinds import Kinds
-from outrider.corpus.answering.lists import wants_a_list
 from outrider.corpus.answering.names import Names
+from outrider.corpus.answering.places import other_forms
 
 FIRST = "Which law governs the lease of Quillon Ferries?"
 FORMULA = "=2+2.txt"
@@ -122,9 +123,14 @@ WORDS = st.sampled_from(
 
 
 @pytest.fixture(scope="module")
-def follow_ups(index):
+def kinds(index):
     with Index(index) as opened:
-        yield FollowUps(opened, Names(opened), Kinds(opened))
+        yield Kinds(opened)
+
+
+@pytest.fixture(scope="module")
+def follow_ups(kinds):
+    return FollowUps(kinds.corpus.index, Names(kinds.corpus.index), kinds)
 
 
 @given(st.lists(st.lists(WORDS, min_size=1, max_size=4).map(" ".join), min_size=1, max_size=3))
@@ -141,6 +147,9 @@ def test_any_conversation_gives_a_question_and_a_first_question_is_left_alone(fo
         (["Which leases allow a telescope on the roof?"], [FORMULA]),
         (["Which documents mention Brambleworth?"], ["orchard.txt"]),
         (["How many leases are governed by the laws of Peru?"], []),
+        (["Are any leases governed by Norwegian law?"], ["harbour.txt"]),
+        (["Which leases are governed by the laws of Zealand?"], []),
+        (["Which leases forbid a telescope on the roof?"], []),
         ([FIRST, "Which leases are governed by Norway law?", "What about Portugal?"], ["orchard.txt"]),
     ],
 )
@@ -151,6 +160,48 @@ def test_a_list_has_the_documents_whose_own_clause_says_so(agent, questions, doc
     assert count == f"Found in {len(documents)} of 4 documents."
     for line, citation in zip(lines, answer.citations, strict=True):
         assert line.removeprefix(f"[{citation.id}] {citation.document}: ") in citation.quote
+
+
+def test_a_question_of_its_own_does_not_take_over_the_last_one(agent):
+    question = "Who signed leases with Brambleworth?"
+    assert converse(agent, "List leases under Norway law", question).understood == question
+
+
+@pytest.mark.parametrize(
+    ("question", "meeting", "failing"),
+    [
+        ("Which leases cap rent at $250,000?", ["It is $250,000.", "250,000.00"], ["$1,250,000", "$50,000"]),
+        ("Which leases give 30 days?", ["thirty (30) days"], ["30,000 days", "1.30 days", "130 days"]),
+        ("Which leases are dated 2020, 2021?", ["June 5,2020", "in 2021."], ["in 2022"]),
+        ("Which leases are dated June 5, 2021?", ["June 5, 2021"], ["June 5, 2020", "in 2021"]),
+        ("Which leases are under Virginia law?", ["LAWS OF VIRGINIA"], ["West Virginia"]),
+        ("Which leases are under Portuguese or Iceland law?", ["Portugal", "Iceland"], ["Norway"]),
+    ],
+)
+def test_a_value_is_matched_whole(kinds, question, meeting, failing):
+    condition = read_condition(question, kinds)
+    assert [t for t in meeting + failing if condition.has_values(t, kinds.corpus.words(t))] == meeting
+
+
+@pytest.mark.parametrize(
+    ("subject", "meeting", "failing"),
+    [
+        ("forbid subletting", ["Neither party may sublet.", "Subletting is prohibited."], ["It may sublet."]),
+        ("allow subletting", ["It may sublet."], ["It must not sublet.", "It cannot sublet."]),
+        ("renew automatically", ["It renews, unless rent is not paid."], ["It will not renew."]),
+    ],
+)
+def test_a_sentence_that_says_the_opposite_does_not_count(kinds, subject, meeting, failing):
+    condition = read_condition(f"Which leases {subject}?", kinds)
+    assert [each for each in meeting + failing if not condition.is_denied_by(each)] == meeting
+
+
+@pytest.mark.parametrize(
+    "pair", ["japan japanese", "scotland scottish", "ireland irish", "germany german", "france french"]
+)
+def test_a_place_and_its_adjective_lead_to_each_other(pair):
+    place, adjective = pair.split()
+    assert adjective in other_forms(place) and place in other_forms(adjective)
 
 
 @pytest.mark.parametrize("condition", ["have no deposit", "aren't under Norway law", "ended before 2010"])
@@ -169,9 +220,8 @@ def test_a_list_that_passages_cannot_show_is_refused(agent, condition):
         "What is the lease's rent?",
     ],
 )
-def test_a_question_about_things_in_a_document_is_no_list(index, question):
-    with Index(index) as opened:
-        assert not wants_a_list(question, Kinds(opened))
+def test_a_question_about_things_in_a_document_is_no_list(kinds, question):
+    assert not wants_a_list(question, kinds)
 
 
 def test_a_list_can_be_asked_for_in_any_words(index):

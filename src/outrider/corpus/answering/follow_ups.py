@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from outrider.corpus.answering.conditions import values_in, wants_a_list
 from outrider.corpus.answering.kinds import Kinds
-from outrider.corpus.answering.lists import values_in, wants_a_list
 from outrider.corpus.answering.names import Names, Naming
 from outrider.corpus.retrieval.index import Index
 from outrider.corpus.store import Record, UnknownIdError, cosines, with_headings
@@ -27,6 +27,7 @@ _PRONOUN = re.compile(
     r"\b(?:it|its|they|them|their|he|him|his|she|her|this|these|those|that)\b", re.IGNORECASE
 )
 _WHICH = re.compile(r"\b(?:which|what) (\w+)", re.IGNORECASE)
+_ASKS_ITSELF = re.compile(r"\b(?:who|whom|whose|when|where|why|how (?:much|many|long))\b", re.IGNORECASE)
 _POINTING = ("what about", "and this one?", "the same again for that one", "now the other one, please")
 """Texts that ask nothing themselves. Their mean embedding stands for all such, in any language."""
 _POINTING_LEAD = 0.05
@@ -179,7 +180,7 @@ class FollowUps:
             *between * (len(between) > 1),
             *_WORD.findall(question[end:]),
         ]
-        if not is_named and any(map(self._kinds.has, words)):
+        if _ASKS_ITSELF.search(" ".join(words)) or (not is_named and any(map(self._kinds.has, words))):
             return False
         if not self._index.terms(rest := " ".join(word for word in words if not self._kinds.has(word))):
             return True

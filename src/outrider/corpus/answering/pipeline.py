@@ -161,7 +161,7 @@ class Pipeline:
             self.ranker = _ranker(self.ranker_name, _stamp(self.ranker_name))
             self.reader = _reader(self.reader_name, _stamp(self.reader_name)) if self.reader_name else None
             name = ranker or stored.get(RANKER) or stock.ranker
-            self._stock_ranker = _ranker(name, _stamp(name)) if self.topics else self.ranker
+            self.stock_ranker = _ranker(name, _stamp(name)) if self.topics else self.ranker
         if index.has_vectors or self.topics:
             index.embed("load")
         self.gather = partial(gather, index, Feedback(index))
@@ -208,7 +208,7 @@ class Pipeline:
         fits = self.ranker.score(naming.query, texts)
         if route and route.familiarity < 1:
             # A ranker that was tuned on a few topics is worse than the stock one on others.
-            share, general = (1 - route.familiarity) / 2, self._stock_ranker.score(naming.query, texts)
+            share, general = (1 - route.familiarity) / 2, self.stock_ranker.score(naming.query, texts)
             fits = [fit + share * (other - fit) for fit, other in zip(fits, general, strict=True)]
         support = _support([candidate for candidate, _ in shortlist], fits)
         results = (
