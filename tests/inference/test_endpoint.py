@@ -14,7 +14,7 @@ from support.chat_server import pauses as pauses
 from support.playing import Echo, play
 
 from outrider import Endpoint, OutriderError, evaluate
-from outrider.inference import connection
+from outrider.inference import transports
 
 
 def test_it_sends_native_tools_and_results_unchanged():
@@ -157,7 +157,7 @@ def test_a_bad_url_is_refused_in_one_line(url):
 
 
 def test_a_reply_without_end_is_an_error(monkeypatch):
-    monkeypatch.setattr(connection, "MAX_REPLY_BYTES", 1000)
+    monkeypatch.setattr(transports, "MAX_REPLY_BYTES", 1000)
     with chat_server(lambda body: completion("7" * 2000)) as server:
         [episode] = play(Echo, Endpoint("big", server.url))
     assert "over 1,000 bytes" in episode.error

@@ -6,10 +6,8 @@ It follows no redirect, and reads no key by itself.
 import asyncio
 import base64
 import json
-import os
 import random
 import re
-import ssl
 import time
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
@@ -18,15 +16,13 @@ from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import urljoin
-from urllib.request import getproxies, proxy_bypass
 
-import aiohttp
 from pydantic_core import to_json
 from yarl import URL
 
 from outrider.core.errors import OutriderError, PolicyError, explain
+from outrider.inference.transports import NO_ANSWER, ReplyTooLargeError, Transport, open_transport
 
-MAX_REPLY_BYTES = 64 << 20
 MAX_RETRY_AFTER = 120.0
 PROBE_TIMEOUT = 20.0
 UNAVAILABLE = {502, 503, 504}
@@ -37,8 +33,6 @@ _PRIVATE = re.compile(
     r"(?<![\w-])[\w-]*\*{4,}[\w-]*|\b(org|proj|user)[-_][A-Za-z0-9]{16,}|(?<=//)[^/\s@]+(?=@)"
     r"|\('[\d.:a-f]+', \d[\d, ]*\)"
 )
-# Under uvicorn's five seconds, so that we drop an idle connection before the server does.
-_KEEP_ALIVE = 4.0
 _QUOTED_CHARS = 400
 CONTEXT_FULL = re.compile(
     r"context[ _](length|size|window|limit)|maximum (model|prompt|input) length|(prompt|input) (is )?too long"
@@ -130,9 +124,8 @@ class ServerConnection:
         self._places = [re.compile(rf"(?<![\w.-]){re.escape(place)}(:\d+)?\b") for place in places if place]
         self._query = f"?{url.raw_query_string}" if url.raw_query_string else ""
         self._routes: dict[str, URL] = {}
-        self._session: aiohttp.ClientSession | None = None
+        self._transport: Transport | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._proxy: str | None = None
 
     def _url(self, name: str) -> URL:
         if name not in self._routes:
@@ -141,35 +134,21 @@ class ServerConnection:
 
     async def request(self, route: str, body: object = None, seconds: float = PROBE_TIMEOUT) -> Response:
         """POST the body, or GET if there is none. Raise `TransientError` if no whole answer comes."""
-        if self._session is None or self._loop is not asyncio.get_running_loop():
-            self._session, self._loop = self._open(), asyncio.get_running_loop()
+        if self._transport is None or self._loop is not asyncio.get_running_loop():
+            headers = {"Content-Type": "application/json", "User-Agent": "outrider", **self.headers}
+            self._transport = open_transport(URL(self.address), headers, self._socket)
+            self._loop = asyncio.get_running_loop()
         data = None if body is None else to_json(body)
         try:
-            async with self._session.request(
-                "GET" if data is None else "POST",
-                self._url(route),
-                data=data,
-                allow_redirects=False,
-                proxy=self._proxy,
-                timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=10),
-            ) as response:
-                content = bytearray()
-                while chunk := await response.content.readany():
-                    content += chunk
-                    if len(content) > MAX_REPLY_BYTES:
-                        raise PolicyError(f"{self.name} sent a reply of over {MAX_REPLY_BYTES:,} bytes")
-        except (aiohttp.ClientError, OSError) as error:
+            reply = await self._transport.send(self._url(route), data, seconds)
+        except NO_ANSWER as error:
             raise TransientError(f"{self.name} did not answer: {self.quote(explain(error))}") from None
-        except asyncio.CancelledError:
-            # Closing a session cancels its name look-ups, which must not look like our caller's cancelling.
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            raise TransientError(f"the connection to {self.name} was closed") from None
-        wait = response.headers.get("Retry-After", "")
-        return Response(response.status, bytes(content), wait, len(data or b""))
+        except ReplyTooLargeError as error:
+            raise PolicyError(f"{self.name} sent a reply of {error}") from None
+        return Response(*reply, len(data or b""))
 
     def request_now(self, route: str, seconds: float) -> Response:
-        """GET on a session and a thread of its own, since this thread may be running an event loop."""
+        """GET on a connection and a thread of its own, since this thread may be running an event loop."""
         apart = copy(self)
 
         async def once() -> Response:
@@ -206,25 +185,9 @@ class ServerConnection:
 
     async def close(self) -> None:
         """Fail the requests in flight. A later request connects again."""
-        session, self._session = self._session, None
-        if session is not None and self._loop is asyncio.get_running_loop():
-            await session.close()
-
-    def _open(self) -> aiohttp.ClientSession:
-        headers = {"Content-Type": "application/json", **self.headers}
-        return aiohttp.ClientSession(
-            connector=self._connector(), headers=headers, cookie_jar=aiohttp.DummyCookieJar()
-        )
-
-    def _connector(self) -> aiohttp.BaseConnector:
-        if self._socket:
-            return aiohttp.UnixConnector(str(self._socket), limit=0, keepalive_timeout=_KEEP_ALIVE)
-        url = URL(self.address)
-        # aiohttp's `trust_env` would look for the proxy on every call, and send passwords from .netrc.
-        self._proxy = proxy_for(url)
-        trust = trusted_roots() if url.scheme == "https" or (self._proxy or "").startswith("https") else True
-        # The caller's concurrency is the limit on connections.
-        return aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE, ssl=trust)
+        transport, self._transport = self._transport, None
+        if transport is not None and self._loop is asyncio.get_running_loop():
+            await transport.close()
 
 
 def error_in(body: Any) -> Any:
@@ -272,27 +235,6 @@ def _parse(base_url: str) -> URL:
         pass
     shown = re.sub(r"[^/]*@|\?.*", "", base_url)
     raise OutriderError(f"the base URL {shown!r} should look like http://localhost:8000/v1")
-
-
-def proxy_for(url: URL) -> str | None:
-    proxies = getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if not proxy or proxy_bypass(url.host or "") or proxy_bypass(f"{url.host}:{url.port}"):
-        return None
-    proxy = proxy if "://" in proxy else f"http://{proxy}"
-    if not proxy.startswith(("http://", "https://")):
-        raise PolicyError(f"only HTTP proxies work: set {url.scheme.upper()}_PROXY to one, or use NO_PROXY")
-    return proxy
-
-
-def trusted_roots() -> ssl.SSLContext:
-    """Some builds of Python find none of the system's, so the default is certifi's."""
-    import certifi
-
-    file, folder = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
-    if folder and not file:
-        return ssl.create_default_context(capath=folder)
-    return ssl.create_default_context(cafile=file or certifi.where())
 
 
 def _retry_after(header: str) -> float | None:

@@ -18,8 +18,8 @@ from yarl import URL
 from outrider.core.episode import Reward
 from outrider.core.errors import OutriderError, explain
 from outrider.core.task import Task
-from outrider.inference.connection import proxy_for, trusted_roots
 from outrider.inference.pool.backends import BackendStatus
+from outrider.inference.transports import proxy_for, trusted_roots
 from outrider.rollouts.event_loop import run_to_end
 from outrider.service.schema import (
     JobStatus,
