@@ -1,5 +1,6 @@
 """A conversation, apart from any model's tokens or any API's wire format."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -15,6 +16,8 @@ def encodable(value: Any) -> Any:
     return [encodable(item) for item in value] if isinstance(value, list) else value
 
 
+json_text = json.JSONEncoder(ensure_ascii=False).encode
+"""Write JSON as a model reads it. `json.dumps` would make an encoder for each call."""
 Encodable = BeforeValidator(encodable)
 Text = Annotated[str, Encodable]
 # What a provider sent and must be sent again, such as a thought's signature, as JSON. It is never stored.

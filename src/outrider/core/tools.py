@@ -47,8 +47,8 @@ class Tool:
             checked = self.validator.model_validate(arguments)
         except ValidationError as error:
             raise ToolError(f"bad arguments for {self.name}: {explain(error)}") from None
-        fields = self.validator.model_fields
-        return {str(fields[key].alias): value for key, value in checked}
+        fields = self.validator.__pydantic_fields__
+        return {str(fields[key].alias): value for key, value in vars(checked).items()}
 
     def schema(self) -> dict[str, Any]:
         """Return the form that chat APIs and chat templates take."""

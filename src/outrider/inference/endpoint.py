@@ -20,9 +20,9 @@ from outrider.inference.policy import ChatPolicy, Reply, Sampling
 from outrider.inference.providers import (
     ROOMY_LIMIT,
     UNREADABLE_CALL,
-    Finish,
     ProviderReply,
     Quirk,
+    Quirks,
     Request,
     as_chat_completion,
     read_completion,
@@ -34,9 +34,9 @@ logger = logging.getLogger(__name__)
 MOST_WAITS_FOR_A_TURN = 100
 # OpenRouter cuts the middle out of a prompt that is too long for a small model, unless it is told not to.
 _FIELDS_BY_HOST = {"openrouter.ai": {"plugins": [{"id": "context-compression", "enabled": False}]}}
-_NOTICES = {
-    Quirk.NO_TEMPERATURE: "%s takes no temperature, so it samples at its own.",
-    Quirk.NO_THINKING: "%s can't both reason and call tools at this endpoint, so its reasoning is off.",
+_NOTICES: dict[Quirk, str] = {
+    "no_temperature": "%s takes no temperature, so it samples at its own.",
+    "no_thinking": "%s can't both reason and call tools at this endpoint, so its reasoning is off.",
 }
 _SPENT_ON_REASONING = "%s spent a reply's whole limit before it said anything: raise --max-reply-tokens."
 DEFAULT_TOKEN_BUDGET = 20_000_000
@@ -100,7 +100,7 @@ class Endpoint(ChatPolicy):
         self._attempts, self._timeout = attempts, timeout
         self.budget = TokenBudget(token_budget)
         self._host_fields = _FIELDS_BY_HOST.get(URL(self.address).host or "", {})
-        self._quirks: dict[str, Quirk] = {}
+        self._quirks: dict[str, Quirks] = {}
         self._ollama: dict[str, _OllamaContext] = {}
         self._told: set[tuple[str, str]] = set()
         self._replies = 0
@@ -128,9 +128,7 @@ class Endpoint(ChatPolicy):
         model: str | None = None,
     ) -> Reply:
         reply = await self._ask(model or self.model, messages, tools, sampling, must_answer)
-        return Reply(
-            reply.message, reply.finish is Finish.CUT_OFF, reply.prompt_tokens, reply.completion_tokens
-        )
+        return Reply(reply.message, reply.finish == "cut_off", reply.prompt_tokens, reply.completion_tokens)
 
     async def write(
         self, messages: Sequence[Message], *, model: str | None = None, whole: bool = True
@@ -142,7 +140,7 @@ class Endpoint(ChatPolicy):
             raise PolicyError("the request does not fit its context") from None
         if reply.is_refusal:
             raise PolicyError(f"it refused: {self.connection.quote(reply.message.content)}")
-        if reply.finish is Finish.CUT_OFF and (whole or reply.is_empty):
+        if reply.finish == "cut_off" and (whole or reply.is_empty):
             raise PolicyError("it ran out of tokens: try MODEL,reasoning_effort=low or MODEL,max_tokens=N")
         if not (text := reply.message.content.strip()):
             raise PolicyError("its reply was empty")
@@ -162,16 +160,16 @@ class Endpoint(ChatPolicy):
         name, fields = read_model(model)
         request = Request(name, self._host_fields | fields, messages, tools, sampling, must_answer)
         try:
-            reply, quirks = await self._negotiate(request, self._quirks.get(model, Quirk(0)))
+            reply, quirks = await self._negotiate(request, self._quirks.get(model, frozenset()))
             if reply.is_ollama:
                 context = self._ollama.setdefault(name, _OllamaContext(self.connection, name))
                 await context.check(request, reply, partial(self._send_patiently, quirks=quirks))
         except _RefusedError as error:
             raise self._final(request, error) from None
         # Only what led to a reply is kept, since a complaint can be misread.
-        self._quirks[model] = quirks & ~Quirk.ROOMY
+        self._quirks[model] = quirks - {"roomy"}
         notices = [notice for quirk, notice in _NOTICES.items() if quirk in quirks]
-        if reply.finish is Finish.CUT_OFF and reply.is_empty and sampling.max_tokens:
+        if reply.finish == "cut_off" and reply.is_empty and sampling.max_tokens:
             notices.append(_SPENT_ON_REASONING)
         for notice in notices:
             if (notice, name) not in self._told:
@@ -179,9 +177,9 @@ class Endpoint(ChatPolicy):
                 logger.warning(notice, name)
         return reply
 
-    async def _negotiate(self, request: Request, quirks: Quirk) -> tuple[ProviderReply, Quirk]:
+    async def _negotiate(self, request: Request, quirks: Quirks) -> tuple[ProviderReply, Quirks]:
         """Send the request in one way after another. Each round adds a quirk, so the rounds are few."""
-        best: tuple[ProviderReply, Quirk] | None = None
+        best: tuple[ProviderReply, Quirks] | None = None
         while True:
             try:
                 reply = await self._send_patiently(request, quirks)
@@ -213,7 +211,7 @@ class Endpoint(ChatPolicy):
             )
         return PolicyError(str(error))
 
-    async def _send_patiently(self, request: Request, quirks: Quirk) -> ProviderReply:
+    async def _send_patiently(self, request: Request, quirks: Quirks) -> ProviderReply:
         failures = waits = 0
         while True:
             replies = self._replies
@@ -228,31 +226,31 @@ class Endpoint(ChatPolicy):
                 if error.status == 429 and self._replies > replies and waits < MOST_WAITS_FOR_A_TURN:
                     failures, waits = 0, waits + 1
 
-    async def _send(self, request: Request, quirks: Quirk) -> ProviderReply:
+    async def _send(self, request: Request, quirks: Quirks) -> ProviderReply:
         self.budget.check()
-        route = "responses" if Quirk.RESPONSES_API in quirks else "chat/completions"
+        route = "responses" if "responses_api" in quirks else "chat/completions"
         response = await self.connection.request(route, request.body(quirks), self._timeout)
         reply = self._read(response, request, quirks)
         # A server that reports no usage is charged a token for each four bytes.
         estimate = (response.sent_bytes + len(response.content)) // 4
         self.budget.spend(reply.prompt_tokens + reply.completion_tokens or estimate)
         who = self.connection.name
-        if reply.finish is Finish.FILTERED:
+        if reply.finish == "filtered":
             raise FilteredError(f"{who} withheld the reply ({self.connection.quote(reply.reason)})")
-        if reply.finish is Finish.FAILED:
+        if reply.finish == "failed":
             raise TransientError(f"{who} did not finish the reply ({self.connection.quote(reply.reason)})")
         self._replies += 1
         return reply
 
-    def _read(self, response: Response, request: Request, quirks: Quirk) -> ProviderReply:
+    def _read(self, response: Response, request: Request, quirks: Quirks) -> ProviderReply:
         if response.ok and not response.content.strip():
             # A busy provider holds the connection with blank lines, and may then give up.
             raise TransientError(f"{self.connection.name} sent an empty body")
         try:
             body: Any = json.loads(response.content) if response.ok else None
             if response.ok and not error_in(body):
-                tools = request.tools if Quirk.PLAIN_TOOLS in quirks else ()
-                body = as_chat_completion(body) if Quirk.RESPONSES_API in quirks else body
+                tools = request.tools if "plain_tools" in quirks else ()
+                body = as_chat_completion(body) if "responses_api" in quirks else body
                 return read_completion(
                     body, request.sampling.stop, {plain_name(t.name): t.name for t in tools}
                 )
@@ -262,9 +260,9 @@ class Endpoint(ChatPolicy):
         error, failure = response.error(), self.connection.failure(response)
         # These are the model's own doing, though they come as errors.
         if request.tools and re.search("error parsing tool call|tool_use_failed", error.words):
-            return ProviderReply(Message(role="assistant", tool_calls=(UNREADABLE_CALL,)), Finish.WHOLE)
+            return ProviderReply(Message(role="assistant", tool_calls=(UNREADABLE_CALL,)), "whole")
         if "output limit was reached" in error.words:
-            return ProviderReply(Message(role="assistant"), Finish.CUT_OFF)
+            return ProviderReply(Message(role="assistant"), "cut_off")
         if isinstance(failure, TransientError):
             raise failure
         if re.search("content.?(filter|policy|exists risk)|flagged", error.words, re.I):
@@ -324,23 +322,23 @@ class _OllamaContext:
         return None
 
 
-def _after_refusal(request: Request, quirks: Quirk, error: _RefusedError) -> Quirk | None:
-    if Quirk.RESPONSES_API in quirks and error.status in (404, 405, 501):
+def _after_refusal(request: Request, quirks: Quirks, error: _RefusedError) -> Quirks | None:
+    if "responses_api" in quirks and error.status in (404, 405, 501):
         # A gateway may pass on the advice to use that API, and not the API.
-        return quirks & ~Quirk.RESPONSES_API | Quirk.NO_THINKING
+        return quirks - {"responses_api"} | {"no_thinking"}
     if error.status not in (400, 404, 422) or CONTEXT_FULL.search(error.words):
         return None
     quirk = request.quirk_for(quirks, error.words)
-    return None if quirk is None else quirks | quirk
+    return None if quirk is None else quirks | {quirk}
 
 
-def _after_reply(request: Request, quirks: Quirk, reply: ProviderReply) -> Quirk | None:
+def _after_reply(request: Request, quirks: Quirks, reply: ProviderReply) -> Quirks | None:
     """Notice what a provider ignored, where another would have refused it."""
     changed = quirks
     if request.must_answer and reply.message.tool_calls:
-        changed |= Quirk.NO_TOOL_CHOICE
+        changed |= {"no_tool_choice"}
     if reply.is_ollama and any('"$ref"' in json.dumps(tool.parameters) for tool in request.tools):
-        changed |= Quirk.PLAIN_TOOLS
-    if reply.finish is Finish.CUT_OFF and reply.is_empty and reply.completion_tokens < ROOMY_LIMIT // 2:
-        changed |= Quirk.ROOMY  # The provider's default limit was spent on reasoning.
+        changed |= {"plain_tools"}
+    if reply.finish == "cut_off" and reply.is_empty and reply.completion_tokens < ROOMY_LIMIT // 2:
+        changed |= {"roomy"}  # The provider's default limit was spent on reasoning.
     return None if changed == quirks or request.body(changed) == request.body(quirks) else changed

@@ -8,14 +8,13 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum, Flag, auto
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from pydantic_core import from_json
 
 from outrider.core.errors import OutriderError
-from outrider.core.messages import Message, ToolCall, encodable
+from outrider.core.messages import Message, ToolCall, encodable, json_text
 from outrider.core.tools import Tool
 from outrider.inference.policy import Sampling
 from outrider.inference.schemas import plain_name, plain_parameters
@@ -52,47 +51,44 @@ _WHOLE = re.compile(
 _RESPONSES_FIELDS = {"reasoning_effort": ("reasoning", "effort"), "verbosity": ("text", "verbosity")}
 _RESPONSES_FINISHES = {"completed": "stop", "max_output_tokens": "length"}
 
-
-class Quirk(Flag):
-    """A way to depart from the usual request."""
-
-    RESPONSES_API = auto()
-    NO_THINKING = auto()
-    COMPLETION_LIMIT = auto()
-    ROOMY = auto()
-    SIGN_ALL_CALLS = auto()
-    REASON_IN_ALL_TURNS = auto()
-    NO_HAND_BACK = auto()
-    PLAIN_TOOLS = auto()
-    NO_EMPTY_PARAMETERS = auto()
-    NO_TOOL_CHOICE = auto()
-    NO_EMPTY_TEXT = auto()
-    NO_SYSTEM = auto()
-    NO_STOP = auto()
-    NO_TEMPERATURE = auto()
-
+Quirk = Literal[
+    "responses_api",
+    "no_thinking",
+    "completion_limit",
+    "roomy",
+    "sign_all_calls",
+    "reason_in_all_turns",
+    "no_hand_back",
+    "plain_tools",
+    "no_empty_parameters",
+    "no_tool_choice",
+    "no_empty_text",
+    "no_system",
+    "no_stop",
+    "no_temperature",
+]
+"""A way to depart from the usual request."""
+Quirks = frozenset[Quirk]
+Finish = Literal["whole", "cut_off", "filtered", "failed"]
 
 _REFUSED = r"(?=.*(unsupported|deprecated|unknown|unrecognized|not (support|permitted|allowed|be included)))"
 _ABOUT_TOOLS = (
     r"schema|function_?declarations|tools?\W+\d|function\.(name|parameters)|tool_use\.name|\]\.name"
 )
 # In order: a complaint about a tool may name an argument that is called `stop` or `temperature`.
-_SIGNS = {
-    quirk: re.compile(pattern, re.I | re.S)
-    for quirk, pattern in {
-        Quirk.RESPONSES_API: r"v1/responses|responses api",
-        Quirk.COMPLETION_LIMIT: rf"\A{_REFUSED}.*max_tokens|use .?max_completion_tokens",
-        Quirk.SIGN_ALL_CALLS: r"missing a .?thought.?signature",
-        Quirk.REASON_IN_ALL_TURNS: r"reasoning_content.{0,60}(passed back|missing)|missing .?reasoning_c",
-        Quirk.NO_HAND_BACK: rf"\A{_REFUSED}.*(reasoning(_content|_details|\b)|thinking_b|extra_content)",
-        Quirk.NO_TOOL_CHOICE: r"tool_choice",
-        Quirk.PLAIN_TOOLS: _ABOUT_TOOLS,
-        Quirk.NO_EMPTY_PARAMETERS: _ABOUT_TOOLS,
-        Quirk.NO_EMPTY_TEXT: r"empty|non-whitespace|at least 1 character|must have a text",
-        Quirk.NO_SYSTEM: r"not support .system|system (role|message|prompt)|developer instruction",
-        Quirk.NO_STOP: r"\bstop(\b|_?sequence)",
-        Quirk.NO_TEMPERATURE: r"temperature",
-    }.items()
+_SIGNS: dict[Quirk, str] = {
+    "responses_api": r"v1/responses|responses api",
+    "completion_limit": rf"\A{_REFUSED}.*max_tokens|use .?max_completion_tokens",
+    "sign_all_calls": r"missing a .?thought.?signature",
+    "reason_in_all_turns": r"reasoning_content.{0,60}(passed back|missing)|missing .?reasoning_c",
+    "no_hand_back": rf"\A{_REFUSED}.*(reasoning(_content|_details|\b)|thinking_b|extra_content)",
+    "no_tool_choice": r"tool_choice",
+    "plain_tools": _ABOUT_TOOLS,
+    "no_empty_parameters": _ABOUT_TOOLS,
+    "no_empty_text": r"empty|non-whitespace|at least 1 character|must have a text",
+    "no_system": r"not support .system|system (role|message|prompt)|developer instruction",
+    "no_stop": r"\bstop(\b|_?sequence)",
+    "no_temperature": r"temperature",
 }
 
 
@@ -118,7 +114,7 @@ def read_model(model: str) -> tuple[str, dict[str, Any]]:
     return name, fields
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Request:
     """`fields` are the user's own, which are sent whatever the provider says of them."""
 
@@ -129,46 +125,40 @@ class Request:
     sampling: Sampling
     must_answer: bool
 
-    def body(self, quirks: Quirk) -> Body:
-        messages = _without_system(self.messages) if Quirk.NO_SYSTEM in quirks else self.messages
+    def body(self, quirks: Quirks) -> Body:
+        messages = _without_system(self.messages) if "no_system" in quirks else self.messages
         body: Body = {"model": self.model, "messages": [_write_message(each, quirks) for each in messages]}
-        if Quirk.NO_TEMPERATURE not in quirks:
+        if "no_temperature" not in quirks:
             body["temperature"] = self.sampling.temperature
-        limit = self.sampling.max_tokens or (ROOMY_LIMIT if Quirk.ROOMY in quirks else None)
+        limit = self.sampling.max_tokens or (ROOMY_LIMIT if "roomy" in quirks else None)
         if limit and not self.fields.keys() & {"max_tokens", "max_completion_tokens"}:
-            body["max_completion_tokens" if Quirk.COMPLETION_LIMIT in quirks else "max_tokens"] = limit
-        if self.sampling.stop and Quirk.NO_STOP not in quirks:
+            body["max_completion_tokens" if "completion_limit" in quirks else "max_tokens"] = limit
+        if self.sampling.stop and "no_stop" not in quirks:
             body["stop"] = list(self.sampling.stop)
-        if self.tools and not (self.must_answer and Quirk.NO_TOOL_CHOICE in quirks):
+        if self.tools and not (self.must_answer and "no_tool_choice" in quirks):
             body["tools"] = [_write_tool(tool, quirks) for tool in self.tools]
             if self.must_answer:
                 body["tool_choice"] = "none"
-        if Quirk.NO_THINKING in quirks:
+        if "no_thinking" in quirks:
             body["reasoning_effort"] = "none"
-        body = {key: value for key, value in (body | dict(self.fields)).items() if value is not None}
-        return _as_responses_request(body) if Quirk.RESPONSES_API in quirks else body
+        if self.fields:
+            body = {key: value for key, value in {**body, **self.fields}.items() if value is not None}
+        return _as_responses_request(body) if "responses_api" in quirks else body
 
-    def quirk_for(self, quirks: Quirk, complaint: str) -> Quirk | None:
+    def quirk_for(self, quirks: Quirks, complaint: str) -> Quirk | None:
         """Return the quirk that answers a complaint, if one would change the request."""
-        if Quirk.NO_THINKING in quirks and _SIGNS[Quirk.RESPONSES_API].search(complaint):
+        if "no_thinking" in quirks and _says(_SIGNS["responses_api"], complaint):
             return None
         refused = self.body(quirks)
         for quirk, sign in _SIGNS.items():
-            if sign.search(complaint) and self.body(quirks | quirk) != refused:
+            if _says(sign, complaint) and self.body(quirks | {quirk}) != refused:
                 # A temperature that is only too high is the user's to mend.
                 is_too_high = self.sampling.temperature > 1 and not re.match(_REFUSED, complaint, re.I | re.S)
-                return None if quirk is Quirk.NO_TEMPERATURE and is_too_high else quirk
+                return None if quirk == "no_temperature" and is_too_high else quirk
         return None
 
 
-class Finish(Enum):
-    WHOLE = auto()
-    CUT_OFF = auto()
-    FILTERED = auto()
-    FAILED = auto()
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ProviderReply:
     """`reason` is the provider's word for the `finish`. A refusal is the model's own, and is its text."""
 
@@ -194,17 +184,14 @@ def read_completion(body: Body, stop: Sequence[str], real_names: Mapping[str, st
     calls = [_read_call(call, real_names) for call in wire.get("tool_calls") or ()]
     finish = _finish(reason.lower(), str(choice.get("native_finish_reason")).lower())
     if "malformed_function_call" in reason.lower():
-        calls, finish = [UNREADABLE_CALL], Finish.WHOLE
+        calls, finish = [UNREADABLE_CALL], "whole"
     # An outage can look like a reply in which nothing was generated.
     is_blank = not (content or reasoning or refusal or calls)
-    if is_blank and finish is Finish.WHOLE and (not reason or usage.get("completion_tokens") == 0):
-        finish, reason = Finish.FAILED, "nothing was generated"
+    if is_blank and finish == "whole" and (not reason or usage.get("completion_tokens") == 0):
+        finish, reason = "failed", "nothing was generated"
     # Some models refuse stop strings, and some ignore them.
     if ends := [at for text in stop if (at := content.find(text, len(content) - len(content.lstrip()))) >= 0]:
-        content, finish = content[: min(ends)], Finish.WHOLE if finish is Finish.CUT_OFF else finish
-    prompt, completion, total = (
-        int(usage.get(f"{kind}_tokens") or 0) for kind in ("prompt", "completion", "total")
-    )
+        content, finish = content[: min(ends)], "whole" if finish == "cut_off" else finish
     message = Message(
         role="assistant",
         content=content or refusal,
@@ -212,8 +199,9 @@ def read_completion(body: Body, stop: Sequence[str], real_names: Mapping[str, st
         tool_calls=tuple(calls),
         hand_back=_hand_back(wire),
     )
+    prompt = int(usage.get("prompt_tokens") or 0)
     # Gemini counts thinking only in the total.
-    completion = max(completion, total - prompt)
+    completion = max(int(usage.get("completion_tokens") or 0), int(usage.get("total_tokens") or 0) - prompt)
     is_ollama = body.get("system_fingerprint") == "fp_ollama"
     return ProviderReply(message, finish, reason, bool(refusal), prompt, completion, is_ollama)
 
@@ -241,6 +229,10 @@ def as_chat_completion(response: Body) -> Body:
     }
 
 
+def _says(sign: str, complaint: str) -> bool:
+    return bool(re.search(sign, complaint, re.I | re.S))
+
+
 def _field_value(key: str, text: str) -> Any:
     try:
         return from_json({"True": "true", "False": "false"}.get(text, text), allow_inf_nan=False)
@@ -252,38 +244,38 @@ def _field_value(key: str, text: str) -> Any:
         return text
 
 
-def _write_tool(tool: Tool, quirks: Quirk) -> Body:
+def _write_tool(tool: Tool, quirks: Quirks) -> Body:
     schema = tool.schema()
-    if Quirk.PLAIN_TOOLS in quirks:
+    if "plain_tools" in quirks:
         schema["function"] |= {"name": plain_name(tool.name), "parameters": plain_parameters(tool.parameters)}
-    if Quirk.NO_EMPTY_PARAMETERS in quirks and not schema["function"]["parameters"].get("properties"):
+    if "no_empty_parameters" in quirks and not schema["function"]["parameters"].get("properties"):
         del schema["function"]["parameters"]
     return schema
 
 
-def _write_message(message: Message, quirks: Quirk) -> Body:
+def _write_message(message: Message, quirks: Quirks) -> Body:
     wire: Body = {"role": message.role, "content": message.content}
-    if Quirk.NO_EMPTY_TEXT in quirks and not message.content.strip():
+    if "no_empty_text" in quirks and not message.content.strip():
         wire["content"] = None if message.tool_calls else "(empty)"
     if message.tool_call_id:
         wire["tool_call_id"] = message.tool_call_id
     if message.tool_calls:
         wire["tool_calls"] = calls = [_write_call(call, quirks) for call in message.tool_calls]
-        if Quirk.SIGN_ALL_CALLS in quirks:
+        if "sign_all_calls" in quirks:
             calls[0].setdefault("extra_content", _UNSIGNED)
-    if Quirk.REASON_IN_ALL_TURNS in quirks and message.role == "assistant":
+    if "reason_in_all_turns" in quirks and message.role == "assistant":
         wire["reasoning_content"] = message.reasoning
-    return wire | _handed_back(message, quirks)
+    return _with_hand_back(wire, message, quirks)
 
 
-def _write_call(call: ToolCall, quirks: Quirk) -> Body:
-    name = plain_name(call.name) if Quirk.PLAIN_TOOLS in quirks else call.name
-    function = {"name": name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": call.id, "type": "function", "function": function} | _handed_back(call, quirks)
+def _write_call(call: ToolCall, quirks: Quirks) -> Body:
+    name = plain_name(call.name) if "plain_tools" in quirks else call.name
+    function = {"name": name, "arguments": json_text(call.arguments)}
+    return _with_hand_back({"id": call.id, "type": "function", "function": function}, call, quirks)
 
 
-def _handed_back(said: Message | ToolCall, quirks: Quirk) -> Body:
-    return json.loads(said.hand_back) if said.hand_back and Quirk.NO_HAND_BACK not in quirks else {}
+def _with_hand_back(wire: Body, said: Message | ToolCall, quirks: Quirks) -> Body:
+    return wire | json.loads(said.hand_back) if said.hand_back and "no_hand_back" not in quirks else wire
 
 
 def _without_system(messages: Sequence[Message]) -> list[Message]:
@@ -297,28 +289,32 @@ def _without_system(messages: Sequence[Message]) -> list[Message]:
     return joined
 
 
+@lru_cache(maxsize=64)
 def _finish(reason: str, upstream_reason: str) -> Finish:
     if _FILTERED.search(f"{reason} {upstream_reason}"):
-        return Finish.FILTERED
+        return "filtered"
     if _CUT_OFF.fullmatch(reason):
-        return Finish.CUT_OFF
+        return "cut_off"
     # Failures have too many names to list, and must never be scored.
-    return Finish.WHOLE if _WHOLE.fullmatch(reason) else Finish.FAILED
+    return "whole" if _WHOLE.fullmatch(reason) else "failed"
 
 
 def _texts(wire: Body) -> tuple[str, str, str]:
     """Return the content, the reasoning and the refusal."""
     given = wire.get("content") or ""
-    parts = given if isinstance(given, list) else [given]
-    content = _joined(parts, "text", "output_text")
-    reasoning = (
-        wire.get("reasoning_content") or wire.get("reasoning") or _joined(parts, "thinking", "reasoning")
-    )
+    content, reasoning, refusal = (given, "", "") if isinstance(given, str) else _texts_of_parts(given)
+    reasoning = wire.get("reasoning_content") or wire.get("reasoning") or reasoning
     if thought := _THOUGHT.match(content):
         reasoning, content = thought[2], content[thought.end() :]
     elif not reasoning and (thought := _OPENED_BY_THE_PROMPT.match(content)):
         reasoning, content = thought["text"], content[thought.end() :]
-    return content, reasoning, wire.get("refusal") or _joined(parts, "refusal")
+    return content, reasoning, wire.get("refusal") or refusal
+
+
+def _texts_of_parts(given: Any) -> tuple[str, str, str]:
+    parts = given if isinstance(given, list) else [given]
+    content = _joined(parts, "text", "output_text")
+    return content, _joined(parts, "thinking", "reasoning"), _joined(parts, "refusal")
 
 
 def _joined(parts: Sequence[Any], *kinds: str) -> str:
@@ -333,9 +329,9 @@ def _joined(parts: Sequence[Any], *kinds: str) -> str:
 def _read_call(wire: Body, real_names: Mapping[str, str]) -> ToolCall:
     function = wire.get("function") or {}
     call = call_from_json(function.get("name"), function.get("arguments") or {}, str(wire.get("id") or ""))
-    return call.model_copy(
-        update={"name": real_names.get(call.name, call.name), "hand_back": _hand_back(wire)}
-    )
+    if (hand_back := _hand_back(wire)) or call.name in real_names:
+        return call.model_copy(update={"name": real_names.get(call.name, call.name), "hand_back": hand_back})
+    return call
 
 
 def _hand_back(wire: Body) -> str:

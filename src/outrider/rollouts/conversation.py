@@ -236,13 +236,20 @@ class SizeEstimate:
 
     def __init__(self, tools: Sequence[Tool]) -> None:
         self._tools, self._tokens_per_byte, self._overhead = tools, _USUAL, 0.0
+        self._report: tuple[Sequence[Message], int] | None = None
 
     def tokens(self, messages: Sequence[Message]) -> int:
+        if self._report:
+            self._follow(*self._report)
+            self._report = None
         return round(self._overhead + self._bytes(messages) * self._tokens_per_byte)
 
     def learn(self, messages: Sequence[Message], reported_tokens: int) -> None:
-        if reported_tokens <= 0 or not messages:
-            return
+        """Only keep the report, since most episodes never ask for a size."""
+        if reported_tokens > 0 and messages:
+            self._report = tuple(messages), reported_tokens
+
+    def _follow(self, messages: Sequence[Message], reported_tokens: int) -> None:
         size = self._bytes(messages)
         # Too few, and the server leaves out what it cached or cut. Too many, and it adds text of its own.
         self._tokens_per_byte = (

@@ -1,6 +1,5 @@
 """The environment's side of an episode: its hooks, each timed, and what one reply sets off."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -11,7 +10,7 @@ from pydantic_core import to_jsonable_python
 from outrider.core.environment import Environment
 from outrider.core.episode import Episode, Event, EventKind, Stop
 from outrider.core.errors import ToolError, suggest
-from outrider.core.messages import Message, ToolCall, encodable
+from outrider.core.messages import Message, ToolCall, encodable, json_text
 from outrider.core.tools import Tool
 from outrider.models.chat.calls import UNREADABLE
 from outrider.rollouts.clock import EpisodeClock
@@ -149,7 +148,7 @@ async def run_call(
     except ToolError as error:
         result = f"Error: {error}"
     if not isinstance(result, str):
-        result = json.dumps(to_jsonable_python(result, fallback=str), ensure_ascii=False)
+        result = json_text(to_jsonable_python(result, fallback=str))
     return call, _bounded(result, limits)
 
 
