@@ -7,12 +7,12 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-_sorted_json = json.JSONEncoder(sort_keys=True).encode
-
 
 def digest(*values: object) -> str:
     """Fingerprint values by their JSON form."""
-    text = _sorted_json([_plain(value) for value in values])
+    # Whole numbers, which every reply's seed is made from, print as their JSON.
+    is_numbers = set(map(type, values)) == {int}
+    text = str(list(values)) if is_numbers else json.dumps(_plain(values), sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
@@ -29,7 +29,7 @@ def source_code(code: Any) -> str:
 
 
 def _plain(value: object) -> object:
-    if value is None or isinstance(value, (str, int, float)):
+    if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, dict):
         return {key if isinstance(key, str) else digest(key): _plain(item) for key, item in value.items()}

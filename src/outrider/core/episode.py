@@ -22,10 +22,10 @@ class Reward(BaseModel):
 
     value: float
     success: bool = False
-    parts: dict[str, float] = {}
-    metrics: dict[str, float] = {}
+    parts: dict[str, float] = Field(default_factory=dict)
+    metrics: dict[str, float] = Field(default_factory=dict)
     # Left out when empty, since a client of the last release refuses a field that it doesn't know.
-    reasons: dict[str, Text] = Field(default={}, exclude_if=lambda reasons: not reasons)
+    reasons: dict[str, Text] = Field(default_factory=dict, exclude_if=lambda reasons: not reasons)
 
     @property
     def is_finite(self) -> bool:
@@ -101,10 +101,10 @@ class Episode(BaseModel):
     sample: int = 0
     topic: str | None = None
     cluster: str | None = None
-    messages: list[Message] = []
-    calls: list[ToolCall] = []
-    spans: list[Span] = []
-    trace: list[Event] = []
+    messages: list[Message] = Field(default_factory=list)
+    calls: list[ToolCall] = Field(default_factory=list)
+    spans: list[Span] = Field(default_factory=list)
+    trace: list[Event] = Field(default_factory=list)
     answer: Text | None = None
     stop: Stop = Stop.ANSWERED
     error: Text | None = None

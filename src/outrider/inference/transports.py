@@ -7,6 +7,7 @@ third of the time that a service spends on an episode.
 import asyncio
 import os
 import ssl
+import time
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
@@ -97,10 +98,11 @@ class DirectTransport:
     """Plain HTTP/1.1 on kept connections, one request at a time on each."""
 
     def __init__(self, server: URL, headers: Mapping[str, str], socket: Path | None) -> None:
-        self._server, self._socket = server, socket
+        self._server, self._socket, self._loop = server, socket, asyncio.get_running_loop()
         fixed = {"Host": server.host_port_subcomponent, "Accept-Encoding": "identity", **headers}
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in fixed.items())
-        self._idle: deque[_Connection] = deque()
+        self._idle: deque[tuple[_Connection, float]] = deque()
+        """Each with the time at which it expires."""
         self._busy: set[_Connection] = set()
 
     async def send(self, url: URL, data: bytes | None, seconds: float) -> HttpReply:
@@ -109,34 +111,35 @@ class DirectTransport:
         # A GET asks whether the server is alive, which a connection that it is just closing would deny.
         kept = None if data is None else self._take_idle()
         self._busy.add(connection := kept or _Connection())
+        timer = self._loop.call_later(seconds, connection.drop, TimeoutError)
         try:
             if not kept:
                 await self._connect(connection, min(seconds, _CONNECT_SECONDS))
-            reply = await connection.send(request + (data or b""), seconds)
+            reply = await connection.send(request + (data or b""))
         except BaseException:
             connection.drop()  # Hanging up also tells the server to stop sampling.
             raise
         finally:
+            timer.cancel()
             self._busy.discard(connection)
-        connection.drop_in(_KEEP_ALIVE)
-        self._idle.append(connection)
+        self._idle.append((connection, time.monotonic() + _KEEP_ALIVE))
         return reply
 
     async def close(self) -> None:
-        for connection in *self._busy, *self._idle:
+        for connection in *self._busy, *(idle for idle, _ in self._idle):
             connection.drop()
 
     def _take_idle(self) -> "_Connection | None":
         """Take the one that was used last, so that those which a lull leaves over expire."""
-        while self._idle and self._idle[0].is_dropped:
-            self._idle.popleft()
+        while self._idle and self._idle[0][1] < time.monotonic():
+            self._idle.popleft()[0].drop()
         while self._idle:
-            if not (connection := self._idle.pop()).is_dropped:
+            if not (connection := self._idle.pop()[0]).is_dropped:
                 return connection
         return None
 
     async def _connect(self, connection: "_Connection", seconds: float) -> None:
-        loop, server = asyncio.get_running_loop(), self._server
+        loop, server = self._loop, self._server
         async with asyncio.timeout(seconds):
             if self._socket:
                 await loop.create_unix_connection(lambda: connection, str(self._socket))
@@ -151,32 +154,23 @@ class _Connection(asyncio.Protocol):
         self.is_dropped = False
         self._loop, self._parser = asyncio.get_running_loop(), httptools.HttpResponseParser(self)
         self._socket: asyncio.Transport | None = None
-        self._timer: asyncio.TimerHandle | None = None
         self._reply: asyncio.Future[HttpReply] | None = None
         self._headers: dict[bytes, bytes] = {}
         self._body: list[bytes] = []
         self._received, self._ends_at_close = 0, False
 
-    def send(self, request: bytes, seconds: float) -> asyncio.Future[HttpReply]:
+    def send(self, request: bytes) -> asyncio.Future[HttpReply]:
         if self.is_dropped or self._socket is None:
             raise ConnectionAbortedError(_CLOSED)
         self._reply, self._received = self._loop.create_future(), 0
         self._socket.write(request)
-        self.drop_in(seconds)
         return self._reply
-
-    def drop_in(self, seconds: float) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = self._loop.call_later(seconds, self.drop, TimeoutError)
 
     def drop(self, error: Exception | type[Exception] | None = None) -> None:
         """Close it, and fail the request that it carries."""
         self.is_dropped = True
         if self._reply and not self._reply.done():
             self._reply.set_exception(error or ConnectionAbortedError(_CLOSED))
-        if self._timer:
-            self._timer.cancel()
         if self._socket:
             self._socket.abort()
 

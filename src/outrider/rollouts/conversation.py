@@ -50,7 +50,7 @@ class Conversation:
         self._policy, self._environment, self._tools = policy, environment, tools
         self._episode, self._thread, self._limits = episode, thread, limits
         self.window = min(limits.max_context_tokens, policy.window or limits.max_context_tokens)
-        self._sampling = Sampling(temperature, limits.max_reply_tokens, limits.stop)
+        self._temperature = temperature
         self._script: Script | None = None
         self._recorder = Recorder(policy.format, tools, self.window, episode.spans) if policy.format else None
         self._before_last_turn = self._recorder
@@ -59,7 +59,7 @@ class Conversation:
     @property
     def reply_tokens(self) -> int:
         allowance = self._policy.format.reply_allowance if self._policy.format else 0
-        return self._sampling.max_tokens or self._environment.max_reply_tokens + allowance
+        return self._limits.max_reply_tokens or self._environment.max_reply_tokens + allowance
 
     def size(self, view: Sequence[Message]) -> int:
         """Count a prompt's tokens, or estimate them if the policy has no format."""
@@ -70,9 +70,10 @@ class Conversation:
         episode = self._episode
         self._before_last_turn = self._recorder.fork(self._tools) if self._recorder else None
         prompt = self._recorder.prompt(view, forced_start or "") if self._recorder else []
-        replies = await self._together(
-            [self._reply(view, forced_start, candidate) for candidate in range(count)]
-        )
+        if count == 1:
+            replies = [await self._reply(view, forced_start, 0)]
+        else:
+            replies = await self._together([self._reply(view, forced_start, each) for each in range(count)])
         episode.prompt_tokens += len(prompt) or sum(reply.prompt_tokens for reply in replies)
         moves = []
         for reply in replies:
@@ -98,7 +99,7 @@ class Conversation:
         """
         episode, format = self._episode, self._policy.format
         seed = derive_seed(self._environment.rollout.seed, episode.sample, episode.turns, "aside")
-        request = Prompt(view, self._tools, Sampling(self._sampling.temperature, tokens, seed=seed), True)
+        request = Prompt(view, self._tools, Sampling(self._temperature, tokens, seed=seed), True)
         if not (format and self._before_last_turn):
             return f"{start} {(await self._whole_text(request)).removeprefix(start).lstrip()}"
         recorder = self._before_last_turn.fork(self._tools)
@@ -127,8 +128,6 @@ class Conversation:
         return reply.message.content.strip()
 
     async def _together(self, replies: Sequence[Coroutine[Any, Any, Reply]]) -> list[Reply]:
-        if len(replies) == 1:
-            return [await replies[0]]
         # The engine batches what is in flight. The episode has one place, and each other reply needs one.
         extra = [-1] * (len(replies) - 1)
         self._policy.reserve(len(extra))
@@ -142,9 +141,10 @@ class Conversation:
         episode, recorder = self._episode, self._recorder
         place = (episode.turns, candidate) if candidate else (episode.turns,)
         seed = derive_seed(self._environment.rollout.seed, episode.sample, *place)
-        sampling = replace(self._sampling, seed=seed, turn=episode.turns, pattern=self._pattern(forced_start))
-        if grammar := self._grammar(forced_start):
-            sampling = replace(sampling, grammar=grammar)
+        limits, pattern, grammar = self._limits, self._pattern(forced_start), self._grammar(forced_start)
+        sampling = Sampling(
+            self._temperature, limits.max_reply_tokens, limits.stop, seed, pattern, episode.turns, grammar
+        )
         shown = tuple(episode.messages) if self._policy.needs_whole_history else view
         request = Prompt(shown, self._tools, sampling, forced_start is not None, follow=self._follow)
         if recorder is None:
@@ -168,7 +168,7 @@ class Conversation:
     def _pattern(self, forced_start: str | None) -> str | None:
         format, is_greedy = (
             self._policy.format,
-            not (self._sampling.temperature or self._policy.is_demonstration),
+            not (self._temperature or self._policy.is_demonstration),
         )
         if not (format and is_greedy and (grammar := self._environment.reply_grammar())):
             return None

@@ -1,7 +1,7 @@
 """The environment's side of an episode: its hooks, each timed, and what one reply sets off."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -66,20 +66,8 @@ class EnvironmentSession:
                 episode.messages.append(Message(role="tool", content=result, tool_call_id=call.id))
         return Stop.FINISHED if environment._ended else None
 
-    @contextmanager
-    def traced(self, kind: EventKind, name: str = "") -> Iterator[None]:
-        environment, episode, start = self.environment, self.episode, self._clock.seconds
-        read, written = episode.prompt_tokens, episode.completion_tokens
-        try:
-            yield
-        finally:
-            changes = []
-            if environment._changes:
-                changes = to_jsonable_python(encodable(list(environment._changes)), fallback=str)
-                environment._changes = ()
-            seconds, queued = round(self._clock.seconds - start, 4), round(self._clock.queued, 4)
-            tokens = episode.prompt_tokens - read, episode.completion_tokens - written
-            episode.trace.append(Event(kind, name, round(start, 4), seconds, changes, queued, *tokens))
+    def traced(self, kind: EventKind, name: str = "") -> "_Traced":
+        return _Traced(self.environment, self.episode, self._clock, kind, name)
 
     async def _hand_over(self, move: Move) -> Stop | None:
         """Give a whole reply to an environment that runs the calls itself."""
@@ -125,6 +113,42 @@ class EnvironmentSession:
                 self.environment.end_episode()
             return str(error)
         return None
+
+
+@dataclass(slots=True)
+class _Traced:
+    """Adds an event for its block to the episode's trace, however the block ends."""
+
+    environment: Environment
+    episode: Episode
+    clock: EpisodeClock
+    kind: EventKind
+    name: str
+    before: tuple[float, int, int] = field(init=False)
+
+    def __enter__(self) -> None:
+        self.before = self.clock.seconds, self.episode.prompt_tokens, self.episode.completion_tokens
+
+    def __exit__(self, *error: object) -> None:
+        environment, episode, (start, read, written), changes = (
+            self.environment,
+            self.episode,
+            self.before,
+            [],
+        )
+        if environment._changes:
+            changes = to_jsonable_python(encodable(list(environment._changes)), fallback=str)
+            environment._changes = ()
+        times = _rounded(start), _rounded(self.clock.seconds - start)
+        tokens = episode.prompt_tokens - read, episode.completion_tokens - written
+        episode.trace.append(
+            Event(self.kind, self.name, *times, changes, _rounded(self.clock.queued), *tokens)
+        )
+
+
+def _rounded(seconds: float) -> float:
+    """`round(seconds, 4)` goes by way of a string."""
+    return round(seconds * 10_000) / 10_000
 
 
 def _is_default(method: Callable[..., Any]) -> bool:
