@@ -163,8 +163,13 @@ class _Connection(asyncio.Protocol):
         if self.is_dropped or self._socket is None:
             raise ConnectionAbortedError(_CLOSED)
         self._reply, self._received = self._loop.create_future(), 0
-        self._socket.write(request)
+        # Sent one after another, many requests wake the server once, and not once each.
+        self._loop.call_soon(self._write, self._socket, request)
         return self._reply
+
+    def _write(self, socket: asyncio.Transport, request: bytes) -> None:
+        if not self.is_dropped:
+            socket.write(request)
 
     def drop(self, error: Exception | type[Exception] | None = None) -> None:
         """Close it, and fail the request that it carries."""

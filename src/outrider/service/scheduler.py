@@ -273,6 +273,8 @@ class Scheduler:
         if flight.again and not flight.job.is_halted:
             flight.job.upcoming.append((key, flight.again))
         flight.clock.leave()
+        if not (flight.job.playing or flight.job.upcoming):
+            self._state.hurry()  # A trainer is waiting for the job's end.
         self._wake.set()
 
     def _saved(self, episodes: list[FinishedEpisode], jobs: list[JobStatus]) -> None:

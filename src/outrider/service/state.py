@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -99,6 +100,7 @@ class State:
         self._notes: dict[str, Any] = {}
         self._saving = asyncio.Lock()
         self._writer: asyncio.Task[None] | None = None
+        self._is_awaited = asyncio.Event()
 
     async def call(
         self,
@@ -118,6 +120,11 @@ class State:
     def keep(self, episode: FinishedEpisode) -> None:
         self._unsaved.append(episode)
         self._write_soon()
+
+    def hurry(self) -> None:
+        """Write what is kept without waiting for more."""
+        if self._unsaved and not self.trouble:
+            self._is_awaited.set()
 
     def note(self, **notes: Any) -> None:
         """Keep values that change often, with the next batch."""
@@ -153,7 +160,10 @@ class State:
 
     async def _write(self) -> None:
         while self._unsaved or self._notes:
-            await asyncio.sleep(_RETRY_SECONDS if self.trouble else _GATHER_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_RETRY_SECONDS if self.trouble else _GATHER_SECONDS):
+                    await self._is_awaited.wait()
+            self._is_awaited.clear()
             try:
                 await self.flush()
             except Exception as error:
