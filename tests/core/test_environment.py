@@ -1,3 +1,5 @@
+import hashlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -98,4 +100,6 @@ def test_printing_a_task_keeps_its_secret():
 
 def test_a_digest_ignores_order_and_addresses():
     assert digest({"a": {1, 2}, "b": object()}) == digest({"b": object(), "a": {2, 1}}) != digest({"a": {1}})
+    assert digest(7, -(2**70)) == hashlib.sha256(json.dumps([7, -(2**70)]).encode()).hexdigest()[:16]
+    assert digest(1, 0) != digest(True, 0)
     assert digest({(0, 1): "wall", 2: "box"}) != digest({(1, 0): "wall", 2: "box"})

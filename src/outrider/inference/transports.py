@@ -88,6 +88,10 @@ class AiohttpTransport:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             raise ConnectionAbortedError(_CLOSED) from None
+        except RuntimeError:
+            if not self._session.closed:
+                raise
+            raise ConnectionAbortedError(_CLOSED) from None  # It was closed between two parts of a reply.
         return HttpReply(response.status, bytes(content), response.headers.get("Retry-After", ""))
 
     async def close(self) -> None:
@@ -157,19 +161,21 @@ class _Connection(asyncio.Protocol):
         self._reply: asyncio.Future[HttpReply] | None = None
         self._headers: dict[bytes, bytes] = {}
         self._body: list[bytes] = []
-        self._received, self._ends_at_close = 0, False
+        self._received = 0
+        self._has_asked = self._ends_at_close = False
 
     def send(self, request: bytes) -> asyncio.Future[HttpReply]:
         if self.is_dropped or self._socket is None:
             raise ConnectionAbortedError(_CLOSED)
         self._reply, self._received = self._loop.create_future(), 0
-        # Sent one after another, many requests wake the server once, and not once each.
+        # Written one after another, many episodes' requests wake the server once, and not once each.
         self._loop.call_soon(self._write, self._socket, request)
         return self._reply
 
     def _write(self, socket: asyncio.Transport, request: bytes) -> None:
         if not self.is_dropped:
             socket.write(request)
+            self._has_asked = True
 
     def drop(self, error: Exception | type[Exception] | None = None) -> None:
         """Close it, and fail the request that it carries."""
@@ -189,7 +195,7 @@ class _Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._received += len(data)
-        if self._reply is None:
+        if not self._has_asked:
             self.drop()  # What nobody asked for must not pass for the next reply.
         elif self._received > MAX_REPLY_BYTES:
             self.drop(ReplyTooLargeError)
@@ -200,7 +206,7 @@ class _Connection(asyncio.Protocol):
                 self.drop(ConnectionError(f"its reply is not HTTP ({error})"))
 
     def on_message_begin(self) -> None:
-        if self._reply is None:
+        if not self._has_asked:
             self.drop()
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -217,7 +223,7 @@ class _Connection(asyncio.Protocol):
         self._headers, self._body, self._ends_at_close = {}, [], False
         if (status := self._parser.get_status_code()) < 200:
             return  # The real reply follows.
-        reply, self._reply = self._reply, None
+        reply, self._reply, self._has_asked = self._reply, None, False
         if reply and not reply.done():
             reply.set_result(HttpReply(status, body, headers.get(b"retry-after", b"").decode("latin-1")))
         # A server may refuse a long request before it has read the whole of it.

@@ -166,10 +166,7 @@ class Conversation:
             raise PolicyError(explain(error)) from error
 
     def _pattern(self, forced_start: str | None) -> str | None:
-        format, is_greedy = (
-            self._policy.format,
-            not (self._temperature or self._policy.is_demonstration),
-        )
+        format, is_greedy = self._policy.format, not (self._temperature or self._policy.is_demonstration)
         if not (format and is_greedy and (grammar := self._environment.reply_grammar())):
             return None
         if forced_start:

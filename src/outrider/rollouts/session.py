@@ -117,7 +117,7 @@ class EnvironmentSession:
 
 @dataclass(slots=True)
 class _Traced:
-    """Adds an event for its block to the episode's trace, however the block ends."""
+    """Adds an event for its block to the episode's trace, however the block ends. A generator is slower."""
 
     environment: Environment
     episode: Episode
@@ -130,12 +130,8 @@ class _Traced:
         self.before = self.clock.seconds, self.episode.prompt_tokens, self.episode.completion_tokens
 
     def __exit__(self, *error: object) -> None:
-        environment, episode, (start, read, written), changes = (
-            self.environment,
-            self.episode,
-            self.before,
-            [],
-        )
+        environment, episode, changes = self.environment, self.episode, []
+        start, read, written = self.before
         if environment._changes:
             changes = to_jsonable_python(encodable(list(environment._changes)), fallback=str)
             environment._changes = ()
