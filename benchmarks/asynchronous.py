@@ -3,7 +3,7 @@
     python benchmarks/asynchronous.py [--only speed|learning]
 
 Speed: real updates of a small random model, and a stand-in vLLM server that computes nothing. The server
-sleeps for each token, so that a step's sampling lasts as long as an update was measured to take.
+sleeps for each token, so that a step's sampling lasts as long as all the rest of a step was measured to take.
 Learning: the tests' colour task, sampled for real by a second copy of the weights.
 """
 
@@ -15,7 +15,6 @@ import time
 from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -61,12 +60,12 @@ class Sleeper(VllmServer):
         return 200, {"choices": [choice], "usage": {"prompt_tokens": len(body["prompt"])}}
 
 
-def speed(folder: Path, steps: int) -> Figures:
-    shape = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4, "initializer_range": 0.02}
-    model = save_tiny_model(folder / "model", "llama", **shape)
+def speed(folder: Path, steps: int, width: int) -> Figures:
+    shape = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": 4}
+    model = save_tiny_model(folder / "model", "llama", initializer_range=0.02, **shape)
     with Sleeper(model) as server:
 
-        def timed(name: str, max_lag: int, steps: int) -> Figures:
+        def seconds_per_step(name: str, max_lag: int, steps: int) -> float:
             config = {
                 "rl": {"tasks_per_step": TASKS, "group_size": GROUP, "max_lag": max_lag},
                 # Its log-probabilities are made up, so the probe runs and may not object.
@@ -76,19 +75,25 @@ def speed(folder: Path, steps: int) -> Figures:
                 "dev.tasks": 0,
             }
             state = train(Ramble, model, out=folder / name, config=config)
-            metrics = Run(folder / name).metrics()
-            return {
-                "seconds_per_step": (state.seconds - state.warm_start_seconds) / steps,
-                "median_wait": median(step["sampling_seconds"] for step in metrics),
-                "median_update": median(step["training_seconds"] for step in metrics),
-                "updates": state.updates,
-            }
+            assert state.updates == steps
+            return (state.seconds - state.warm_start_seconds) / steps
 
-        update = timed("calibration", 0, 3)["median_update"]
-        server.seconds_per_token = update / REPLY_TOKENS
-        in_step, ahead = timed("in-step", 0, steps), timed("ahead", 1, steps)
-    speedup = in_step["seconds_per_step"] / ahead["seconds_per_step"]
-    return {"sampler_sleeps": update, "max_lag_0": in_step, "max_lag_1": ahead, "speedup": speedup}
+        seconds_per_step("warm-up", 0, 2)
+        sampling = seconds_per_step("calibration", 0, 6)
+        server.seconds_per_token = sampling / REPLY_TOKENS
+        in_step, ahead = seconds_per_step("in-step", 0, steps), seconds_per_step("ahead", 1, steps)
+    shorter, longer = sorted([sampling, in_step - sampling])
+    # Nothing can overlap the first step's sampling, or the last one's update.
+    least = longer + shorter / steps
+    return {
+        "sampling": sampling,
+        "the_rest": in_step - sampling,
+        "max_lag_0": in_step,
+        "max_lag_1": ahead,
+        "speedup": in_step / ahead,
+        "bound": in_step / least,
+        "seconds_lost_in_a_step": ahead - least,
+    }
 
 
 def learning(folder: Path, steps: int, lags: list[int], seeds: int) -> Figures:
@@ -112,14 +117,18 @@ def learning(folder: Path, steps: int, lags: list[int], seeds: int) -> Figures:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", choices=["speed", "learning"])
-    parser.add_argument("--speed-steps", type=int, default=12)
+    parser.add_argument("--speed-steps", type=int, default=20)
+    parser.add_argument("--widths", type=int, nargs="+", default=[128, 512], help="of the model, for speed")
     parser.add_argument("--learning-steps", type=int, default=80)
     parser.add_argument("--lags", type=int, nargs="+", default=[0, 1], help="for the learning task")
     parser.add_argument("--seeds", type=int, default=5, help="for the learning task")
     arguments, figures = parser.parse_args(), {}
     with TemporaryDirectory() as scratch:
         if arguments.only != "learning":
-            figures["speed"] = speed(Path(scratch), arguments.speed_steps)
+            figures["speed"] = {
+                width: speed(Path(scratch, str(width)), arguments.speed_steps, width)
+                for width in arguments.widths
+            }
         if arguments.only != "speed":
             figures["learning"] = learning(
                 Path(scratch), arguments.learning_steps, arguments.lags, arguments.seeds

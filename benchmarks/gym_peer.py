@@ -30,7 +30,7 @@ Figures = dict[str, Any]
 class Setting:
     """The mock, our service, and Gym's agents: one on its own counter, and two on ours."""
 
-    def __init__(self, python: Path) -> None:
+    def __init__(self, python: Path, workers: int) -> None:
         mock, self.port = free_port(), free_port()
         self.model_url = f"{url(mock)}/v1"
         self.mock = mock, [sys.executable, PEERS / "mock_model.py", mock], {}
@@ -39,7 +39,10 @@ class Setting:
         gym = self.gym = GymServers(python)
         endpoint = {"base_url": self.model_url, "api_key": "none", "model": "mock"}
         plain = {"return_token_id_information": False, "uses_reasoning_parser": False}
-        model = gym.declare("model", "responses_api_models/vllm_model", **endpoint, **plain)
+        # Of the three, only this server can start with several workers.
+        model = gym.declare(
+            "model", "responses_api_models/vllm_model", **endpoint, **plain, num_workers=workers
+        )
         theirs = gym.declare("counter", "resources_servers/example_session_state_mgmt")
         ours = gym.declare("outrider", "resources_servers/outrider", self.port)
         gym.declare("blackjack", "resources_servers/blackjack")
@@ -201,9 +204,10 @@ if __name__ == "__main__":
         "--concurrency", type=int, nargs="+", default=[8, 32, 128], help="those to try for Gym"
     )
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--workers", type=int, default=1, help="for Gym's model server")
     given = parser.parse_args()
     with TemporaryDirectory() as scratch:
-        common = Setting(given.python), Path(scratch)
+        common = Setting(given.python, given.workers), Path(scratch)
         found = (
             interop(*common)
             if given.check == "interop"

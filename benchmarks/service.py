@@ -1,6 +1,6 @@
 """The rollout service under kills, at scale, and with its parts turned off, against mock model servers.
 
-Run `python benchmarks/service.py kills`, `memory` or `ablation`. They read /proc, so they need Linux.
+Run `python benchmarks/service.py kills`, `memory`, `ablation` or `calls`. Some read /proc, and need Linux.
 """
 
 import argparse
@@ -21,8 +21,11 @@ from typing import Any
 
 import httpx
 from aiohttp import web
+from yarl import URL
 
 from outrider import Environment, Episode, Reward, Task, tool
+from outrider.inference.transports import AiohttpTransport, DirectTransport
+from outrider.rollouts.event_loop import run_to_end
 from outrider.service import Client
 from outrider.service.app import ServiceSettings
 from outrider.service.serve import serve
@@ -203,9 +206,30 @@ def _steps(client: Client, steps: int, stops_early: bool) -> Iterator[float]:
         yield time.monotonic() - began
 
 
+def calls() -> dict[str, Any]:
+    """Give the microseconds of processor time that each transport spends on a call, with 64 at once."""
+    body = json.dumps({"messages": [{"role": "user", "content": "Add twice."}]}).encode()
+
+    async def cost(kind: Any, url: URL) -> float:
+        transport, began = kind(url, {"Content-Type": "application/json"}, None), time.process_time()
+
+        async def call_in_turn() -> None:
+            for _ in range(100):
+                assert (await transport.send(url, body, 60)).status == 200
+
+        await asyncio.gather(*(call_in_turn() for _ in range(64)))
+        await transport.close()
+        return (time.process_time() - began) / 6400 * 1e6
+
+    with Bench(0.0) as bench:
+        url, kinds = URL(bench.backends[0]["url"]) / "chat/completions", (DirectTransport, AiohttpTransport)
+        rounds = [[run_to_end(cost(kind, url)) for kind in kinds] for _ in range(5)]
+    return {kind.__name__: sorted(round(each[at], 1) for each in rounds) for at, kind in enumerate(kinds)}
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["kills", "memory", "ablation"])
+    parser.add_argument("measure", choices=["kills", "memory", "ablation", "calls"])
     parser.add_argument("--episodes", type=int, default=100_000, help="for memory")
     parser.add_argument("--steps", type=int, default=6, help="for ablation")
     given = parser.parse_args()
@@ -213,5 +237,6 @@ if __name__ == "__main__":
         "kills": kills,
         "memory": lambda: memory(given.episodes),
         "ablation": lambda: ablation(given.steps),
+        "calls": calls,
     }
     print(json.dumps(measures[given.measure](), indent=2))

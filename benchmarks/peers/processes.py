@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,7 @@ def running(folder: Path, *servers: Server) -> Iterator[list[psutil.Process]]:
             environment = os.environ | _QUIET | dict(variables)
             process = psutil.Popen([*map(str, command)], cwd=folder, env=environment, stdout=log, stderr=log)
             stack.callback(process.wait)
-            stack.callback(lambda it=process: it.poll() is None and it.kill())
+            stack.callback(_kill, process)
             processes.append(process)
         give_up = time.monotonic() + _START_SECONDS
         for process, (port, _, _) in zip(processes, servers, strict=True):
@@ -87,6 +87,12 @@ class GymServers:
         [(kind, programs)] = self._config[name].items()
         variables = {"NEMO_GYM_CONFIG_DICT": json.dumps(self._config), "NEMO_GYM_CONFIG_PATH": name}
         return self.ports[name], [self._python, self.root / kind / next(iter(programs)) / "app.py"], variables
+
+
+def _kill(process: psutil.Popen) -> None:
+    for each in _trees([process]) if process.poll() is None else ():
+        with suppress(psutil.NoSuchProcess):
+            each.kill()
 
 
 def _listens(port: int) -> bool:
