@@ -1,7 +1,7 @@
 """The two ways to send a request: directly, to a model server in the cluster, or with TLS and proxies.
 
-aiohttp does the second. It takes six times as long over a call as the first does, and that would be over a
-third of the time that a service spends on an episode.
+aiohttp does the second. It would add half to what a service spends on an episode, so it doesn't do the first.
+`python benchmarks/service.py calls` compares them.
 """
 
 import asyncio

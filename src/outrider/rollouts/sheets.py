@@ -8,13 +8,15 @@ from pydantic import ValidationError
 
 from outrider.core.answer import DocumentAnswer
 from outrider.core.errors import OutriderError
-from outrider.corpus.questions.tables import csv_bytes
 from outrider.storage import write_atomically
 
 _COLUMNS = ["document", "answer", "section", "page", "quote", "citation"]
 
 
 def as_csv(answers: Sequence[DocumentAnswer]) -> bytes:
+    # Every service imports this module, and most have no use for `corpus` and its libraries.
+    from outrider.corpus.questions.tables import csv_bytes
+
     return csv_bytes(_table(answers), ",")
 
 
