@@ -62,6 +62,7 @@ def cited(answer):
         ([FIRST, "And how much is its deposit?"], "harbour.txt", "two thousand"),
         ([FIRST, "what about the Brambleworth lease?"], "orchard.txt", "Portugal"),
         ([FIRST, "And Zéphyr Pictures?", "Thanks!", "How much is the rent?"], "studio.txt", "nine hundred"),
+        ([FIRST, "how do I boil an egg", "How much is its deposit?"], "harbour.txt", "two thousand"),
         ([FIRST, "How much is the rent?", "Same for Brambleworth Cider"], "orchard.txt", "nine hundred"),
         ([FIRST, "How much is the deposit of Brambleworth Cider?"], "orchard.txt", "two thousand"),
         ([FIRST, "Who may watch comets with a telescope?"], FORMULA, "tenant"),
@@ -89,6 +90,10 @@ def test_a_follow_up_keeps_what_it_leaves_out_and_nothing_else(agent, questions,
 )
 def test_the_old_document_does_not_answer_for_another_subject_or_a_missing_one(agent, later):
     assert converse(agent, FIRST, *later).abstained
+
+
+def test_a_pronoun_keeps_to_its_document_even_if_only_another_has_the_subject(agent):
+    assert FORMULA not in cited(converse(agent, FIRST, "Does it allow a telescope on the roof?"))
 
 
 def test_a_chats_plain_messages_serve_as_history_even_if_they_cite_what_is_not_there(agent):

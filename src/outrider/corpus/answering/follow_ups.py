@@ -28,6 +28,7 @@ _PRONOUN = re.compile(
 )
 _WHICH = re.compile(r"\b(?:which|what) (\w+)", re.IGNORECASE)
 _ASKS_ITSELF = re.compile(r"\b(?:who|whom|whose|when|where|why|how (?:much|many|long))\b", re.IGNORECASE)
+_POINTS = re.compile(r"\b(?:about|and|also|too|same|now|next|for|instead|meant?)\b", re.IGNORECASE)
 _POINTING = ("what about", "and this one?", "the same again for that one", "now the other one, please")
 """Texts that ask nothing themselves. Their mean embedding stands for all such, in any language."""
 _POINTING_LEAD = 0.05
@@ -65,6 +66,10 @@ class _Topic:
     @property
     def name(self) -> str:
         return " ".join(self.question[start:end] for start, end in self.spans)
+
+    @property
+    def is_name_alone(self) -> bool:
+        return _WORD.findall(self.name) == _WORD.findall(self.question)
 
     def asked(self, question: str) -> "_Topic":
         """Put another question to the same documents."""
@@ -134,19 +139,24 @@ class FollowUps:
         own = _Topic(question, _name_spans(question, naming), () if naming.missing else naming.documents)
         if before is None:
             return own
+        has_kind = naming.missing and any(map(self._kinds.has, _WORD.findall(question)))
         if own.spans and not self._is_no_name(naming):
-            if self._only_points(own):
+            may_point = not naming.missing or has_kind or _POINTS.search(question) or own.is_name_alone
+            if may_point and self._only_points(own):
                 return before.about(own)
             if same := self._same_document(naming, before):
                 return replace(own, documents=[same], within=same.id)
             if not naming.is_guess:
                 return own
+            # A word that no document has may be a name, but "boil" in "How do I boil an egg?" is none.
+            if not has_kind and self._nearness(question, ()).best < _OFF_SUBJECT:
+                own = _Topic(question)
         seeks_one = (sought := _WHICH.search(question)) and self._kinds.has(sought[1])
         if seeks_one or not (before.spans or before.documents):
             return own
         if not before.documents or self._kinds.include(before.documents[0]):
             return before.asked(question) if self._keeps_to(question, before.documents) else own
-        if not (_has_pronoun(question, self._index) and self._keeps_to(question, before.documents)):
+        if not (_pronoun(question, self._index) and self._keeps_to(question, before.documents)):
             return own
         return before.asked(question) if before.spans else self._with_subject(question, before) or own
 
@@ -197,7 +207,10 @@ class FollowUps:
             return True
         near = self._nearness(question, documents)
         here = max(near.own + _OWN_ALLOWANCE, near.usual * all(map(self._kinds.include, documents)))
-        here += _PRONOUN_ALLOWANCE * _has_pronoun(question, self._index)
+        if pronoun := _pronoun(question, self._index):
+            # "Does it allow pets?" is about this lease, even if only another one speaks of pets.
+            is_firm = pronoun != "that" and documents and all(map(self._kinds.include, documents))
+            here = max(here, near.best * bool(is_firm)) + _PRONOUN_ALLOWANCE
         return here >= _OFF_SUBJECT and near.best - here <= _BETTER_ELSEWHERE
 
     def _with_subject(self, question: str, before: _Topic) -> _Topic | None:
@@ -248,10 +261,11 @@ class FollowUps:
         return total / np.float32(np.linalg.norm(total))
 
 
-def _has_pronoun(question: str, index: Index) -> bool:
+def _pronoun(question: str, index: Index) -> str:
     """One that comes late may stand for something in its own question."""
     found = _PRONOUN.search(question)
-    return bool(found and len(index.terms(question[: found.start()])) <= _MOST_BEFORE_PRONOUN)
+    is_early = found and len(index.terms(question[: found.start()])) <= _MOST_BEFORE_PRONOUN
+    return found[0].lower() if found and is_early else ""
 
 
 def _name_spans(question: str, naming: Naming) -> list[Span]:
