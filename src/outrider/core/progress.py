@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_DRAWS = 0.2
 
 def no_progress(label: str, done: int, total: int) -> None:
     """Stand in where the caller gives no callback. A notebook shows a bar, and elsewhere nothing is shown."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    shell: Any = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     # IPython in a terminal has no kernel, and can't draw HTML.
     if hasattr(shell, "kernel"):
         _bars_of_cell(shell.execution_count).report(label, done, total)

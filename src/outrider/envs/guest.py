@@ -58,8 +58,8 @@ class Guest:
         guests = Path(__file__).with_name("guests")
         with theirs, self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [programs / "python", "-uc", _START, guests, program, argument],
-                stdin=theirs,
+                [str(programs / "python"), "-uc", _START, str(guests), program, argument],
+                stdin=theirs.fileno(),
                 stdout=log,
                 stderr=log,
                 env=variables,

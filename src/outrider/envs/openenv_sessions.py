@@ -67,7 +67,8 @@ class Servers:
     """The user's server at a URL, or as many forks of a guest as the episodes need."""
 
     def __init__(self, source: Guest | str, most: int) -> None:
-        self._guest, self._most = (None, 1) if isinstance(source, str) else (source, most)
+        self._guest: Guest | None = None if isinstance(source, str) else source
+        self._most = most if self._guest else 1
         self._capacity, self._opening = math.inf, asyncio.Lock()
         if isinstance(source, str):
             client = aiohttp.ClientSession(

@@ -57,7 +57,8 @@ class Classic:
         if prompt is not None:
             system = [{"role": "system", "content": env.system_prompt}] if env.system_prompt else []
             row = row | {"prompt": [*system, *(env.few_shot or ()), *prompt], "answer": ""}
-        _crashes.set(crashes := [])
+        crashes: list[str] = []
+        _crashes.set(crashes)
         output = await env.run_rollout(row, self._client, model, env.sampling_args)
         # Arguments that can't be read are the model's mistake.
         if (error := output.get("error")) and error["error"] != "ToolParseError":

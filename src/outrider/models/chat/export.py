@@ -152,7 +152,10 @@ def response_template(format: ChatFormat) -> dict[str, Any] | None:
     reader, prompt = format._reader, format.render([QUESTION], [TOOL])
     if isinstance(reader, ShippedReader):
         return reader.template
-    marks = [reader.thoughts and reader.thoughts.headers, reader.syntax and reader.syntax.wrapper]
+    marks = [
+        reader.thoughts.headers if reader.thoughts else "",
+        reader.syntax.wrapper if reader.syntax else "",
+    ]
     content = {"repeats": True, "join": "", "close_pattern": "|".join(filter(None, marks)) or "(?!)"}
     fields: dict[str, Any] = {"content": content}
     if thoughts := reader.thoughts:
