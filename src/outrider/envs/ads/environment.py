@@ -6,10 +6,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from outrider import Episode, Message, OutriderError, Reward, Script, Task, Tool, ToolCall, ToolError
-from outrider.envs import require_extra
+from outrider import Episode, Message, Reward, Script, Task, Tool, ToolCall, ToolError
+from outrider.envs import read_hidden, require_extra
 from outrider.envs.ads.cases import BASELINE, SECOND_HALF, CasePlan, generate, plan_split
 from outrider.envs.ads.reward import reward
 from outrider.envs.ads.scripts import analyse, known_cheats, read_changes
@@ -152,13 +152,7 @@ class Ads(SandboxedEnvironment):
         return notes + ["At the easy setting, the `changes` table does the measuring."] * self._easy
 
     def _plan(self) -> CasePlan:
-        try:
-            return CasePlan.model_validate(self.task.hidden)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            field = ".".join(map(str, ("hidden", *problem["loc"])))
-            cause = problem["msg"].removeprefix("Value error, ")
-            raise OutriderError(f"task {self.task.id}, {field}: {cause}") from None
+        return read_hidden(self.task, CasePlan)
 
     def _query(self, sql: str) -> ToolCall:
         if self.tool == "python":
