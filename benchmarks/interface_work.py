@@ -44,7 +44,6 @@ class Guessing(Environment):
     """A random model's replies earn unequal rewards here, so that every group is trained on."""
 
     max_turns = 1
-    max_reply_tokens = 24
 
     def tasks(self, split: str) -> Iterator[Task]:
         size = 16 if split == "dev" else 640
@@ -74,6 +73,15 @@ def write_contracts(folder: str, count: str) -> None:
             rows.append((row, row | {"document": contract.name, "evidence": asked.evidence}))
     for name, lines in zip(("unplaced.jsonl", "questions.jsonl"), zip(*rows, strict=True), strict=True):
         Path(folder, name).write_text("".join(f"{json.dumps(row)}\n" for row in lines))
+
+
+def write_chats(path: str, count: str) -> None:
+    with open(path, "w") as file:
+        for number in range(int(count)):
+            turns = ("user", f"What is twice {number}?"), ("assistant", f"It is {2 * number}.")
+            print(
+                json.dumps({"messages": [{"role": role, "content": text} for role, text in turns]}), file=file
+            )
 
 
 def questions_in(contracts: str) -> list[str]:

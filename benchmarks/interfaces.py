@@ -28,6 +28,7 @@ HERE = Path(__file__).resolve().parent
 WORK = HERE / "interface_work.py"
 COUNTER = f"{WORK}:Counting"
 QUERY = "which law governs the agreement with Badoki"
+REPLY_TOKENS = 24
 Command = list[object]
 
 
@@ -102,10 +103,19 @@ class Inputs:
         return outrider("eval", COUNTER, "-o", f"size={500 * self.times}", *flags)
 
     def training(self) -> Command:
-        settings = "--set", "warm_start.demonstrations=0", "--steps", self.times
-        return outrider(
-            "train", f"{WORK}:Guessing", "--model", self.model, *settings, "--out", self.new("trained")
+        flags = "--set", "warm_start.demonstrations=0", "--set", f"limits.max_reply_tokens={REPLY_TOKENS}"
+        flags += "--steps", self.times, "--out", self.new("trained")
+        return outrider("train", f"{WORK}:Guessing", "--model", self.model, *flags)
+
+    def tuning(self) -> Command:
+        chats = self.made(
+            "chats.jsonl", lambda: work("write_chats", self.new("chats.jsonl"), 200 * self.times)
         )
+        return outrider("sft", chats, "--model", self.model, "--out", self.new("tuned"))
+
+    def sampling(self) -> Command:
+        flags = "--limit", 64 * self.times, "--max-reply-tokens", REPLY_TOKENS, "--out", self.new("sampled")
+        return outrider("eval", f"{WORK}:Guessing", "--model", self.model, *flags)
 
     def grading(self) -> Command:
         rows = self.contracts() / "questions.jsonl"
@@ -172,16 +182,15 @@ ROWS = [
     ),
     Row("`ask`", FEW, lambda i: outrider("ask", i.embedded, QUERY)),
     Row(
+        "`ask --each`",
+        FEW,
+        lambda i: outrider("ask", i.embedded, "Which law governs it?", "--each", "--out", i.new("each.csv")),
+    ),
+    Row(
         "`mcp`, started and searched", f"{DOCUMENTS}, 50 calls", lambda i: work("mcp", i.index, 50 * i.times)
     ),
     Row("`eval`, on an endpoint", EPISODES, Inputs.evaluating),
-    Row(
-        "`eval`, on a tiny model",
-        "64 episodes",
-        lambda i: outrider(
-            "eval", f"{WORK}:Guessing", "--model", i.model, "--limit", 64 * i.times, "--out", i.new("sampled")
-        ),
-    ),
+    Row("`eval`, on a tiny model", "64 episodes", Inputs.sampling),
     Row("`eval search --answers`", f"{DOCUMENTS}, 100 answers", Inputs.grading),
     Row(
         "`compare`",
@@ -205,6 +214,7 @@ ROWS = [
         lambda i: work("serve", i.new("service"), i.endpoint, 500 * i.times),
     ),
     Row("`train`, on a tiny model", "1 step of 64 episodes", Inputs.training),
+    Row("`sft`, on a tiny model", "200 chats", Inputs.tuning),
     Row(
         "`export --merged`, of a tiny model",
         "",
