@@ -125,6 +125,18 @@ def test_the_version_is_the_packages():
     assert outrider("--version").stdout == f"outrider {version('outrider')}\n"
 
 
+def test_a_pipe_gets_every_sign_whatever_the_locale(tmp_path):
+    (tmp_path / "dose.txt").write_text("Give ≤ 50 μg.")
+    outrider("index", tmp_path / "dose.txt", "--out", tmp_path / "index", "--no-semantic")
+    plain = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert outrider("read", tmp_path / "index", "d1", env=plain).stdout == "Give ≤ 50 μg.\n"
+
+
+def test_grading_given_answers_loads_no_torch():
+    program = "import sys, outrider.search.application; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_importing_and_help_load_no_torch():
     program = (
         "import sys, outrider, outrider.cli.main as cli\n"

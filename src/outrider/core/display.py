@@ -41,6 +41,14 @@ def percent_range(interval: tuple[float, float] | None) -> str:
     return "-" if interval is None else f"{100 * interval[0]:.1f} to {100 * interval[1]:.1f}"
 
 
+def describe_rate(rate: float | None, interval: tuple[float, float] | None) -> str:
+    return (
+        "-"
+        if rate is None or interval is None
+        else f"{percent(rate)} (95% interval {percent_range(interval)})"
+    )
+
+
 def number(value: float | None, digits: int = 1) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
 

@@ -29,7 +29,7 @@ from outrider.rollouts.replay import score_again
 from outrider.rollouts.runner import Runner, plan_rollouts
 from outrider.runs.episodes import Selection
 from outrider.runs.spending import charging, open_judge
-from outrider.runs.store import RUN, Run
+from outrider.runs.store import RUN, Run, committing
 
 logger = logging.getLogger(__name__)
 _LISTED, _SHOWN = 20, 5
@@ -192,12 +192,13 @@ class _Replays:
         missing = (each for each in self._numbered() if (each[2].task_id, each[0]) not in scored)
 
         def keep(episode: Episode) -> None:
-            run.add("eval", 0, [episode])
+            store(episode)
             progress("Scoring again", next(done), total)
 
         # Each replay brings its own policy.
         runner = Runner(self._environment, Demonstrator(), self.limits.unaided(), concurrency=concurrency)
-        await runner.play_each(missing, lambda each: self._play(*each), keep)
+        with committing(run, "eval") as store:
+            await runner.play_each(missing, lambda each: self._play(*each), keep)
 
     def _numbered(self) -> Iterator[tuple[int, int, Episode]]:
         """A training may meet a task in many steps, so there its samples are numbered through."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+from outrider.core.display import describe_rate
 from outrider.core.errors import OutriderError
 from outrider.corpus.answering.pipeline import PIPELINE
 from outrider.corpus.store import INDEX_FORMAT
@@ -24,7 +25,6 @@ from outrider.search.report import (
     pipeline_options,
     read_report,
 )
-from outrider.training.export import describe_rate
 
 _PLAIN_USAGE = """
 `outrider mcp INDEX --small` serves the tools. A final answer looks like `Answer: New York [d12:9:2]`, where

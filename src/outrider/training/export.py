@@ -3,7 +3,7 @@
 import json
 import logging
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from peft import PeftModel
 from pydantic import BaseModel
 
+from outrider.core.display import describe_rate
 from outrider.core.environment import Environment
 from outrider.core.errors import OutriderError
 from outrider.core.tools import Tool
@@ -180,12 +181,6 @@ def _merged(origin: ModelSource, end_ids: list[int]) -> Any:
         merged = PeftModel.from_pretrained(merged, origin.adapter).merge_and_unload()
     merged.generation_config.eos_token_id = end_ids
     return merged
-
-
-def describe_rate(rate: float | None, interval: Sequence[float] | None) -> str:
-    if rate is None or interval is None:
-        return "-"
-    return f"{rate:.1%} (95% interval {100 * interval[0]:.1f} to {100 * interval[1]:.1f})"
 
 
 def _dev_check(run: Run) -> str:
