@@ -15,6 +15,7 @@ import time
 from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -60,12 +61,13 @@ class Sleeper(VllmServer):
         return 200, {"choices": [choice], "usage": {"prompt_tokens": len(body["prompt"])}}
 
 
-def speed(folder: Path, steps: int, width: int) -> Figures:
+def speed(folder: Path, steps: int, width: int, rounds: int) -> Figures:
     shape = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": 4}
     model = save_tiny_model(folder / "model", "llama", initializer_range=0.02, **shape)
     with Sleeper(model) as server:
 
-        def seconds_per_step(name: str, max_lag: int, steps: int) -> float:
+        def timed(name: str, max_lag: int, steps: int) -> tuple[float, float]:
+            """Return the seconds of a step, and those in which the trainer publishes and waits."""
             config = {
                 "rl": {"tasks_per_step": TASKS, "group_size": GROUP, "max_lag": max_lag},
                 # Its log-probabilities are made up, so the probe runs and may not object.
@@ -76,23 +78,24 @@ def speed(folder: Path, steps: int, width: int) -> Figures:
             }
             state = train(Ramble, model, out=folder / name, config=config)
             assert state.updates == steps
-            return (state.seconds - state.warm_start_seconds) / steps
+            waits = [step["sampling_seconds"] for step in Run(folder / name).metrics()]
+            return (state.seconds - state.warm_start_seconds) / steps, median(waits)
 
-        seconds_per_step("warm-up", 0, 2)
-        sampling = seconds_per_step("calibration", 0, 6)
-        server.seconds_per_token = sampling / REPLY_TOKENS
-        in_step, ahead = seconds_per_step("in-step", 0, steps), seconds_per_step("ahead", 1, steps)
-    shorter, longer = sorted([sampling, in_step - sampling])
-    # Nothing can overlap the first step's sampling, or the last one's update.
-    least = longer + shorter / steps
+        timed("warm-up", 0, 2)
+        sleep, wait_with_no_sleep = timed("calibration", 0, 6)
+        server.seconds_per_token = sleep / REPLY_TOKENS
+        pairs = [(timed(f"in-step-{n}", 0, steps), timed(f"ahead-{n}", 1, steps)) for n in range(rounds)]
+    in_step, ahead = (median(pair[side][0] for pair in pairs) for side in (0, 1))
+    shorter, longer = sorted([sleep, in_step - sleep])
     return {
-        "sampling": sampling,
-        "the_rest": in_step - sampling,
+        "sampler_sleeps": sleep,
         "max_lag_0": in_step,
         "max_lag_1": ahead,
-        "speedup": in_step / ahead,
-        "bound": in_step / least,
-        "seconds_lost_in_a_step": ahead - least,
+        "speedups": sorted(first[0] / second[0] for first, second in pairs),
+        # Nothing can overlap the first step's sampling, or the last one's update.
+        "ideal": in_step / (longer + shorter / steps),
+        "wait_with_max_lag_1": median(second[1] for _, second in pairs),
+        "wait_with_no_sleep": wait_with_no_sleep,
     }
 
 
@@ -119,6 +122,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["speed", "learning"])
     parser.add_argument("--speed-steps", type=int, default=20)
     parser.add_argument("--widths", type=int, nargs="+", default=[128, 512], help="of the model, for speed")
+    parser.add_argument("--rounds", type=int, default=3, help="for speed")
     parser.add_argument("--learning-steps", type=int, default=80)
     parser.add_argument("--lags", type=int, nargs="+", default=[0, 1], help="for the learning task")
     parser.add_argument("--seeds", type=int, default=5, help="for the learning task")
@@ -126,7 +130,7 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         if arguments.only != "learning":
             figures["speed"] = {
-                width: speed(Path(scratch, str(width)), arguments.speed_steps, width)
+                width: speed(Path(scratch, str(width)), arguments.speed_steps, width, arguments.rounds)
                 for width in arguments.widths
             }
         if arguments.only != "speed":
