@@ -296,7 +296,8 @@ def _not_yet_indexed(paths: Sequence[Path | str], index: Path) -> Sequence[Path 
     if not INDEX_FORMAT.holds(index):
         return paths
     origins = read_origins(Edition(index, IndexManifest.read(index).edition), ()).values()
-    folders = {folder for origin in origins if origin.location for folder in origin.location.parents}
+    parents = {location.parent for origin in origins if (location := origin.location)}
+    folders = {folder for parent in parents for folder in (parent, *parent.parents)}
     unseen = [path for path in paths if not (Path(path).is_dir() and full_path(path) in folders)]
     # Beside such a folder, a bad file is only skipped.
     return paths if len(unseen) == len(paths) else [path for path in unseen if not Path(path).is_file()]

@@ -90,7 +90,7 @@ def list_segments(table: Path) -> list[str]:
 
 
 def gather_segments(table: Path, sources: Sequence[tuple[Path, Sequence[str]]]) -> None:
-    """Make a table of some segments of others. Those just written are moved, and older ones copied."""
+    """Make a table of some segments of others. Those just written are moved, and older ones linked."""
     table.mkdir()
     segments = []
     for source, ids in sources:
@@ -101,8 +101,16 @@ def gather_segments(table: Path, sources: Sequence[tuple[Path, Sequence[str]]]) 
                 if file.is_relative_to(table.parent):
                     file.rename(table / file.name)
                 else:
-                    write_atomically(table / file.name, file.read_bytes())
+                    _link(file, table / file.name)
     write_atomically(table / _META, json.dumps(meta | {"segments": segments}))
+
+
+def _link(file: Path, link: Path) -> None:
+    """A segment never changes, so two editions can share it, on a file system that has hard links."""
+    try:
+        link.hardlink_to(file)
+    except OSError:
+        write_atomically(link, file.read_bytes())
 
 
 def _cut(records: list[Record], size: int, language: str) -> Iterator[tuple[Shard, list[Record]]]:
