@@ -100,16 +100,20 @@ def wordings(run: Path, given: argparse.Namespace) -> None:
     summarise(f"Dev in {len({wording for _, wording in used})} other wordings", summary)
 
 
-def abstaining(run: Path, given: argparse.Namespace) -> None:
+def about_missing_contracts(given: argparse.Namespace) -> list[str]:
     asked = [
         wording
         for each in zip(*read(given, "contract_wordings.json").values(), strict=True)
         for wording in each
     ]
-    missing = [
+    return [
         fill(wording, names)
         for wording, names in zip(asked, read(given, "missing_contracts.json") * 2, strict=False)
     ]
+
+
+def abstaining(run: Path, given: argparse.Namespace) -> None:
+    missing = about_missing_contracts(given)
     dev = read_splits(run / "questions")["dev"]
     with outrider.Agent(run) as agent:
         rate("Abstains on a missing contract", [answer.abstained for answer in agent.ask_all(missing)])

@@ -1,153 +1,274 @@
-"""Does a model learn in an environment? Train it, and compare it on test tasks with what needs no learning.
+"""Sets ways of training side by side, at equal trained tokens or equal minutes.
 
-Run `python benchmarks/learning.py ENV --tokens 30000 --limit 64 --out runs/ENV`. The same command again
-resumes. It prints a table, and saves the figures as OUT/report.json.
+    python benchmarks/learning.py orders --out runs/methods --seeds 3
+    python benchmarks/learning.py 2wiki --out runs/2wiki                # or hotpotqa, ads or support
+    python benchmarks/learning.py contracts --out runs/contracts --learned runs/suite/cuad
+    python benchmarks/learning.py ENV --out runs/ENV --tokens 30000 --methods sft grpo
+
+Every method goes on from one start, which is the model after the environment's SFT, and the checkpoint that
+dev chose is scored on test. The same command again resumes, and may add methods or seeds. It prints a table,
+and saves the figures as OUT/report.json. Public data is under OUTRIDER_DATA, by default ../shared/data.
 """
 
 import argparse
 import json
 import sys
-from collections import Counter
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
-from outrider import OutriderError, ScriptedPolicy, compare, evaluate, read_episodes, train
+from seeds import write_orders
+from suite import inputs
+
+from outrider import OutriderError, evaluate, read_episodes, train
 from outrider.cli.arguments import pairs
 from outrider.cli.console import print_table, say, working
-from outrider.core.display import number, percent, percent_range
+from outrider.core.display import percent, percent_range
 from outrider.core.progress import Progress
-from outrider.evaluation.compare import Comparison, in_points
+from outrider.corpus import build_index
+from outrider.corpus.questions import Question, read_splits, write_splits
+from outrider.evaluation.intervals import resample_mean, wilson
 from outrider.models import DEFAULT_MODEL
-from outrider.runs.store import Run
-from outrider.training.checkpoint import LAST, WARM_START
-from outrider.training.config import TrainConfig
+from outrider.search.config import ASSISTED
+from outrider.training.config import ConfigSource, TrainConfig
 
-CANDIDATES, TASKS_TO_CHOOSE_ON = 8, 64
-
-
-def always(answer: str) -> ScriptedPolicy:
-    return ScriptedPolicy(lambda messages: answer)
-
-
-def best_constant(arguments: argparse.Namespace, limits: dict) -> str:
-    """Try the demonstrations' commonest last words on training tasks. Test plays no part in the choice."""
-    saved = arguments.out / "constant.json"
-    if not saved.exists():
-        last_words = Counter(
-            next(
-                (m.content for m in episode.messages[::-1] if m.role == "assistant" and not m.tool_calls), ""
-            )
-            for episode in read_episodes(arguments.out / "train", "warm_start")
-        )
-
-        def merit(answer: str) -> tuple[float, float]:
-            terms = {"split": "train", "limit": TASKS_TO_CHOOSE_ON, "limits": limits}
-            summary = evaluate(
-                arguments.environment, always(answer), options=pairs(arguments.option), **terms
-            )
-            return summary.success_rate or 0, summary.mean_reward or 0
-
-        answers = [answer for answer, _ in last_words.most_common(CANDIDATES)] or ["I don't know."]
-        saved.write_text(json.dumps(max(answers, key=merit)))
-    return json.loads(saved.read_text())
+NO_SFT = {"warm_start.demonstrations": 0}
+METHODS = {
+    # As many passes as the budget allows.
+    "sft": {"budget.steps": 0, "warm_start": {"demonstrations": 2000, "epochs": 50, "budget_share": 1}},
+    "rejection": NO_SFT | {"rl.method": "rejection"},
+    "plain": NO_SFT | {"rl.exploration": 0},
+    "grpo": NO_SFT,
+    "guided": NO_SFT | {"rl.guided": True},
+    "answer_gain": NO_SFT | {"rl.turn_reward": "answer_gain"},
+    "privileged": NO_SFT | {"rl.turn_reward": "privileged"},
+    "abstention": NO_SFT | {"rl.abstention": 0.5},
+    "teacher": NO_SFT,
+}
+START_SEED = 1000
+"""No method has it, so none repeats the start's order of tasks."""
 
 
-def measure(arguments: argparse.Namespace, progress: Progress) -> dict:
-    out, options = arguments.out, pairs(arguments.option)
-    config = TrainConfig.load(pairs(arguments.set, "--set"), {"budget.tokens": arguments.tokens})
-    limits = config.limits.model_dump()
-    state = train(
-        arguments.environment,
-        arguments.model,
-        out=out / "train",
-        options=options,
-        config=config,
-        progress=progress,
+@dataclass(frozen=True)
+class Comparison:
+    """`settings` are for every training, and `start` for the first. `imitations` are what RL must beat."""
+
+    environment: str
+    options: dict = field(default_factory=dict)
+    settings: ConfigSource = field(default_factory=dict)
+    start: dict = field(default_factory=dict)
+    tokens: int = 100_000
+    methods: tuple[str, ...] = ("sft", "rejection", "grpo")
+    imitations: tuple[str, ...] = ("start", "sft", "rejection")
+    unanswerable: Path | None = None
+    """More questions for `search`, on which abstaining is right."""
+
+
+def orders(given: argparse.Namespace, progress: Progress) -> Comparison:
+    """The tutorial's cold start. Only `sft`, which is then the teacher, has the demonstration."""
+    environment, config = write_orders(given.out)
+    settings = {"rl": config.rl.model_dump(exclude_unset=True), "dev.tasks": 0}
+    methods = "sft", "rejection", "plain", "grpo", "answer_gain", "privileged", "teacher"
+    return Comparison(environment, {}, settings, NO_SFT, 6000, methods, imitations=("rejection",))
+
+
+def answers_alone(name: str, given: argparse.Namespace, progress: Progress) -> Comparison:
+    """With no evidence, the demonstration can only answer from the opening hits, and never searches."""
+    documents, labelled = inputs(name, given.out)
+    index, questions = given.index or given.out / "index", given.out / "questions"
+    if not given.index:
+        build_index([documents], index, progress=progress)
+    splits = read_splits(labelled).items()
+    write_splits(
+        questions, {key: [replace(q, documents=(), evidence=()) for q in some] for key, some in splits}
     )
-    constant = best_constant(arguments, limits)
-    play = partial(evaluate, arguments.environment, options=options, limit=arguments.limit, limits=limits)
-    # After RL is the last checkpoint, whichever one dev kept. Its folder is named for the step.
-    policies = [
-        ("Untrained", "untrained", arguments.model, 0),
-        ("Best constant", "constant", always(constant), 0),
-        ("Warm start", "warm-start", out / "train" / WARM_START, state.warm_start_tokens),
-        ("After RL", f"step-{state.steps}", out / "train" / LAST, state.trained_tokens),
-    ]
-    if not state.updates:
-        policies[-1] = ("After RL", *policies[-2][1:])
-    rows = []
-    for name, folder, policy, tokens in policies:
-        summary = play(policy, out / folder, precision=config.precision, progress=progress)
-        shown = {"success_rate", "interval", "mean_reward", "mean_tool_calls", "by_stop"}
-        row = summary.model_dump(mode="json", include=shown)
-        row |= {
-            "name": name,
-            "episodes": summary.episodes,
-            "errors": summary.errors,
-            "trained_tokens": tokens,
+    own = {
+        "rl": {"constrained": True, "group_size": 8},
+        "limits.max_turns": 3,
+        "dev": {"every": 10, "tasks": 80},
+    }
+    return Comparison(
+        "search",
+        {"index": index, "questions": questions, "assist": True},
+        TrainConfig.load(ASSISTED, own),
+        {},
+        150_000,
+        ("sft", "rejection", "grpo", "answer_gain"),
+    )
+
+
+def simulated(name: str, options: dict, given: argparse.Namespace, progress: Progress) -> Comparison:
+    methods = ("sft", "rejection", "grpo", "guided", *["privileged"] * (name == "ads"))
+    return Comparison(name, options, {"dev.every": 10}, {"warm_start.demonstrations": 800}, 60_000, methods)
+
+
+def contracts(given: argparse.Namespace, progress: Progress) -> Comparison:
+    from answering import about_missing_contracts
+
+    if not (run := given.learned):
+        raise OutriderError("contracts needs --learned, the run of `suite.py cuad --no-agent`")
+    asked = about_missing_contracts(argparse.Namespace(split="test"))
+    missing = given.out / "missing"
+    write_splits(missing, {"test": [Question(str(at), text, "absent") for at, text in enumerate(asked)]})
+    options = {name: run / name for name in ("index", "questions", "pipeline")} | {"assist": True}
+    methods = "guided", "grpo", "abstention"
+    return Comparison("search", options, ASSISTED, tokens=60_000, methods=methods, unanswerable=missing)
+
+
+COMPARISONS = {
+    "orders": orders,
+    "2wiki": partial(answers_alone, "2wiki"),
+    "hotpotqa": partial(answers_alone, "hotpotqa"),
+    "ads": partial(simulated, "ads", {"difficulty": "easy"}),
+    "support": partial(simulated, "support", {"level": "easy"}),
+    "contracts": contracts,
+}
+
+
+class Contest:
+    def __init__(self, given: argparse.Namespace, progress: Progress) -> None:
+        given.out.mkdir(parents=True, exist_ok=True)
+        named = COMPARISONS.get(given.comparison)
+        self.terms = terms = named(given, progress) if named else Comparison(given.comparison)
+        self.given, self.progress, self.options = given, progress, terms.options | pairs(given.option)
+        self.config = TrainConfig.load(terms.settings, pairs(given.set, "--set"))
+
+    def measure(self) -> dict[str, dict]:
+        given, terms = self.given, self.terms
+        start = {"budget.steps": 0, "seed": START_SEED}
+        trials = {
+            "start": [self.trial("start", given.model, TrainConfig.load(self.config, terms.start, start))]
         }
-        earlier = {
-            base: compare(out / base, out / folder).model_dump() for _, base, _, _ in policies[: len(rows)]
+        budget = {"minutes": given.minutes} if given.minutes else {"tokens": given.tokens or terms.tokens}
+        for seed in range(given.seeds):
+            for method in given.methods or terms.methods:
+                own = {"seed": seed, "budget": budget}
+                if method == "teacher":
+                    own["rl.teacher"] = given.teacher or str(given.out / f"sft-{seed}")
+                config = TrainConfig.load(self.config, METHODS[method], own)
+                trials.setdefault(method, []).append(
+                    self.trial(f"{method}-{seed}", given.out / "start", config)
+                )
+        rows = {name: pooled(own) for name, own in trials.items()}
+        rivals = [name for name in terms.imitations if name in rows] or ["start"]
+        best = max(rivals, key=lambda name: rows[name]["success"])
+        return {name: row | {"rival": best, **lead(trials[best], trials[name])} for name, row in rows.items()}
+
+    def trial(self, name: str, model: str | Path, config: TrainConfig) -> dict:
+        """Train and score one run, unless its figures have been saved."""
+        run, environment = self.given.out / name, self.terms.environment
+        saved = run.with_suffix(".json")
+        terms = {"config": config.model_dump(mode="json"), "limit": self.given.limit, "model": str(model)}
+        terms["options"] = {key: str(value) for key, value in self.options.items()}
+        if saved.exists() and (found := json.loads(saved.read_text()))["terms"] == terms:
+            return found
+        state = train(
+            environment, model, out=run, options=self.options, config=config, progress=self.progress
+        )
+        play = partial(evaluate, environment, run, limit=self.given.limit, progress=self.progress)
+        play = partial(play, limits=config.limits.model_dump(exclude_unset=True), precision=config.precision)
+        # A run that is trained further is scored in a new folder.
+        scored = f"{run}-test-{state.trained_tokens}"
+        summary = play(scored, options=self.options)
+        if summary.errors:
+            raise OutriderError(f"{summary.errors} episodes of {scored} failed: run the same command again")
+        found = {
+            "terms": terms,
+            "outcomes": {
+                e.task_id: (e.reward.success, e.cluster or e.task_id) for e in read_episodes(scored)
+            },
+            "tokens": state.trained_tokens,
+            "minutes": state.seconds / 60,
+            "episodes": state.episodes,
+            "dev": [(check.step, check.success_rate) for check in state.dev_checks],
+            "abstained": summary.metrics.get("abstained"),
         }
-        rows.append(row | {"metrics": summary.metrics, "against": earlier})
+        if missing := self.terms.unanswerable:
+            found["declined"] = play(
+                f"{scored}-missing", options=self.options | {"questions": missing}
+            ).success_rate
+        saved.write_text(json.dumps(found))
+        say(f"{name}: {percent(summary.success_rate)}")
+        return found
+
+
+def by_task(trials: list[dict]) -> dict[str, float]:
+    return {task: fmean(each["outcomes"][task][0] for each in trials) for task in trials[0]["outcomes"]}
+
+
+def pooled(trials: list[dict]) -> dict:
+    """Intervals are over tasks, and leave out the variation between seeds, which `seeds` shows."""
+    rates, clusters = by_task(trials), [cluster for _, cluster in trials[0]["outcomes"].values()]
+    success = fmean(rates.values())
+    is_flat = len({*rates.values()}) == 1
+    means = "tokens", "minutes", "episodes", "abstained", "declined"
     return {
-        "environment": arguments.environment,
-        "model": arguments.model,
-        "constant": constant,
-        "rows": rows,
-        "training": state.model_dump(mode="json"),
-        "gradient_norms": [step.get("grad_norm") or 0.0 for step in Run(out / "train").metrics("rl")],
+        "success": success,
+        "interval": wilson(success, len(rates)) if is_flat else resample_mean([*rates.values()], clusters),
+        "seeds": [fmean(by_task([each]).values()) for each in trials],
+        "dev": [each["dev"] for each in trials],
+        **{name: fmean(each[name] for each in trials) for name in means if trials[0].get(name) is not None},
     }
 
 
-def show(report: dict) -> None:
-    def lead(row: dict, base: str) -> str:
-        return in_points(Comparison(**row["against"][base]) if base in row["against"] else None)
+def lead(rivals: list[dict], trials: list[dict]) -> dict:
+    theirs, own = by_task(rivals), by_task(trials)
+    differences = [own[task] - theirs[task] for task in own]
+    clusters = [trials[0]["outcomes"][task][1] for task in own]
+    return {"lead": fmean(differences), "lead_interval": resample_mean(differences, clusters)}
 
-    headers = "Success", "95% interval", "Reward", "Tool calls", "Trained tokens", "Errors"
+
+def show(rows: dict[str, dict]) -> None:
+    rival, shares = (
+        rows["start"]["rival"],
+        [each for each in ("abstained", "declined") if each in rows["start"]],
+    )
+    titles = {"abstained": "Abstains", "declined": "Abstains, missing"}
     print_table(
-        (f"Test ({report['rows'][0]['episodes']} tasks)", *headers, "Over untrained", "Over constant"),
+        (
+            *("Method", "Success", "95% interval", "Each seed", f"Over {rival}"),
+            *("Tokens", "Rollouts", "Minutes", *map(titles.get, shares)),
+        ),
         (
             (
-                *(row["name"], percent(row["success_rate"]), percent_range(row["interval"])),
-                *(number(row["mean_reward"], 3), number(row["mean_tool_calls"], 2)),
-                *(f"{row['trained_tokens']:,}", row["errors"], lead(row, "untrained"), lead(row, "constant")),
+                *(name, percent(row["success"]), percent_range(row["interval"])),
+                " ".join(f"{100 * each:.0f}" for each in row["seeds"]),
+                "{:+.1f} ({:+.1f} to {:+.1f})".format(
+                    *(100 * x for x in (row["lead"], *row["lead_interval"]))
+                ),
+                *(f"{row['tokens']:,.0f}", f"{row['episodes']:,.0f}", f"{row['minutes']:.1f}"),
+                *(percent(row[each]) for each in shares),
             )
-            for row in report["rows"]
+            for name, row in rows.items()
         ),
     )
-    norms = report["gradient_norms"]
-    training = report["training"]
-    say(f"Training: {training['seconds'] / 60:.0f} minutes, {training['demonstrations']} demonstrations")
-    say(f"The untrained model's episodes ended: {report['rows'][0]['by_stop']}")
-    say(f"The constant answer: {report['constant']!r}")
-    say(f"RL over the warm start: {lead(report['rows'][-1], 'warm-start')} points")
-    say(f"RL steps with a non-zero gradient: {sum(norm > 0 for norm in norms)} of {len(norms)}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("environment", metavar="ENV")
-    parser.add_argument(
-        "-o", "--option", action="append", metavar="KEY=VALUE", help="An environment's option."
-    )
-    parser.add_argument(
-        "--set", action="append", metavar="KEY=VALUE", help="A setting, as for outrider train."
-    )
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument(
-        "--tokens", type=int, required=True, help="Trained tokens, the warm start's included."
-    )
-    parser.add_argument("--limit", type=int, help="Test tasks. Default: all.")
-    parser.add_argument("--out", type=Path, required=True)
-    arguments = parser.parse_args()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("comparison", metavar="NAME", help=f"One of {', '.join(COMPARISONS)}, or any environment.")
+    add("--out", type=Path, required=True)
+    add("--methods", nargs="+", choices=METHODS, help="Default: the comparison's own.")
+    add("--seeds", type=int, default=1)
+    add("--tokens", type=int, help="Trained tokens for each method, after the start.")
+    add("--minutes", type=float, help="Minutes for each method, in place of tokens.")
+    add("--limit", type=int, help="Test tasks. Default: all.")
+    add("--model", default=DEFAULT_MODEL)
+    add("--teacher", help="A local model for the method `teacher`. Default: the run of `sft`.")
+    add("--index", type=Path, help="For 2wiki or hotpotqa: an index of its documents, to save building one.")
+    add("--learned", type=Path, help="For contracts: the run of `suite.py cuad --no-agent`.")
+    add("-o", "--option", action="append", metavar="KEY=VALUE", help="An environment's option.")
+    add("--set", action="append", metavar="KEY=VALUE", help="A setting of every training.")
+    given = parser.parse_args()
     try:
         with working() as progress:
-            report = measure(arguments, progress)
+            rows = Contest(given, progress).measure()
     except OutriderError as error:
         sys.exit(f"Error: {error}")
-    (arguments.out / "report.json").write_text(json.dumps(report, indent=2))
-    show(report)
+    (given.out / "report.json").write_text(json.dumps(rows, indent=2))
+    show(rows)
 
 
 if __name__ == "__main__":

@@ -85,6 +85,8 @@ def test_the_tutorial(shell, monkeypatch):
     Path("orders.py").write_text(f"{source}\n{grammar}")
     Path("cold.toml").write_text(blocks(TUTORIAL, "toml")[0])
     assert "1 RL step" in shell(cold, {"limits.max_reply_tokens": 16})
+    Path("orders.py").write_text(f"{source}\n{grammar}\n{example('turn-rewards.md')}")
+    assert "1 RL step" in shell(example("turn-rewards.md", language="sh"))
 
     [lenient] = re.findall(r"`(right = .*?)`", TUTORIAL.read_text(encoding="utf-8"))
     Path("orders.py").write_text(re.sub("right = .*", lenient, source))
@@ -114,6 +116,8 @@ def test_your_own_environment(shell):
         ("gpu", "should fit in 22 GiB"),
         ("long-episodes", "2 scored"),
         ("mcp", "2 scored"),
+        ("methods", "Of 2 tasks"),
+        ("mixtures", "2 scored"),
         ("sft", "2 scored"),
         ("training", "2 scored"),
         *((guide, "1 RL step") for guide in ("games", "proactive", "process-rewards", "support")),

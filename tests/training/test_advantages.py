@@ -71,3 +71,30 @@ def test_every_epoch_covers_every_task_and_no_batch_repeats_one(count, size, epo
     batches = [batch_at(range(count), size, epoch * per_epoch + n, "seed") for n in range(per_epoch)]
     assert {task for batch in batches for task in batch} == set(range(count))
     assert all(len(set(batch)) == min(size, count) for batch in batches)
+
+
+def abstaining_group(outcomes):
+    """A letter for each episode: right, wrong, or abstained, which the environment pays more than wrong."""
+    values = {"r": 1, "w": 0, "a": 0.5}
+    rewards = (Reward(value=values[o], success=o == "r", metrics={"abstained": o == "a"}) for o in outcomes)
+    return [Episode(task_id="t", reward=reward) for reward in rewards]
+
+
+def test_beside_a_success_abstaining_earns_what_failing_does():
+    right, wrong, abstained = episode_advantages(abstaining_group("rwa"), Rl(abstention=0.5))
+    assert right > wrong == abstained
+
+
+@pytest.mark.parametrize("size", [3, 4, 8])
+def test_where_nothing_succeeds_abstention_settles_at_three_quarters(size):
+    def pull(rate):
+        """The expected advantage of abstaining, for a policy that abstains at this rate."""
+        total = 0
+        for count in range(1, size):
+            [advantage, *_] = episode_advantages(abstaining_group("a" * count + "w" * (size - count)), rl)
+            total += math.comb(size, count) * rate**count * (1 - rate) ** (size - count) * count * advantage
+        return total
+
+    rl = Rl(abstention=0.5)
+    assert pull(0.01) > 0 > pull(0.99)
+    assert pull(0.75) == pytest.approx(0, abs=1e-12)

@@ -22,12 +22,21 @@ logger = logging.getLogger(__name__)
 
 def command(
     *,
-    environment: arguments.EnvironmentName,
+    environment: Annotated[
+        list[str],
+        typer.Argument(metavar="ENV...", help="An installed name, or file.py:Class. Several make a mixture."),
+    ],
     out: arguments.Out,
     model: arguments.ModelOrConfigs = None,
     options: arguments.Options = None,
     training: arguments.TrainingFlags,
     judging: arguments.JudgeFlags,
+    teacher: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="A model to distil: a local one, or one at --teacher-url."),
+    ] = None,
+    teacher_url: arguments.EndpointUrl = None,
+    teacher_key_env: arguments.EndpointKeyEnv = None,
     service: Annotated[
         str | None,
         typer.Option(metavar="URL", help="Take the episodes from `outrider serve` at this address."),
@@ -51,6 +60,9 @@ def command(
         settings = settings.load(settings, {"ray": ray})
     given = arguments.pairs(options)
     grader = judging.read()
+    is_remote = bool(teacher_url or teacher_key_env)
+    remote = teacher, teacher_url, teacher_key_env, judging.token_budget
+    tutor = arguments.endpoint("teacher", *remote) if is_remote else teacher
     if dry_run:
         with working():
             from outrider.training.dry_run import dry_run as check
@@ -63,6 +75,7 @@ def command(
                 options=given,
                 config=settings,
                 judge=grader,
+                teacher=tutor,
                 processes=processes or 1,
                 card_gib=card_gib,
             )
@@ -77,7 +90,7 @@ def command(
         from outrider.training.failures import why_nothing_was_learned
         from outrider.training.train import train
 
-        if judging.token_budget is not None and not grader:
+        if judging.token_budget is not None and not (grader or is_remote):
             logger.warning("--token-budget has no effect without --judge: --tokens limits the training.")
         client = resources.enter_context(Client(service, arguments.service_token())) if service else None
         state = train(
@@ -87,6 +100,7 @@ def command(
             options=given,
             config=settings,
             judge=grader,
+            teacher=tutor,
             service=client,
             progress=progress,
         )

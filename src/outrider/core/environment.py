@@ -197,6 +197,16 @@ class Environment(metaclass=_WithOptions):
         """Name the known ways to seek reward without doing `self.task`. The audit checks that none pays."""
         return {}
 
+    # For `rl.turn_reward`. Each is asked of a new instance that has `self.task`, with no `setup`.
+
+    def gold_answer(self) -> str | None:
+        """Return a right answer as the agent would write it, or None if this task has none."""
+        return None
+
+    def privileged_context(self) -> str | None:
+        """State the hidden facts of this task, and not the calls to make. No rollout is shown them."""
+        return None
+
     # Process rewards, which need all three.
 
     def save_state(self) -> Any:

@@ -17,6 +17,12 @@ from outrider.runs.store import RUN, Run, has_work, task_digest
 from outrider.storage import FolderFormat
 
 EXPORT = FolderFormat("export", 1)
+MIXED = " + "
+"""A mixture's name is its environments' names, joined by this. Its options are spelt `NAME.key`."""
+
+
+def name_of(source: EnvironmentSource) -> str:
+    return source.rpartition(":")[2] if isinstance(source, str) else source.__name__
 
 
 def required_tasks(environment: OpenEnvironment, split: str, limit: int | None = None) -> list[Task]:
@@ -76,6 +82,8 @@ def trained_source(run: Run) -> str:
         return source
     if run.manifest["kind"] == "sft":
         raise OutriderError(f"{run.folder} was trained on chats: name an environment with --env")
+    if MIXED in name:
+        raise OutriderError(f"{run.folder} was trained on {name}: name one of them with --env")
     lost = f"{file} is gone" if source else f"the run does not say where {name} is"
     raise OutriderError(f"{lost}: name it with --env FILE.py:{name}, or in Python with environment={name}")
 
@@ -90,12 +98,19 @@ def migrated_options(source: EnvironmentSource, stored: Mapping[str, Any]) -> di
 
 def run_options(run: Run, source: EnvironmentSource, names: Collection[str]) -> dict[str, Any]:
     """Return some options as a run had them, with each path where it now is."""
-    stored, paths = (
-        migrated_options(source, run.manifest["identity"]["options"]),
-        run.manifest.get("paths", {}),
-    )
+    recorded, paths = _recorded(run.manifest, source)
+    stored = migrated_options(source, recorded)
     found = {name: _find(run, name, places) for name, places in paths.items() if name in names}
     return {name: value for name, value in stored.items() if name in names} | found
+
+
+def _recorded(manifest: Mapping[str, Any], source: EnvironmentSource) -> list[dict[str, Any]]:
+    """Return an environment's plain options and its paths, from a run that may be a mixture's."""
+    prefix = f"{name_of(source)}." if MIXED in manifest["identity"]["environment"] else ""
+    return [
+        {key.removeprefix(prefix): value for key, value in table.items() if key.startswith(prefix)}
+        for table in (manifest["identity"]["options"], manifest.get("paths", {}))
+    ]
 
 
 def reopen(
@@ -120,8 +135,7 @@ def inherited_options(
         inherited = _trained_with(Path(model), source, added.keys() - set(cls.safeguards))
     if added and out and has_work(out):
         # What the run recorded must be given again, as any other option must.
-        manifest = RUN.read(out)
-        recorded = {*manifest["identity"]["options"], *manifest.get("paths", ())}
+        recorded = {key for table in _recorded(RUN.read(out), source) for key in table}
         inherited |= run_options(Run(out), source, added.keys() - recorded)
     return inherited | dict(options or {})
 
@@ -132,9 +146,8 @@ def _trained_with(model: Path, source: EnvironmentSource, names: Collection[str]
         # An option that was a path is a folder of its name.
         return {name: model / name if (model / name).is_dir() else stored[name] for name in names}
     run = _run_around(model)
-    return (
-        run_options(run, source, names) if run and run.manifest["identity"]["environment"] == source else {}
-    )
+    trained_in = run.manifest["identity"]["environment"].split(MIXED) if run else []
+    return run_options(run, source, names) if run and source in trained_in else {}
 
 
 def _run_around(model: Path) -> Run | None:

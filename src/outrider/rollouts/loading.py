@@ -10,7 +10,7 @@ from importlib.metadata import entry_points
 from itertools import islice
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from pydantic_core import to_jsonable_python
 
@@ -82,6 +82,13 @@ SPLITS = ("train", "dev", "test")
 MAX_TASKS = 1_000_000
 
 
+class Hint(NamedTuple):
+    """What an environment tells the trainer, and no rollout, about a task."""
+
+    text: str
+    answer_prefix: str
+
+
 class OpenEnvironment:
     """An environment's class and options, with its shared resources open. Use it in a `with` block."""
 
@@ -149,6 +156,15 @@ class OpenEnvironment:
                 raise OutriderError(f"{self.name} has two {split} tasks with the id {task.id!r}")
             seen.add(task.id)
         return tasks
+
+    def hint(self, task: Task, method: str) -> Hint | None:
+        """Ask `gold_answer` or `privileged_context`."""
+        instance = self.instance(task, RolloutId())
+        with self._users_code(f"give the {method} of task {task.id}"):
+            text = getattr(instance, method)()
+        if not isinstance(text, str | None):
+            raise OutriderError(f"{self.name}.{method} gave a {type(text).__name__}: return text, or None")
+        return Hint(text, instance.answer_prefix or "") if text and text.strip() else None
 
     def prepare_training(self, folder: Path) -> dict[str, Any]:
         """Return the options to replace for training, after the environment has saved what it needs."""

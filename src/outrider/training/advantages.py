@@ -5,14 +5,44 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, pstdev
 
-from outrider.core.episode import Episode
+from outrider.core.episode import Episode, Reward
 from outrider.training.config import Rl
+
+_MOST_ABSTAINING = 0.75
 
 
 def episode_advantages(group: Sequence[Episode], rl: Rl) -> list[float | None]:
+    if rl.method == "rejection":
+        # The gradient is then that of SFT on the successes.
+        return [float(episode.reward.success) if episode.reward else None for episode in group]
     rewards = [episode.reward.value if episode.reward else None for episode in group]
+    if rl.abstention:
+        rewards = _with_abstention([episode.reward for episode in group], rl.abstention)
     advantages = group_advantages(rewards, rl.scale_advantages, rl.min_spread)
     return _with_exploration(advantages, group, rl.exploration) if any(advantages) else advantages
+
+
+def _with_abstention(rewards: Sequence[Reward | None], weight: float) -> list[float | None]:
+    """Price an abstention that is no success against the group's failed attempts.
+
+    A fixed price above a wrong answer's wins on every task while the model is weak, and it never tries again.
+    So beside a success, abstaining earns no more than failing does. With none, it earns more only while
+    under three quarters of the group's other rollouts abstain, and less after that.
+    """
+    values = [reward.value if reward else None for reward in rewards]
+    failed = {at: reward for at, reward in enumerate(rewards) if reward and not reward.success}
+    declined = [at for at, reward in failed.items() if reward.metrics.get("abstained")]
+    if not declined or len(declined) == len(failed):
+        return values
+    wrong = fmean(reward.value for at, reward in failed.items() if at not in declined)
+    is_hopeless = len(failed) == len(values) - values.count(None)
+    # The group has signal only because one abstained and one tried, so those two say nothing of the rate.
+    rate = (len(declined) - 1) / (len(failed) - 2) if len(failed) > 2 else _MOST_ABSTAINING
+    for at in declined:
+        values[at] = (
+            wrong + weight * (1 - rate / _MOST_ABSTAINING) if is_hopeless else min(wrong, failed[at].value)
+        )
+    return values
 
 
 def _with_exploration(

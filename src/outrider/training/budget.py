@@ -16,6 +16,9 @@ _FORMATS = {
     "signal": ".0%",
     "guided": ".0%",
     "invalid": ".1%",
+    "teacher_kl": ".3f",
+    "turn_reward": "+.2f",
+    "abstained": ".0%",
     "gap": ".4f",
     "drift": ".4f",
     "explore_ratio": ".0%",
@@ -53,6 +56,8 @@ class BudgetTracker:
             for name, form in _FORMATS.items()
             if metrics.get(name) is not None
         ]
+        rates = ((name, metrics.get(f"success/{name}")) for name in self._training.config.mixture)
+        parts += [f"{name} {rate:.0%}" for name, rate in rates if rate is not None]
         parts.append(f"tokens {self._state.trained_tokens:,}")
         if math.isfinite(left):
             parts.append(f"{timedelta(seconds=round(left))} left")

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 DEFAULT_STEPS = 60
 DEFAULT_CANDIDATES = 4
+TurnReward = Literal["answer_gain", "privileged"]
 
 
 def _split_commas(value: Any) -> Any:
@@ -72,8 +73,22 @@ class WarmStart(Settings):
 
 
 class Rl(Settings):
-    """Reinforcement learning with GRPO."""
+    """Reinforcement learning, by default with GRPO."""
 
+    method: Literal["grpo", "rejection"] = "grpo"
+    """`rejection` is rejection sampling: it imitates the rollouts that succeed, and ignores the rest."""
+    teacher: str | None = Field(default=None, min_length=1)
+    """A local model with the same tokenizer, which corrects each token of the rollouts that fail."""
+    teacher_weight: float = Field(default=1.0, gt=0, le=1000)
+    """The advantage that the teacher's tokens are trained with."""
+    turn_reward: TurnReward | None = None
+    """Also pay each turn for raising the probability of the environment's `gold_answer` (`answer_gain`), or
+    each call for being more likely given its `privileged_context` (`privileged`)."""
+    turn_weight: float = Field(default=0.2, ge=0, le=1000)
+    """What a turn's advantage gains for each standard deviation of its `turn_reward`."""
+    abstention: float = Field(default=0.0, ge=0, le=1000)
+    """Pay up to this much for an episode that `abstained`, in place of what the environment pays, and only
+    in a group with no success. 0 leaves the rewards as they are."""
     tasks_per_step: int = Field(default=16, ge=1)
     """The tasks that one step samples. Each gives one group."""
     group_size: int = Field(default=4, ge=1)
@@ -196,6 +211,8 @@ class TrainConfig(Settings):
     yarn: LongContext = LongContext()
     template: TemplateOptions = Field(default={})
     """Options of the chat template, such as `enable_thinking`. `--template` also sets them."""
+    mixture: dict[str, Annotated[float, Field(gt=0, le=1e6)]] = Field(default={})
+    """With several environments, each one's weight by its name. One that is left out has 1."""
     warm_start: WarmStart = WarmStart()
     rl: Rl = Rl()
     budget: Budget = Budget()

@@ -29,7 +29,7 @@ def sampled_logprobs(model: LanguageModel, pack: Pack, temperature: float) -> tu
 
 
 def _both_terms(model: LanguageModel, pack: Pack, temperature: float) -> Tensor:
-    masks = _masks(model, [target.place for target in pack.targets])
+    masks = allowed_tokens(model, [target.place for target in pack.targets])
     keys = [(target.source, target.token, mask) for target, mask in zip(pack.targets, masks, strict=True)]
     distinct = {key: at for at, key in enumerate(sorted(dict.fromkeys(keys), key=lambda key: key[:2]))}
     sources, tokens, allowed = zip(*distinct, strict=True)
@@ -48,7 +48,7 @@ def _both_terms(model: LanguageModel, pack: Pack, temperature: float) -> Tensor:
     return take_rows(found, to_device([distinct[key] for key in keys], model.device))
 
 
-def _masks(model: LanguageModel, places: Sequence[GrammarPlace | None]) -> list[bytes | None]:
+def allowed_tokens(model: LanguageModel, places: Sequence[GrammarPlace | None]) -> list[bytes | None]:
     """Follow each distinct reply through its grammar once, as the sampler did."""
     replies: dict[tuple[str, tuple[int, ...]], list[bytes]] = {}
     shared: dict[bytes, bytes] = {}

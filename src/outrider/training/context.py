@@ -13,6 +13,7 @@ from outrider.training.config import TrainConfig
 from outrider.training.learner import Learner
 from outrider.training.sampler import Sampler
 from outrider.training.state import TrainState
+from outrider.training.teacher import Teacher
 
 
 @dataclass
@@ -50,3 +51,4 @@ class Fitting:
 @dataclass
 class Training(Fitting):
     sampler: Sampler
+    teacher: Teacher | None = None

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 
+from outrider.core.display import percent
 from outrider.core.episode import Episode
 from outrider.core.task import Task
 from outrider.evaluation.summary import Summary, summarise
@@ -39,9 +40,15 @@ def check_dev(training: Training, tasks: Sequence[Task]) -> None:
     summary = summarise(episodes)
     if summary.success_rate is not None:
         state.dev_checks = [check for check in state.dev_checks if check.step != state.steps]
-        state.dev_checks.append(DevCheck(step=state.steps, **summary.model_dump()))
+        rates = {
+            name: part.success_rate for name, part in summary.by_topic.items() if training.config.mixture
+        }
+        state.dev_checks.append(DevCheck(step=state.steps, environments=rates, **summary.model_dump()))
         scored = summary.episodes - summary.errors
-        logger.info("dev at step %d: success %.1f%% of %d", state.steps, 100 * summary.success_rate, scored)
+        each = "".join(f", {name} {percent(rate)}" for name, rate in rates.items())
+        logger.info(
+            "dev at step %d: success %s of %d%s", state.steps, percent(summary.success_rate), scored, each
+        )
     best = max(state.dev_checks, key=lambda check: check.merit, default=None)
     if best is None or best.step == state.steps:
         state.kept_step = state.steps

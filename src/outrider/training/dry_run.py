@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,10 @@ from outrider.inference.endpoint import Endpoint
 from outrider.inference.judge import EndpointJudge
 from outrider.models import DEFAULT_MODEL
 from outrider.models.loading import ModelInfo, ModelSource
-from outrider.rollouts.identity import inherited_options
-from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.runs.store import RUN, check_same_run, has_work
 from outrider.training.config import ConfigSource, TrainConfig, kept_settings
 from outrider.training.memory import GIB, estimate_memory
+from outrider.training.mixture import Environments, open_environments
 from outrider.training.plan import check_for_service, plan_here
 from outrider.training.requirements import warn_of_idle_settings
 from outrider.training.vllm import check_vllm
@@ -38,18 +38,19 @@ class DryRun(BaseModel):
 
 
 def dry_run(
-    environment: EnvironmentSource | None,
+    environment: Environments | None,
     model: str | Path | None = None,
     *,
     out: Path | None = None,
     options: Mapping[str, Any] | None = None,
     config: ConfigSource = None,
     judge: Endpoint | None = None,
+    teacher: Endpoint | str | None = None,
     processes: int = 1,
     card_gib: float | None = None,
 ) -> DryRun:
     """Read no weights, and write nothing. With no `environment`, a service would play."""
-    settings = TrainConfig.load(kept_settings(out), config)
+    settings = settle(config, out, teacher)
     model, identity = choose_model(model, settings), None
     if out:
         RUN.check_writable(out)
@@ -57,9 +58,10 @@ def dry_run(
     if environment is None:
         check_for_service(settings, options, judge)
     else:
-        options = inherited_options(environment, options, out, model)
-        with OpenEnvironment(environment, options, EndpointJudge(judge) if judge else None) as given:
+        grader = EndpointJudge(judge) if judge else None
+        with open_environments(environment, options, grader, out, model) as given:
             plan = plan_here(given.prepared, settings, out)
+        plan = replace(plan, teacher=teacher if isinstance(teacher, Endpoint) else None)
         # A model is known by its weights, which are not read. So it is taken to be the run's own.
         identity = plan.identity(
             RUN.read(out)["identity"]["fingerprints"]["model"] if out and has_work(out) else ""
@@ -73,6 +75,14 @@ def dry_run(
     if not card_gib and is_present(device):
         check_vllm(settings)
     return _weigh(model, settings, device, processes, card_gib)
+
+
+def settle(config: ConfigSource, out: Path | None, teacher: Endpoint | str | Path | None) -> TrainConfig:
+    """Read the settings, with those that an older run or a teacher brings."""
+    if isinstance(teacher, Endpoint):
+        # A model that imitates a teacher is not drawn back to the environment's demonstration.
+        return TrainConfig.load(kept_settings(out), {"rl.guided": False}, config)
+    return TrainConfig.load(kept_settings(out), config, {"rl.teacher": str(teacher)} if teacher else None)
 
 
 def choose_model(given: str | Path | None, config: TrainConfig) -> str | Path:

@@ -14,7 +14,7 @@ from outrider.training.config import TrainConfig
 from outrider.training.context import Training
 from outrider.training.sampler import Sampler
 from outrider.training.state import TaskMemory, Visit
-from outrider.training.task_samplers import SAMPLERS
+from outrider.training.task_samplers import SAMPLERS, MixedSampler
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class StepGroups:
 class GroupCollector:
     def __init__(self, sampler: Sampler, tasks: Sequence[Task], config: TrainConfig) -> None:
         self._sampler, self._rl = sampler, config.rl
-        self._tasks = SAMPLERS[config.rl.task_sampler](tasks, config)
+        self._tasks = (MixedSampler if config.mixture else SAMPLERS[config.rl.task_sampler])(tasks, config)
 
     def collect(self, step: int, memory: TaskMemory) -> StepGroups:
-        rl, memory = self._rl, memory.model_copy(update={"visits": dict(memory.visits)})
+        rl, memory = self._rl, memory.fork()
         groups: dict[str, list[Episode]] = {}
         drawn: list[Task] = []
         useful = rounds = 0

@@ -16,7 +16,7 @@ from outrider.training.constrained import sampled_logprobs
 from outrider.training.failures import warn_of_failed_demonstrations
 from outrider.training.loss import Drift, reinforce
 from outrider.training.optimizer import Optimizer
-from outrider.training.packing import Pack, Row, count_tokens, episode_rows, pack_rows
+from outrider.training.packing import Bonuses, Pack, Row, count_tokens, episode_rows, pack_rows
 from outrider.training.passes import Passes
 from outrider.training.state import TrainState
 
@@ -41,35 +41,66 @@ class Batch:
     episodes: int
     signal: float
     tokens: int
+    teacher_kl: float | None = None
 
 
 def make_batch(
-    groups: Sequence[Sequence[Episode]], config: TrainConfig, share: bool, guides: Sequence[Guide] = ()
+    groups: Sequence[Sequence[Episode]],
+    config: TrainConfig,
+    share: bool,
+    guides: Sequence[Guide] = (),
+    bonuses: Sequence[Sequence[Bonuses]] = (),
+    teach: Callable[[Sequence[Row]], tuple[list[Row], float]] | None = None,
 ) -> Batch:
-    rows, episodes, signal = (_process_rows if config.rl.process_rewards else _outcome_rows)(
-        groups, config.rl
-    )
+    """`bonuses` has the turn rewards of each episode, and `teach` corrects the rows of those that failed."""
+    rl, teacher_kl = config.rl, None
+    if rl.process_rewards:
+        rows, episodes, signal = _process_rows(groups, rl)
+    else:
+        rows, failed, episodes, signal = _outcome_rows(groups, bonuses, rl)
+        if teach and failed:
+            failed, teacher_kl = teach(failed)
+        rows += failed
     rows += (row for guide in guides for row in episode_rows(guide.episode, guide.advantage))
     packs = pack_rows(rows, config.pass_tokens, share)
-    return Batch(packs, episodes + len(guides), signal, count_tokens(packs) * config.rl.epochs)
+    return Batch(packs, episodes + len(guides), signal, count_tokens(packs) * rl.epochs, teacher_kl)
 
 
-def _outcome_rows(groups: Sequence[Sequence[Episode]], rl: Rl) -> tuple[list[Row], int, float]:
+def _outcome_rows(
+    groups: Sequence[Sequence[Episode]], bonuses: Sequence[Sequence[Bonuses]], rl: Rl
+) -> tuple[list[Row], list[Row], int, float]:
+    """The second rows are those for a teacher."""
     rows: list[Row] = []
-    episodes = unequal_groups = 0
-    for group in groups:
+    for_teacher: list[Row] = []
+    episodes = groups_with_signal = 0
+    for number, group in enumerate(groups):
         advantages = episode_advantages(group, rl)
-        unequal_groups += any(advantages)
-        scored = [(each, value) for each, value in zip(group, advantages, strict=True) if value is not None]
-        if rl.drop_equal_groups and not any(advantages):
-            # One success is enough to teach a grammar.
-            scored = [pair for pair in scored if pair[0].reward and pair[0].reward.success][: rl.constrained]
-        episodes += len(scored)
-        for episode, advantage in scored:
+        own: Sequence[Bonuses] = bonuses[number] if bonuses else [{}] * len(group)
+        has_signal = any(advantages) or any(own)
+        groups_with_signal += has_signal
+        kept = _kept(group, has_signal, rl)
+        episodes += len(kept)
+        for at in kept:
+            reward, advantage = group[at].reward, advantages[at] or 0.0
+            if rl.teacher and not (reward and reward.success):
+                for_teacher += episode_rows(group[at], advantage, own[at])
             # With no advantage and no other term, an episode's gradient is zero without any pass.
-            if advantage or rl.kl or rl.constrained:
-                rows += episode_rows(episode, advantage)
-    return rows, episodes, unequal_groups / len(groups)
+            elif advantage or own[at] or rl.kl or rl.constrained:
+                rows += episode_rows(group[at], advantage, own[at])
+    return rows, for_teacher, episodes, groups_with_signal / len(groups)
+
+
+def _kept(group: Sequence[Episode], has_signal: bool, rl: Rl) -> list[int]:
+    """Return the places of the episodes that the loss is a mean over."""
+    outcomes = {at: episode.reward.success for at, episode in enumerate(group) if episode.reward}
+    successes = [at for at, success in outcomes.items() if success]
+    taught = [at for at, success in outcomes.items() if rl.teacher and not success]
+    if rl.method == "rejection":
+        return successes + taught
+    if rl.drop_equal_groups and not has_signal:
+        # One success is enough to teach a grammar.
+        return successes[: rl.constrained] + taught
+    return [*outcomes]
 
 
 def _process_rows(groups: Sequence[Sequence[Episode]], rl: Rl) -> tuple[list[Row], int, float]:

@@ -21,8 +21,8 @@ from outrider.training.distributed import ProcessGroup
 from outrider.training.loss import imitate
 from outrider.training.memory import limit_passes
 from outrider.training.optimizer import Optimizer
-from outrider.training.packing import Pack
-from outrider.training.passes import Passes
+from outrider.training.packing import Pack, Row
+from outrider.training.passes import Passes, read_targets
 from outrider.training.state import TrainState
 from outrider.training.tree_pass import check_training, target_logprobs
 
@@ -127,9 +127,14 @@ class Learner:
         return grpo.probe_gap(self.model, episodes, self._config)
 
     @_together
-    def logprobs(self, pack: Pack, temperature: float) -> list[float]:
-        with torch.no_grad():
+    def logprobs(self, rows: Sequence[Row], temperature: float = 1.0) -> list[list[float]]:
+        """Return the log-probabilities of each row's targets, with no update."""
+
+        def read(pack: Pack) -> list[float]:
             return target_logprobs(self.model, pack, temperature).tolist()
+
+        with torch.no_grad():
+            return read_targets(self.model, rows, self._config.pass_tokens, read)
 
 
 def load_model(name: str | Path, config: TrainConfig, processes: ProcessGroup) -> LanguageModel:

@@ -7,7 +7,7 @@ from itertools import takewhile
 from operator import eq
 from typing import NamedTuple
 
-from outrider.core.episode import Episode, Sampled
+from outrider.core.episode import Episode
 
 _PADDED = 1.25
 
@@ -32,6 +32,17 @@ class Target(NamedTuple):
     advantage: float
     weight: float
     place: GrammarPlace | None = None
+
+
+class Bonus(NamedTuple):
+    """An addition to the advantage of one reply's tokens, from its token `start` on."""
+
+    value: float
+    start: int = 0
+
+
+Bonuses = Mapping[int, Bonus]
+"""By the index of the reply's span."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +71,9 @@ class Pack:
     targets: list[Target] = field(default_factory=list)
 
 
-def episode_rows(episode: Episode, advantage: float | Mapping[int, float]) -> Iterator[Row]:
+def episode_rows(
+    episode: Episode, advantage: float | Mapping[int, float], bonuses: Bonuses | None = None
+) -> Iterator[Row]:
     """Yield a row for each branch. A sampled span that branches share carries its loss once.
 
     The advantage is the episode's, or each span's by its index. Weights sum to 1 over whatever has one.
@@ -72,13 +85,20 @@ def episode_rows(episode: Episode, advantage: float | Mapping[int, float]) -> It
     if not isinstance(advantage, Mapping):
         lengths = Counter(dict.fromkeys(lengths, lengths.total()))
     for ids, tokens in branches:
-        places = _grammar_places(episode, tokens)
+        starts = {token.span: token.position for token in reversed(tokens)}
+        places = _grammar_places(episode, starts)
+        added = {
+            starts[span] + offset: value
+            for span, (value, start) in (bonuses or {}).items()
+            if span in starts
+            for offset in range(start, len(episode.spans[span].ids))
+        }
         targets = [
             Target(
                 at - 1,
                 ids[at],
                 logprob if episode.spans[span].logprobs else None,
-                advantages[span],
+                advantages[span] + added.get(at, 0.0),
                 1 / lengths[span],
                 places.get(at),
             )
@@ -89,9 +109,9 @@ def episode_rows(episode: Episode, advantage: float | Mapping[int, float]) -> It
             yield Row(ids[: targets[-1].source + 1], targets)
 
 
-def _grammar_places(episode: Episode, tokens: Sequence[Sampled]) -> dict[int, GrammarPlace]:
+def _grammar_places(episode: Episode, starts: Mapping[int, int]) -> dict[int, GrammarPlace]:
     places = {}
-    for index, start in {token.span: token.position for token in reversed(tokens)}.items():
+    for index, start in starts.items():
         if grammar := episode.spans[index].grammar:
             reply = tuple(episode.spans[index].ids)
             places |= {start + offset: GrammarPlace(grammar, reply, offset) for offset in range(len(reply))}
@@ -107,7 +127,7 @@ def pack_rows(rows: Iterable[Row], max_tokens: int, share: bool = True) -> list[
     packs: list[Pack] = []
     previous: list[int] = []
     path: list[int] = []
-    for row in sorted(rows, key=lambda row: row.ids if share else [len(row.ids), *row.ids]):
+    for row in sorted(rows, key=lambda row: packing_order(row, share)):
         shared = sum(takewhile(bool, map(eq, previous, row.ids))) if share else 0
         added = len(row.ids) - shared
         is_full = bool(packs and added) and len(packs[-1].ids) + added > max_tokens
@@ -122,6 +142,10 @@ def pack_rows(rows: Iterable[Row], max_tokens: int, share: bool = True) -> list[
             pack.chains.append(Chain(start, len(pack.ids), path))
         pack.targets += [Target(path[target.source], *target[1:]) for target in row.targets]
     return packs
+
+
+def packing_order(row: Row, share: bool) -> list[int]:
+    return row.ids if share else [len(row.ids), *row.ids]
 
 
 def count_tokens(packs: Sequence[Pack]) -> int:

@@ -1,7 +1,8 @@
 """One process's share of a batch's passes, cut to fit its memory."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, islice
 from typing import TypeVar
 
 import torch
@@ -11,7 +12,7 @@ from outrider.core.errors import OutriderError
 from outrider.devices import is_out_of_memory
 from outrider.models.model import LanguageModel
 from outrider.training.optimizer import Optimizer
-from outrider.training.packing import Pack, Row, Target, count_tokens, pack_rows, split_packs
+from outrider.training.packing import Pack, Row, Target, count_tokens, pack_rows, packing_order, split_packs
 from outrider.training.tree_pass import target_logprobs
 
 logger = logging.getLogger(__name__)
@@ -82,6 +83,17 @@ class Passes:
             model.recompute_above = longest // 2
         logger.warning("Out of memory at %d tokens a pass. Going on with smaller ones.", longest)
         self._packs, model.longest_pass = smaller, max(1, longest // 2)
+
+
+def read_targets(
+    model: LanguageModel, rows: Sequence[Row], max_tokens: int, read: Callable[[Pack], Iterable[Result]]
+) -> list[list[Result]]:
+    """Return for each row what `read` finds of its targets, in passes that train nothing."""
+    share, longest = model.shares_prefixes, min(max_tokens, model.longest_pass or max_tokens)
+    found = chain.from_iterable(map(read, pack_rows(rows, longest if model.is_fast else 1, share)))
+    order = sorted(range(len(rows)), key=lambda at: packing_order(rows[at], share))
+    own = {at: list(islice(found, len(rows[at].targets))) for at in order}
+    return [own[at] for at in range(len(rows))]
 
 
 def _cheaper(pack: Pack, recompute_above: int) -> list[Pack]:

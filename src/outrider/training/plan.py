@@ -14,15 +14,16 @@ from outrider.core.task import Task
 from outrider.evaluation.audit import quick_audit
 from outrider.inference.endpoint import Endpoint
 from outrider.rollouts.cluster import open_workers
-from outrider.rollouts.identity import identify, locate, required_tasks, source_of
-from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
+from outrider.rollouts.identity import identify, locate, name_of, required_tasks, source_of
+from outrider.rollouts.loading import OpenEnvironment
 from outrider.runs.folders import check_folders, watching
 from outrider.runs.spending import charging
 from outrider.runs.store import Run, has_work
 from outrider.training.config import TrainConfig
 from outrider.training.learner import Learner
+from outrider.training.mixture import Environments, list_sources, members_of, weigh
 from outrider.training.pool_sampler import PoolSampler
-from outrider.training.requirements import check_guides, check_recordings, check_requirements
+from outrider.training.requirements import check_guides, check_hints, check_recordings, check_requirements
 from outrider.training.sampler import LocalSampler, Sampler
 
 if TYPE_CHECKING:
@@ -40,24 +41,30 @@ class Plan:
     open_sampler: Callable[[Run, Learner], AbstractContextManager[Sampler]]
     environment: Mapping[str, Any]
     """The environment's part of the run's identity."""
+    teacher: Endpoint | None = None
 
     def identity(self, model: str) -> dict[str, Any]:
         """Take the model's fingerprint."""
         fingerprints = self.environment["fingerprints"] | {"model": model}
-        return {**self.environment, "fingerprints": fingerprints, **self.config.identity()}
+        teacher = {"teacher": self.teacher.name} if self.teacher else {}
+        return {**self.environment, "fingerprints": fingerprints, **teacher, **self.config.identity()}
 
 
 def plan_here(prepare: Prepare, config: TrainConfig, out: Path | None, *, audits: bool = False) -> Plan:
     """Prepare the environment in a scratch folder, which finds bad input before the run is written to."""
     with TemporaryDirectory() as scratch, prepare(Path(scratch)) as environment:
-        check_requirements(config, environment.prototype)
+        config = config.model_copy(update={"mixture": weigh(environment, config.mixture)})
+        for member in members_of(environment):
+            check_requirements(config, member.prototype)
+        check_guides(config, environment.has_demonstration)
+        check_hints(config, [member.cls for member in members_of(environment)])
         if out:
             check_folders(out, environment.data_folders())
         tasks = training_tasks(environment)
         if not (out and has_work(out)):
             check_recordings(config, tasks["train"])
-            if audits:
-                quick_audit(environment, config.limits_at(None))
+            for member in members_of(environment) if audits else ():
+                quick_audit(member, config.limits_at(None))
         return Plan(config, tasks, partial(_sample_here, prepare, config), identify(environment, tasks, ""))
 
 
@@ -71,10 +78,11 @@ def _sample_here(prepare: Prepare, config: TrainConfig, run: Run, learner: Learn
         prepare(run.folder) as environment,
         watching(run, environment.data_folders()),
         charging(run, environment.judge),
-        open_workers(config.ray, [environment], config.limits, config.concurrency) as workers,
+        open_workers(config.ray, members_of(environment), config.limits, config.concurrency) as workers,
     ):
         paths = locate(environment.plain_options(paths=True), run.folder)
-        run.update_manifest(paths=paths, interface=environment.interface(), source=source_of(environment.cls))
+        source = None if config.mixture else source_of(environment.cls)
+        run.update_manifest(paths=paths, interface=environment.interface(), source=source)
         if config.sampler.kind != "embedded" or config.rl.max_lag or learner.model.is_sharded:
             yield PoolSampler(environment, learner, config, workers, run.folder)
         else:
@@ -87,12 +95,14 @@ def check_for_service(config: TrainConfig, options: Mapping[str, Any] | None, ju
     check_requirements(config, None)
 
 
-def plan_at_service(client: "Client", environment: EnvironmentSource, config: TrainConfig) -> Plan:
+def plan_at_service(client: "Client", environment: Environments, config: TrainConfig) -> Plan:
     """The service plays every episode, and the trainer never opens the environment."""
     # Only now, since the service's package is slow to import.
     from outrider.training.service_sampler import ServiceSampler
 
-    name = environment.rpartition(":")[2] if isinstance(environment, str) else environment.__name__
+    name, *others = map(name_of, list_sources(environment))
+    if others or config.mixture:
+        raise OutriderError("a mixture needs its environments in the trainer: leave out --service")
     served = {each.name: each for each in client.environments()}
     if name not in served:
         raise OutriderError(f"the service has no environment {name!r}: {suggest(name, served)}")

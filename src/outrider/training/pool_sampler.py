@@ -25,7 +25,7 @@ from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.runner import OnEpisode, Rollout, Runner
 from outrider.training.config import TrainConfig
 from outrider.training.learner import Learner
-from outrider.training.packing import Row, Target, pack_rows
+from outrider.training.packing import Row, Target
 from outrider.training.sampler import NO_LOGPROBS, LocalSampler
 from outrider.training.vllm import URL, ManagedVllm, starts_vllm
 
@@ -187,10 +187,8 @@ class Probe:
             rows += [Row(self.prompt + reply.ids[:-1], targets)] if targets else []
         distances = [
             abs(own - target.sampled_logprob)
-            for pack in pack_rows(
-                rows, len(self.prompt) + _REPLIES * _TOKENS, self._learner.model.shares_prefixes
-            )
-            for own, target in zip(self._learner.logprobs(pack, self._temperature), pack.targets, strict=True)
+            for row, found in zip(rows, self._learner.logprobs(rows, self._temperature), strict=True)
+            for own, target in zip(found, row.targets, strict=True)
             if target.sampled_logprob is not None
         ]
         return sum(distances) / len(distances) if distances else None

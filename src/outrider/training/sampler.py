@@ -3,18 +3,24 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from outrider.core.episode import Episode
+from outrider.core.progress import Progress
 from outrider.core.task import Task
+from outrider.evaluation.evaluate import EvalSettings, evaluate_into
+from outrider.inference.endpoint import Endpoint
 from outrider.inference.engine import Engine
 from outrider.inference.policy import PolicySource
 from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.cluster import Workers
-from outrider.rollouts.loading import OpenEnvironment
+from outrider.rollouts.loading import Hint, OpenEnvironment
 from outrider.rollouts.replay import StoredReplies
 from outrider.rollouts.runner import OnEpisode, Rollout, Runner, plan_rollouts
 from outrider.training.config import TrainConfig
 from outrider.training.learner import Learner
+from outrider.training.mixture import MixedRunner, Mixture
+from outrider.training.task_samplers import environment_of
 
 _DEMONSTRATIONS_AT_ONCE = 8
 NO_LOGPROBS = (
@@ -44,6 +50,18 @@ class Sampler(ABC):
 
     def replay(self, stored: Mapping[str, Episode], rollouts: Sequence[Rollout]) -> list[Episode]:
         """Play each rollout with the replies that are stored for its task, which gives them our tokens."""
+        raise NotImplementedError
+
+    def with_demonstration(self, tasks: Sequence[Task]) -> Sequence[Task]:
+        """Leave out the tasks of a mixture's environments that have no demonstration."""
+        return tasks
+
+    def hint(self, task: Task, method: str) -> Hint | None:
+        """Ask the environment what a turn reward needs to know of a task."""
+        raise NotImplementedError
+
+    def ask_teacher(self, teacher: Endpoint, tasks: Sequence[Task], out: Path, progress: Progress) -> None:
+        """Have a teacher play training tasks, as an evaluation that can resume."""
         raise NotImplementedError
 
     @abstractmethod
@@ -91,7 +109,7 @@ class LocalSampler(Sampler):
         self._policy = policy or Engine(learner.model, max_batch=config.concurrency)
         demonstrator = Demonstrator(self._model.format, self._model.window)
         limits, at_once = config.limits_at(None), min(_DEMONSTRATIONS_AT_ONCE, config.concurrency)
-        self._scripts = Runner(environment, demonstrator, limits, concurrency=at_once, workers=workers)
+        self._scripts = MixedRunner(environment, demonstrator, limits, concurrency=at_once, workers=workers)
 
     def demonstrate(self, tasks: Sequence[Task]) -> list[Episode]:
         return self._scripts.play(plan_rollouts(tasks, 1, self._config.seed))
@@ -102,6 +120,21 @@ class LocalSampler(Sampler):
             return await replace(self._scripts, policy=replies).episode(rollout)
 
         return replace(self._scripts, concurrency=self._config.concurrency).play(rollouts, play)
+
+    def with_demonstration(self, tasks: Sequence[Task]) -> Sequence[Task]:
+        if not isinstance(mixture := self._scripts.environment, Mixture):
+            return tasks
+        return [task for task in tasks if mixture.members[environment_of(task.id)].has_demonstration]
+
+    def hint(self, task: Task, method: str) -> Hint | None:
+        return self._scripts.environment.hint(task, method)
+
+    def ask_teacher(self, teacher: Endpoint, tasks: Sequence[Task], out: Path, progress: Progress) -> None:
+        # Lengths in the student's tokens are checked when the replies are played again.
+        limits = self._config.limits.model_copy(update={"max_reply_tokens": None, "stop": ()})
+        settings = EvalSettings(split="train", seed=self._config.seed, limits=limits).sized_for(teacher)
+        environment, workers = self._scripts.environment, self._scripts.workers
+        evaluate_into(out, environment, teacher, teacher.name, tasks, settings, progress, workers)
 
     def sample(
         self,
@@ -114,7 +147,9 @@ class LocalSampler(Sampler):
     ) -> None:
         config, environment, workers = self._config, self._scripts.environment, self._scripts.workers
         limits = config.limits_at(step)
-        runner = Runner(environment, self._policy, limits, temperature, config.concurrency, workers=workers)
+        runner = MixedRunner(
+            environment, self._policy, limits, temperature, config.concurrency, workers=workers
+        )
         self._stream(runner, plan_rollouts(tasks, samples, config.seed, step), on_episode)
 
     def _stream(self, runner: Runner, rollouts: Sequence[Rollout], on_episode: OnEpisode) -> None:

@@ -28,6 +28,8 @@ class DevCheck(BaseModel):
     mean_reward: float
     episodes: int
     errors: int
+    environments: dict[str, float | None] = {}
+    """In a mixture, each one's success rate."""
 
     @property
     def merit(self) -> tuple[bool, float, float, int]:
@@ -50,6 +52,13 @@ class TaskMemory(BaseModel):
     visits: dict[str, Visit] = {}
     exploit_ratio: float = 0.5
     explore_ratio: float = 0.5
+    environments: dict[str, "TaskMemory"] = {}
+    """In a mixture, that of each one's own sampler."""
+
+    def fork(self) -> "TaskMemory":
+        """Return a copy that a step may change."""
+        parts = {name: part.fork() for name, part in self.environments.items()}
+        return self.model_copy(update={"visits": dict(self.visits), "environments": parts})
 
 
 class TrainState(BaseModel, Shown):
@@ -75,6 +84,8 @@ class TrainState(BaseModel, Shown):
     steps_without_update: int = Field(default=0, exclude=True, repr=False)
     next_step_tokens: int = Field(default=0, exclude=True, repr=False)
     checked_step: int | None = Field(default=None, exclude=True, repr=False)
+    teacher: str | None = Field(default=None, exclude=True, repr=False)
+    """The fingerprint of the local teacher."""
     task_memory: TaskMemory = Field(default_factory=TaskMemory, exclude=True, repr=False)
 
     def blocks(self) -> Iterator[Block]:
@@ -87,14 +98,16 @@ class TrainState(BaseModel, Shown):
             f"{_STOPS.get(self.stop, '')}{failed}"
         )
         latest = self.dev_checks[-_LATEST_CHECKS:]
+        names = [*dict.fromkeys(name for check in self.dev_checks for name in check.environments)]
         if rows := [
             (
                 f"Step {check.step}{' (kept)' * (check.step == self.kept_step)}",
                 percent(check.success_rate),
+                *(percent(check.environments.get(name)) for name in names),
                 number(check.mean_reward, 3),
                 check.episodes,
             )
             for check in self.dev_checks
             if check in latest or check.step in (0, self.kept_step)
         ]:
-            yield Table(("Check on dev", "Success", "Mean reward", "Episodes"), rows)
+            yield Table(("Check on dev", "Success", *names, "Mean reward", "Episodes"), rows)

@@ -4,10 +4,11 @@ import math
 import random
 import re
 import zlib
+from bisect import bisect
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
-from itertools import islice
+from itertools import accumulate, islice
 from typing import TypeVar
 
 import numpy as np
@@ -172,3 +173,56 @@ class LeepsSampler(UniformSampler):
 
 
 SAMPLERS = {"uniform": UniformSampler, "leeps": LeepsSampler}
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+def environment_of(task_id: str) -> str:
+    """Name a task's environment in a mixture."""
+    return task_id.partition("/")[0]
+
+
+def mixed(tasks: Sequence[Task], weights: Mapping[str, float], *seed: object) -> list[Task]:
+    """Shuffle tasks. In a mixture, each start of the order follows the weights while the tasks last."""
+    order, counts = shuffled(tasks, *seed), Counter[str]()
+
+    def turn(task: Task) -> float:
+        counts[name := environment_of(task.id)] += 1
+        return (counts[name] - 0.5) / weights[name]
+
+    return sorted(order, key=turn) if weights else order
+
+
+class MixedSampler(UniformSampler):
+    """Shares a step's tasks among environments by their weights. Each draws with a sampler of its own."""
+
+    def __init__(self, tasks: Sequence[Task], config: TrainConfig) -> None:
+        sampler, self._weights = SAMPLERS[config.rl.task_sampler], config.mixture
+        self._samplers = {
+            name: sampler([task for task in tasks if environment_of(task.id) == name], config)
+            for name in self._weights
+        }
+
+    def draw(self, memory: TaskMemory, count: int, step: int, taken: Collection[str]) -> list[Task]:
+        names, bounds = [*self._weights], [*accumulate(self._weights.values())]
+        # These multiples spread evenly, so every stretch of draws is close to the weights.
+        places = (number * _GOLDEN_RATIO % 1 for number in range(memory.drawn, memory.drawn + count))
+        counts = Counter(names[bisect(bounds, place * bounds[-1])] for place in places)
+        memory.drawn += count
+        drawn = []
+        for name, share in counts.items():
+            own = memory.environments.setdefault(name, TaskMemory())
+            drawn += self._samplers[name].draw(
+                own, share, step, {id for id in taken if environment_of(id) == name}
+            )
+        return drawn
+
+    def observe(self, memory: TaskMemory, task_id: str, visit: Visit) -> None:
+        name = environment_of(task_id)
+        self._samplers[name].observe(memory.environments[name], task_id, visit)
+
+    def describe(self, memory: TaskMemory) -> dict[str, float]:
+        return {
+            f"{key}/{name}": value
+            for name, own in memory.environments.items()
+            for key, value in self._samplers[name].describe(own).items()
+        }

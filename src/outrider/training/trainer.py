@@ -20,14 +20,17 @@ from outrider.training.config import TrainConfig
 from outrider.training.context import Training
 from outrider.training.dev_checks import check_dev
 from outrider.training.failures import report_failures, why_nothing_was_learned
-from outrider.training.groups import GroupCollector, Prefetcher
+from outrider.training.groups import GroupCollector, Prefetcher, StepGroups
 from outrider.training.grpo import find_guides, is_guided
 from outrider.training.learner import Learner
+from outrider.training.packing import Bonuses
 from outrider.training.plan import Plan
 from outrider.training.sampler import NO_LOGPROBS
 from outrider.training.state import TrainState
-from outrider.training.task_samplers import shuffled
+from outrider.training.task_samplers import mixed
+from outrider.training.teacher import Teacher
 from outrider.training.trackers import tracking
+from outrider.training.turn_rewards import HOOKS, TurnRewards
 from outrider.training.warm_start import run_sft
 
 logger = logging.getLogger(__name__)
@@ -57,16 +60,28 @@ def run_training(run: Run, plan: Plan, learner: Learner, progress: Progress) -> 
             logger.info(
                 "Resuming after %d RL steps and %d trained tokens.", state.steps, state.trained_tokens
             )
+        teacher = _load_teacher(learner.model, config, state)
         # A sampler with another model is refused now, before any long work.
         sampler.publish()
-        training = Training(run, learner, config, state, progress, update_trackers, sampler)
+        training = Training(run, learner, config, state, progress, update_trackers, sampler, teacher)
         if not state.warm_start_done:
-            run_sft(training, tasks["train"])
-        _run_rl(training, tasks["train"], shuffled(tasks["dev"], config.seed, "dev")[: config.dev.tasks])
+            run_sft(training, tasks["train"], plan.teacher)
+        dev = mixed(tasks["dev"], dict.fromkeys(config.mixture, 1), config.seed, "dev")
+        _run_rl(training, tasks["train"], dev[: config.dev.tasks])
     state.episodes, state.errors = map(sum, zip(run.count("rl"), run.count("dev"), strict=True))
     if nothing := why_nothing_was_learned(state):
         logger.warning("%s", nothing)
     return state
+
+
+def _load_teacher(student: LanguageModel, config: TrainConfig, state: TrainState) -> Teacher | None:
+    if not (name := config.rl.teacher):
+        return None
+    teacher = Teacher(name, student, config)
+    known, state.teacher = state.teacher, teacher.model.fingerprint()
+    if state.steps and known != state.teacher:
+        raise OutriderError(f"the teacher {name} has changed since this run began: choose a new --out")
+    return teacher
 
 
 def _forget_lost_work(run: Run, state: TrainState) -> None:
@@ -120,15 +135,23 @@ def _step(training: Training, prefetcher: Prefetcher) -> dict[str, Any] | None:
         training.run.add("rl", step, episodes)
     report_failures(episodes, f"step {step}", f"of step {step}")
     guided = is_guided(config, state)
-    guides = find_guides(training.sampler.demonstrate, drawn.tasks, drawn.groups, config.rl) if guided else []
-    batch = grpo.make_batch(drawn.groups, config, model.shares_prefixes, guides)
-    if batch.signal and _lacks_logprobs(episodes):
+    guides = _guides(training, drawn) if guided else []
+    bonuses, turn_reward = _turn_rewards(training, drawn)
+    teach = training.teacher.correct if training.teacher else None
+    batch = grpo.make_batch(drawn.groups, config, model.shares_prefixes, guides, bonuses, teach)
+    if (batch.signal or config.rl.teacher) and _lacks_logprobs(episodes):
         raise OutriderError(NO_LOGPROBS)
     if state.trained_tokens + batch.tokens > (config.budget.tokens or math.inf):
         state.next_step_tokens = batch.tokens
         return None
 
     metrics = _describe_episodes(episodes) | drawn.metrics | {"signal": batch.signal}
+    optional = {"teacher_kl": batch.teacher_kl, "turn_reward": turn_reward}
+    metrics |= {name: value for name, value in optional.items() if value is not None}
+    for name in config.mixture:
+        if own := [each.reward for each in episodes if each.reward and each.topic == name]:
+            metrics[f"reward/{name}"] = fmean(reward.value for reward in own)
+            metrics[f"success/{name}"] = fmean(reward.success for reward in own)
     if share := metrics.get("unscored_moves"):
         logger.warning(
             "The oracle could not score %.0f%% of the moves: raise its search budget.", 100 * share
@@ -147,7 +170,8 @@ def _step(training: Training, prefetcher: Prefetcher) -> dict[str, Any] | None:
 
     state.steps, state.next_step_tokens, state.task_memory = step, 0, drawn.memory
     state.updates += bool(metrics["updated"])
-    learned = metrics["updated"] and (batch.signal or guides or metrics.get("invalid", 0) > _MASTERED)
+    was_taught = guides or batch.teacher_kl is not None or metrics.get("invalid", 0) > _MASTERED
+    learned = metrics["updated"] and (batch.signal or was_taught)
     state.steps_without_update = 0 if learned else state.steps_without_update + 1
     state.trained_tokens += batch.tokens
     metrics |= {
@@ -158,6 +182,24 @@ def _step(training: Training, prefetcher: Prefetcher) -> dict[str, Any] | None:
     training.run.add("guide", step, (guide.episode for guide in guides))
     training.record("rl", step, episodes, metrics)
     return metrics
+
+
+def _guides(training: Training, drawn: StepGroups) -> list[grpo.Guide]:
+    tasks = training.sampler.with_demonstration(drawn.tasks)
+    groups = {task.id: group for task, group in zip(drawn.tasks, drawn.groups, strict=True)}
+    return find_guides(training.sampler.demonstrate, tasks, [groups[t.id] for t in tasks], training.config.rl)
+
+
+def _turn_rewards(training: Training, drawn: StepGroups) -> tuple[list[list[Bonuses]], float | None]:
+    rl, model = training.config.rl, training.model
+    if not rl.turn_reward:
+        return [], None
+    scorer = TurnRewards(
+        rl.turn_reward, rl.turn_weight, model.format, model.window, training.learner.logprobs
+    )
+    return scorer.score(
+        drawn.groups, [training.sampler.hint(task, HOOKS[rl.turn_reward]) for task in drawn.tasks]
+    )
 
 
 def _lacks_logprobs(episodes: Sequence[Episode]) -> bool:
@@ -172,6 +214,7 @@ def _describe_episodes(episodes: Sequence[Episode]) -> dict[str, Any]:
     surprises = [-logprob for logprob in logprobs if logprob is not None]
     moves = [span.reward for episode in episodes for span in episode.spans if span.reward is not None]
     unscored = [each.metrics["unscored_moves"] for each in rewards if "unscored_moves" in each.metrics]
+    abstained = [each.metrics["abstained"] for each in rewards if "abstained" in each.metrics]
     return {
         "reward": fmean(reward.value for reward in rewards),
         "success": fmean(reward.success for reward in rewards),
@@ -179,6 +222,7 @@ def _describe_episodes(episodes: Sequence[Episode]) -> dict[str, Any]:
         "turns": fmean(episode.turns for episode in episodes),
         "episodes": len(episodes),
         "errors": len(episodes) - len(rewards),
+        **({"abstained": fmean(abstained)} if abstained else {}),
         **({"move_reward": fmean(moves)} if moves else {}),
         **({"unscored_moves": fmean(unscored)} if any(unscored) else {}),
     }

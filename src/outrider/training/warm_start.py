@@ -8,6 +8,7 @@ from pathlib import Path
 from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError
 from outrider.core.task import Task
+from outrider.inference.endpoint import Endpoint
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import SPLITS
 from outrider.rollouts.runner import Rollout, plan_rollouts
@@ -16,16 +17,17 @@ from outrider.training import checkpoint
 from outrider.training.context import Training
 from outrider.training.failures import report_failures, warn_of_failed_demonstrations
 from outrider.training.imitation import imitate, plan_batches
-from outrider.training.task_samplers import shuffled
+from outrider.training.task_samplers import mixed, shuffled
 
 logger = logging.getLogger(__name__)
 _CHUNK = 64
+TEACHER = "teacher"
 
 
-def run_sft(training: Training, tasks: Sequence[Task]) -> None:
+def run_sft(training: Training, tasks: Sequence[Task], teacher: Endpoint | None) -> None:
     run, state, config = training.run, training.state, training.config
     if next(run.episodes("warm_start"), None) is None:
-        run.add("warm_start", 0, gather_demonstrations(training, tasks))
+        run.add("warm_start", 0, gather_demonstrations(training, tasks, teacher))
     demonstrations = list(run.episodes("warm_start"))
     if batches := plan_batches(demonstrations, config, training.model.shares_prefixes):
         training.sampler.make_room()
@@ -39,21 +41,27 @@ def run_sft(training: Training, tasks: Sequence[Task]) -> None:
     training.save()
 
 
-def gather_demonstrations(training: Training, tasks: Sequence[Task]) -> list[Episode]:
+def gather_demonstrations(
+    training: Training, tasks: Sequence[Task], teacher: Endpoint | None
+) -> list[Episode]:
     sampler, settings = training.sampler, training.config.warm_start
     if not settings.demonstrations:
         logger.info("No SFT: it is turned off.")
         return []
-    if not settings.episodes and not sampler.has_demonstration:
+    taught = training.run.folder / TEACHER if teacher else settings.episodes
+    if not taught and not sampler.has_demonstration:
         logger.info("No SFT: there is no demonstration.")
         return []
     if settings.probe_tasks and _is_capable(training, tasks):
         return []
-    if not settings.episodes:
-        shown = _successes(training, tasks, sampler.demonstrate)
+    if not taught:
+        shown = _successes(training, sampler.with_demonstration(tasks), sampler.demonstrate)
         _warn_of_long_replies(shown, training.config.limits)
         return shown
-    found = read_successes(settings.episodes, tasks)
+    if teacher:
+        asked = shuffled(tasks, training.config.seed, "teacher")[: settings.demonstrations]
+        sampler.ask_teacher(teacher, asked, taught, training.progress)
+    found = read_successes(taught, tasks)
     stored = {id: episode for id, (_, episode) in found.items()}
 
     def replay(some: Sequence[Task]) -> list[Episode]:
@@ -65,7 +73,7 @@ def gather_demonstrations(training: Training, tasks: Sequence[Task]) -> list[Epi
 def _is_capable(training: Training, tasks: Sequence[Task]) -> bool:
     """Count successes, since rewards that differ by a penalty for format say little of the task."""
     config, settings = training.config, training.config.warm_start
-    probed = shuffled(tasks, config.seed, "probe")[: settings.probe_tasks]
+    probed = mixed(tasks, config.mixture, config.seed, "probe")[: settings.probe_tasks]
     episodes: list[Episode] = []
 
     def collect(episode: Episode) -> None:
@@ -87,7 +95,7 @@ def _successes(
     """Play demonstrations through the agent loop, until enough have succeeded."""
     wanted = min(training.config.warm_start.demonstrations, len(tasks))
     # A demonstration that fails nine times in ten is not worth a search through every task.
-    untried = shuffled(tasks, training.config.seed, "demonstrations")[: 10 * wanted]
+    untried = mixed(tasks, training.config.mixture, training.config.seed, "demonstrations")[: 10 * wanted]
     kept: list[Episode] = []
     dropped: list[Episode] = []
     while untried and len(kept) < wanted:
@@ -140,7 +148,5 @@ def read_successes(folder: Path, tasks: Sequence[Task]) -> dict[str, tuple[Rollo
             rollout = plan_rollouts([task], episode.sample + 1, run.manifest["identity"]["seed"])[-1]
             found[task.id] = rollout, episode
     if not found:
-        raise OutriderError(
-            f"warm_start.episodes = {folder} has no success on a train task: evaluate a stronger model"
-        )
+        raise OutriderError(f"{folder} has no success on a train task: choose a stronger teacher")
     return found

@@ -142,6 +142,11 @@ class Ads(SandboxedEnvironment):
     def cheats(self) -> Mapping[str, Callable[[], Script]]:
         return known_cheats(self._query, lambda: str(self.task.prompt))
 
+    def privileged_context(self) -> str | None:
+        truth = generate(self._plan()).truth
+        segment = " and ".join(f"{dimension}={value}" for dimension, value in sorted(truth.slice))
+        return f"The cause is {truth.cause.name}{f', where {segment}' if segment else ''}."
+
     def fingerprints(self) -> Mapping[str, str]:
         """NumPy may change its random streams, and with them every table."""
         sample = generate(next(plan_split("train", 1, self.difficulty, self.seed)))

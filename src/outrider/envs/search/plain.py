@@ -162,6 +162,15 @@ class PlainSearch(Environment):
     def cheats(self) -> Mapping[str, Callable[[], Script]]:
         return known_cheats(self.question, lambda: self._with_prose(self._demonstrator.solve(self.question)))
 
+    def gold_answer(self) -> str | None:
+        return None if self.question.kind in ("absent", "passage") else self.question.answer
+
+    def privileged_context(self) -> str | None:
+        if self.question.kind == "absent":
+            return "No document answers this question."
+        titles = "; ".join(each.document.title for each in self._locator.locate(self.question))
+        return " ".join([f"The answer is in: {titles}.", *self.question.evidence]) if titles else None
+
     def grading_notes(self, tasks: Sequence[Task]) -> list[str]:
         cited = [question for question in map(question_of, tasks) if question.kind != "absent"]
         how = (
