@@ -4,7 +4,8 @@ BIN := .venv/bin
 INSTALL = $(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable
 # These pin libraries that clash with ours and with one another's, so each has a virtual environment.
 GUESTS := verifiers verifiers-0.3 openenv
-PIN_verifiers := verifiers==0.4.0
+# This verifiers does not import with the newest renderers, though it allows that.
+PIN_verifiers := verifiers==0.4.0 renderers==0.1.12
 PIN_verifiers-0.3 := verifiers==0.3.1
 PIN_openenv := openenv==0.10.0
 # Importing what the tests use compiles it once, which is far quicker than compiling all that is installed.

@@ -76,7 +76,7 @@ def write_contracts(folder: str, count: str) -> None:
 
 
 def write_chats(path: str, count: str) -> None:
-    with open(path, "w") as file:
+    with Path(path).open("w") as file:
         for number in range(int(count)):
             turns = ("user", f"What is twice {number}?"), ("assistant", f"It is {2 * number}.")
             print(

@@ -17,6 +17,7 @@ from outrider.core.messages import encodable
 from outrider.core.options import option_types
 from outrider.core.task import Task
 from outrider.corpus.answering.follow_ups import WholeQuestion
+from outrider.corpus.answering.lists import Listed
 from outrider.corpus.retrieval.following import Following
 from outrider.envs.search.serving import ServedSearch
 from outrider.inference.policy import PolicySource
@@ -131,7 +132,8 @@ class SearchAnswerer(Answerer):
         return with_record(answer, episode).model_copy(update={"within": environment.task.hidden["within"]})
 
     async def _list(self, search: OpenEnvironment, request: Request, question: str) -> Answer:
-        served, listed = _served(search), []
+        served = _served(search)
+        listed: list[Listed] = []
         lists = await asyncio.to_thread(lambda: served.shared.lists)
         condition = await asyncio.to_thread(lists.condition, question)
         candidates = await asyncio.to_thread(lists.candidates, condition)

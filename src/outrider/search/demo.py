@@ -3,11 +3,11 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from outrider import Answer
 from outrider.core.progress import Progress, no_progress
 from outrider.corpus.questions import read_splits
 from outrider.envs.search import write_sample
 from outrider.envs.search.sample_clauses import CASUAL, MEDIATOR_TOPIC, UNANSWERABLE
-from outrider.envs.search.serving import Answer
 from outrider.runs.store import RUN, has_work
 from outrider.search.ask import Agent
 from outrider.search.config import LearnConfig

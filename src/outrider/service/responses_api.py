@@ -199,7 +199,7 @@ def response(answer: ModelAnswer, request: ResponsesRequest, model: str) -> dict
 
 def as_stream(whole: dict[str, Any]) -> Iterator[str]:
     """Send a finished response as server-sent events."""
-    begun = whole | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    begun = {**whole, "status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
     events: list[_Event] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
     for index, item in enumerate(whole["output"]):
         events += ((kind, {"output_index": index, **fields}) for kind, fields in _item_events(item))
@@ -210,7 +210,7 @@ def as_stream(whole: dict[str, Any]) -> Iterator[str]:
 
 def _item_events(item: dict[str, Any]) -> Iterator[_Event]:
     is_call, place = item["type"] == "function_call", {"item_id": item["id"]}
-    empty = {"arguments": ""} if is_call else {"content": []}
+    empty: dict[str, Any] = {"arguments": ""} if is_call else {"content": []}
     yield "output_item.added", {"item": item | empty | {"status": "in_progress"}}
     if is_call:
         yield "function_call_arguments.delta", place | {"delta": item["arguments"]}

@@ -86,8 +86,8 @@ def reinforce(
         loss = (weights * (rl.kl * kl - objective)).sum() / episodes
         if loss.requires_grad:
             loss.backward()
-        measures = (logprobs - sampled).abs(), clipped < free, importance > rl.importance_cap, kl
-        measures += -of_allowed.expm1(), is_sampled
+        measures = [(logprobs - sampled).abs(), clipped < free, importance > rl.importance_cap, kl]
+        measures += [-of_allowed.expm1(), is_sampled]
         sums += torch.stack([(measure * is_sampled).sum() for measure in measures]).detach().cpu()
     gap, clipped_share, truncated, mean_kl, invalid = (sums[:-1] / sums[-1].clamp(min=1)).tolist()
     return Drift(gap, clipped_share, truncated, mean_kl, invalid, own)

@@ -110,7 +110,7 @@ def episode_rows(
 
 
 def _grammar_places(episode: Episode, starts: Mapping[int, int]) -> dict[int, GrammarPlace]:
-    places = {}
+    places: dict[int, GrammarPlace] = {}
     for index, start in starts.items():
         if grammar := episode.spans[index].grammar:
             reply = tuple(episode.spans[index].ids)

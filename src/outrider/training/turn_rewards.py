@@ -71,7 +71,8 @@ class TurnRewards:
         found = iter(
             self._logprobs([row for group in asked for own in group for rows in own for row in rows])
         )
-        bonuses, means = [], []
+        bonuses = []
+        means: list[float] = []
         for group, group_rows in zip(turns, asked, strict=True):
             read = [[list(islice(found, len(rows))) for rows in own] for own in group_rows]
             if self._is_gain:

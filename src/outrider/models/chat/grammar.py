@@ -49,7 +49,8 @@ def _narrowed(parameters: dict[str, Any], choices: Mapping[str, Sequence[str]]) 
 @lru_cache(maxsize=256)
 def _rules(format: ChatFormat, schemas: str, answer: str | None, must_call: bool) -> str:
     tools = [Tool(name, "", parameters, str) for name, parameters in json.loads(schemas).items()]
-    starts, lines = [f"call{number}" for number in range(len(tools))], []
+    starts = [f"call{number}" for number in range(len(tools))]
+    lines: list[str] = []
     for start, tool in zip(starts, tools, strict=True):
         lines += _CallRules(format, tool, start).lines()
     if not must_call:

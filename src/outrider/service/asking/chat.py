@@ -46,9 +46,12 @@ def chat_router(agent: ServedAgent) -> APIRouter:
     def completion(answer: Answer) -> dict[str, Any]:
         # Any other agent's reply is its own, and may be code that a program takes as it is.
         text = as_markdown(answer) if agent.answerer.has_documents else answer.answer
-        cost = {"prompt_tokens": answer.prompt_tokens, "completion_tokens": answer.completion_tokens}
-        whole = chat_api.completion(Reply(Message(role="assistant", content=text), **cost), agent.name)
-        return whole | {"outrider": answer.model_dump(mode="json")}
+        reply = Reply(
+            Message(role="assistant", content=text),
+            prompt_tokens=answer.prompt_tokens,
+            completion_tokens=answer.completion_tokens,
+        )
+        return chat_api.completion(reply, agent.name) | {"outrider": answer.model_dump(mode="json")}
 
     async def stream(work: Work[Answer], body: AgentChatRequest) -> AsyncIterator[str]:
         while not work.task.done():

@@ -24,7 +24,7 @@ def _listed(line: str) -> str:
 
 
 def _source(citation: Citation) -> str:
-    place = ", ".join(filter(None, [citation.section, citation.page and f"page {citation.page}"]))
+    place = ", ".join(filter(None, [citation.section, f"page {citation.page}" if citation.page else ""]))
     name = f"[{citation.id}] **{_inline(citation.document)}**" + f", {_inline(place)}" * bool(place)
     return f"{name}\n> " + "  \n> ".join(_lines(citation.quote))
 

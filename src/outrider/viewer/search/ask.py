@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated
 from fastapi import APIRouter, Form, HTTPException, Response
 from fastapi.responses import RedirectResponse
 
+from outrider import Answer
 from outrider.core.errors import OutriderError, explain
 from outrider.core.messages import Message
-from outrider.envs.search.serving import Answer
 from outrider.runs.store import RUN
 from outrider.viewer.database import Stamp, stamp_of
 from outrider.viewer.runs import ShownRun
