@@ -117,7 +117,7 @@ def test_asking(follow):
 def test_asking_about_every_document(follow):
     follow(opening("every-document.md"))
     cited = [each.document for each in run(example("every-document.md", "Agent("))["listed"].citations]
-    assert cited == ["alderloom-rushspire.txt", "quillglen-harrowmere.txt"]
+    assert cited == ["alderloom-rushspire.txt", "quillglen-harrowmere.txt", "quillreach-teaseldrift.md"]
 
 
 def test_learning(tutorial, follow, tiny, monkeypatch, capsys):

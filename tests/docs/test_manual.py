@@ -4,6 +4,7 @@ import re
 import tomllib
 from functools import cache
 from importlib.metadata import entry_points
+from itertools import takewhile
 
 import pytest
 import typer.main
@@ -13,6 +14,7 @@ from support.manual import PAGES, ROOT, blocks, commands
 from outrider.cli.main import app
 from outrider.core.options import option_types, resolve_options
 from outrider.search.config import LearnConfig
+from outrider.training.mixture import share_options
 
 COMMANDS = typer.main.get_command(app).commands
 ENVIRONMENTS = entry_points(group="outrider.environments")
@@ -55,7 +57,9 @@ def test_every_command_has_the_flags_settings_and_options_shown(page):
         settings = LearnConfig.load(pairs(words, "--set"))
         assert name == "learn" or "tuning" not in settings.model_fields_set
         if name in ("train", "eval", "audit") and words[0] in ENVIRONMENTS.names:
-            resolve_options(ENVIRONMENTS[words[0]].load(), pairs(words, "-o"))
+            names = [*takewhile(ENVIRONMENTS.names.__contains__, words)]
+            for each, options in zip(names, share_options(names, pairs(words, "-o")), strict=True):
+                resolve_options(ENVIRONMENTS[each].load(), options)
 
 
 @every_page

@@ -11,7 +11,7 @@ from support.models import assert_close, save_tiny_model, with_random_adapter
 from support.updates import make_group, make_learner, momentum, update
 
 from outrider import OutriderError, train
-from outrider.training import loss
+from outrider.training import constrained
 from outrider.training.config import TrainConfig
 from outrider.training.memory import GIB, estimate_memory, limit_passes
 from outrider.training.packing import Row, Target, count_tokens, pack_rows, split_packs
@@ -42,7 +42,7 @@ def watch_passes(monkeypatch, too_long=lambda tokens: False):
             raise torch.OutOfMemoryError
         return logprobs
 
-    monkeypatch.setattr(loss, "target_logprobs", watched)
+    monkeypatch.setattr(constrained, "target_logprobs", watched)
     return lengths
 
 

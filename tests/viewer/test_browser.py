@@ -293,7 +293,7 @@ def test_learn_leaves_a_report_and_its_agent_is_watched_as_it_searches(
         return f"Answer: Iceland {messages[-1].content.split()[0]}"
 
     # A tiny random model can't search, so once it has loaded, a script takes its seat.
-    monkeypatch.setattr("outrider.inference.engine.Engine", lambda model: ScriptedPolicy(search))
+    monkeypatch.setattr("outrider.inference.engine.Engine", lambda model, **_: ScriptedPolicy(search))
     Run(run).update_manifest(kept="agent")
     with viewing(run) as http:
         page.own.append(f"{http.base_url}/")

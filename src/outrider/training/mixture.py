@@ -36,7 +36,7 @@ def open_environments(
             return
         opened = (
             OpenEnvironment(source, inherited_options(source, own, out, model), judge)
-            for source, own in zip(sources, _share_options(sources, options or {}), strict=True)
+            for source, own in zip(sources, share_options(sources, options or {}), strict=True)
         )
         yield Mixture([*map(stack.enter_context, opened)])
 
@@ -47,7 +47,7 @@ def list_sources(given: Environments) -> list[EnvironmentSource]:
     return sources
 
 
-def _share_options(sources: Sequence[EnvironmentSource], options: Mapping[str, Any]) -> list[dict[str, Any]]:
+def share_options(sources: Sequence[EnvironmentSource], options: Mapping[str, Any]) -> list[dict[str, Any]]:
     """`NAME.key` is for one environment, and wins over `key`, which is for each that has the option."""
     known = {name_of(source): option_types(find_environment(source)) for source in sources}
     if len(known) < len(sources):

@@ -77,7 +77,7 @@ class Tasksets:
         self._env, self._stack = load_environment(config), AsyncExitStack()
         taskset = self._env.taskset
         self._tasks = list(taskset if taskset.bounded else taskset.take(count))
-        self._client = EvalClientConfig(base_url=url, api_key_var="OUTRIDER_HAS_NO_KEY")
+        self._client = EvalClientConfig(base_url=url, api_key_var="NO_KEY_IS_SENT")
 
     def tasks(self) -> dict[str, list[dict[str, Any]]]:
         def described(data: Any) -> dict[str, Any]:
