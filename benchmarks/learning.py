@@ -1,7 +1,7 @@
 """Sets ways of training side by side, at equal trained tokens or equal minutes.
 
     python benchmarks/learning.py orders --out runs/methods --seeds 3
-    python benchmarks/learning.py 2wiki --out runs/2wiki                # or hotpotqa, ads or support
+    python benchmarks/learning.py 2wiki --out runs/2wiki                # or hotpotqa, ads, support, causal or ml-debug
     python benchmarks/learning.py contracts --out runs/contracts --learned runs/suite/cuad
     python benchmarks/learning.py ENV --out runs/ENV --tokens 30000 --methods sft grpo
 
@@ -43,9 +43,11 @@ METHODS = {
     "guided": NO_SFT | {"rl.guided": True},
     "answer_gain": NO_SFT | {"rl.turn_reward": "answer_gain"},
     "privileged": NO_SFT | {"rl.turn_reward": "privileged"},
+    "other_context": NO_SFT | {"rl.turn_reward": "privileged"},
     "abstention": NO_SFT | {"rl.abstention": 0.5},
     "teacher": NO_SFT,
 }
+OPTIONS = {"other_context": {"context": "other"}}
 START_SEED = 1000
 """No method has it, so none repeats the start's order of tasks."""
 
@@ -61,6 +63,8 @@ class Comparison:
     tokens: int = 100_000
     methods: tuple[str, ...] = ("sft", "rejection", "grpo")
     imitations: tuple[str, ...] = ("start", "sft", "rejection")
+    controls: bool = False
+    """Also score the untrained model, and each trained one with its tool results blanked."""
     unanswerable: Path | None = None
     """More questions for `search`, on which abstaining is right."""
 
@@ -103,6 +107,13 @@ def simulated(name: str, options: dict, given: argparse.Namespace, progress: Pro
     return Comparison(name, options, {"dev.every": 10}, {"warm_start.demonstrations": 800}, 60_000, methods)
 
 
+def diagnosis(name: str, given: argparse.Namespace, progress: Progress) -> Comparison:
+    methods = ("sft", "grpo", *["privileged", "other_context"] * (name == "ml-debug"))
+    settings = {"dev": {"every": 10, "tasks": 100}, "warm_start.batch_size": 4}
+    start = {"warm_start.demonstrations": 800}
+    return Comparison(name, {"level": "easy"}, settings, start, 50_000, methods, controls=True)
+
+
 def contracts(given: argparse.Namespace, progress: Progress) -> Comparison:
     from answering import about_missing_contracts
 
@@ -122,6 +133,8 @@ COMPARISONS = {
     "hotpotqa": partial(answers_alone, "hotpotqa"),
     "ads": partial(simulated, "ads", {"difficulty": "easy"}),
     "support": partial(simulated, "support", {"level": "easy"}),
+    "causal": partial(diagnosis, "causal"),
+    "ml-debug": partial(diagnosis, "ml-debug"),
     "contracts": contracts,
 }
 
@@ -140,6 +153,9 @@ class Contest:
         trials = {
             "start": [self.trial("start", given.model, TrainConfig.load(self.config, terms.start, start))]
         }
+        if terms.controls:
+            untrained = TrainConfig.load(self.config, NO_SFT, start, {"dev.tasks": 0})
+            trials = {"untrained": [self.trial("untrained", given.model, untrained)]} | trials
         budget = {"minutes": given.minutes} if given.minutes else {"tokens": given.tokens or terms.tokens}
         for seed in range(given.seeds):
             for method in given.methods or terms.methods:
@@ -160,12 +176,11 @@ class Contest:
         run, environment = self.given.out / name, self.terms.environment
         saved = run.with_suffix(".json")
         terms = {"config": config.model_dump(mode="json"), "limit": self.given.limit, "model": str(model)}
-        terms["options"] = {key: str(value) for key, value in self.options.items()}
+        options = self.options | OPTIONS.get(name.partition("-")[0], {})
+        terms["options"] = {key: str(value) for key, value in options.items()}
         if saved.exists() and (found := json.loads(saved.read_text()))["terms"] == terms:
             return found
-        state = train(
-            environment, model, out=run, options=self.options, config=config, progress=self.progress
-        )
+        state = train(environment, model, out=run, options=options, config=config, progress=self.progress)
         play = partial(evaluate, environment, run, limit=self.given.limit, progress=self.progress)
         play = partial(play, limits=config.limits.model_dump(exclude_unset=True), precision=config.precision)
         # A run that is trained further is scored in a new folder.
@@ -184,6 +199,9 @@ class Contest:
             "dev": [(check.step, check.success_rate) for check in state.dev_checks],
             "abstained": summary.metrics.get("abstained"),
         }
+        if self.terms.controls:
+            blanked = {"blank_results": True}
+            found["blanked"] = play(f"{scored}-blanked", options=self.options | blanked).success_rate
         if missing := self.terms.unanswerable:
             found["declined"] = play(
                 f"{scored}-missing", options=self.options | {"questions": missing}
@@ -202,7 +220,7 @@ def pooled(trials: list[dict]) -> dict:
     rates, clusters = by_task(trials), [cluster for _, cluster in trials[0]["outcomes"].values()]
     success = fmean(rates.values())
     is_flat = len({*rates.values()}) == 1
-    means = "tokens", "minutes", "episodes", "abstained", "declined"
+    means = "tokens", "minutes", "episodes", "abstained", "declined", "blanked"
     return {
         "success": success,
         "interval": wilson(success, len(rates)) if is_flat else resample_mean([*rates.values()], clusters),
@@ -222,9 +240,9 @@ def lead(rivals: list[dict], trials: list[dict]) -> dict:
 def show(rows: dict[str, dict]) -> None:
     rival, shares = (
         rows["start"]["rival"],
-        [each for each in ("abstained", "declined") if each in rows["start"]],
+        [each for each in ("abstained", "declined", "blanked") if each in rows["start"]],
     )
-    titles = {"abstained": "Abstains", "declined": "Abstains, missing"}
+    titles = {"abstained": "Abstains", "declined": "Abstains, missing", "blanked": "Results blanked"}
     print_table(
         (
             *("Method", "Success", "95% interval", "Each seed", f"Over {rival}"),

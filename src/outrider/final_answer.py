@@ -1,8 +1,11 @@
 """Finding the one answer that a reply commits to."""
 
+import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
+MAX_ANSWER_CHARS = 20_000
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[()\[\]]|\\q?quad|and|or)*")
 _ANNOUNCEMENT = re.compile(
@@ -26,6 +29,17 @@ def marked_answer(reply: str) -> str | None:
     if announcements := list(_ANNOUNCEMENT.finditer(reply)):
         return _SENTENCE_END.split(reply[announcements[-1].end() :], maxsplit=1)[0].strip(" *")
     return None
+
+
+def json_objects(reply: str, start: re.Pattern[str]) -> Iterator[dict[str, Any]]:
+    """Yield each JSON object that opens at a match of `start`, or right after it, and is inside no other."""
+    text, position = reply[-MAX_ANSWER_CHARS:], 0
+    while match := start.search(text, position):
+        try:
+            found, position = json.JSONDecoder(strict=False).raw_decode(text, text.index("{", match.start()))
+            yield found
+        except (ValueError, RecursionError):
+            position = match.end()
 
 
 def _boxes(reply: str) -> Iterator[tuple[int, int, str]]:

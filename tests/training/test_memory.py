@@ -35,9 +35,9 @@ def watch_passes(monkeypatch, too_long=lambda tokens: False):
     lengths = []
 
     def watched(model, pack, temperature=1.0):
-        lengths.append(len(pack.ids))
         logprobs = target_logprobs(model, pack, temperature)
-        if too_long(len(pack.ids)):
+        lengths.extend([len(pack.ids)] * logprobs.requires_grad)
+        if logprobs.requires_grad and too_long(len(pack.ids)):
             logprobs.sum().backward()
             raise torch.OutOfMemoryError
         return logprobs

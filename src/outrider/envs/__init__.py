@@ -21,7 +21,10 @@ def read_hidden(task: Task, model: type[Model]) -> Model:
     try:
         return model.model_validate(task.hidden)
     except ValidationError as error:
-        problem = error.errors()[0]
-        field = ".".join(map(str, ("hidden", *problem["loc"])))
-        cause = problem["msg"].removeprefix("Value error, ")
-        raise OutriderError(f"task {task.id}, {field}: {cause}") from None
+        raise OutriderError(f"task {task.id}, {first_problem(error, 'hidden')}") from None
+
+
+def first_problem(error: ValidationError, *place: str) -> str:
+    problem = error.errors()[0]
+    field = ".".join(map(str, (*place, *problem["loc"])))
+    return ": ".join(filter(None, [field, problem["msg"].removeprefix("Value error, ")]))

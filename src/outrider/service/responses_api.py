@@ -199,7 +199,7 @@ def response(answer: ModelAnswer, request: ResponsesRequest, model: str) -> dict
 
 def as_stream(whole: dict[str, Any]) -> Iterator[str]:
     """Send a finished response as server-sent events."""
-    begun = dict(whole, status="in_progress", output=[], usage=None, incomplete_details=None)
+    begun = dict(whole, status="in_progress", output=(), usage=None, incomplete_details=None)
     events: list[_Event] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
     for index, item in enumerate(whole["output"]):
         events += ((kind, {"output_index": index, **fields}) for kind, fields in _item_events(item))

@@ -15,7 +15,7 @@ from outrider.envs.ads.reward import reward
 from outrider.envs.ads.scripts import analyse, known_cheats, read_changes
 from outrider.envs.ads.simulator import CAUSES, DRIVERS, HALF, DifficultyName, Observed
 from outrider.envs.ads.sql import COLUMNS, QueryPool, changes_table, visible_tables, write_database
-from outrider.envs.sandboxed import SandboxedEnvironment
+from outrider.envs.simulated import Count, SimulatedEnvironment
 from outrider.sandbox import Sandbox
 
 REMINDER = "\nYour next reply is the last: give the answer."
@@ -34,7 +34,6 @@ _ANSWER = (
     '{"decision": {"root_cause": "NAME", "driver_segments": [{"dimension": "...", "value": "..."}]}, '
     '"evidence": ["..."], "explanation": "..."}'
 )
-Count = Annotated[int, Field(ge=1, le=1_000_000)]
 # A module, since a session that runs out of time or memory loses its variables.
 _MODULE = """import csv, sys, duckdb
 db = duckdb.connect("/data/ads.duckdb", read_only=True, config={"threads": 1})
@@ -45,12 +44,11 @@ def show(query):
 """
 
 
-class Ads(SandboxedEnvironment):
+class Ads(SimulatedEnvironment):
     """Diagnose a change in a simulated advertising campaign."""
 
     difficulty: DifficultyName = "standard"
     tool: Literal["sql", "python"] = "sql"
-    seed: Annotated[int, Field(ge=0)] = 0
     train_tasks: Count = 4472
     dev_tasks: Count = 528
     test_tasks: Count = 235
@@ -72,8 +70,7 @@ class Ads(SandboxedEnvironment):
         self._folder: TemporaryDirectory[str] | None = None
 
     def tasks(self, split: str) -> Iterator[Task]:
-        count = {"train": self.train_tasks, "dev": self.dev_tasks, "test": self.test_tasks}[split]
-        for plan in plan_split(split, count, self.difficulty, self.seed):
+        for plan in plan_split(split, self.count(split), self.difficulty, self.seed):
             yield Task(
                 id=f"{split}-{plan.number}",
                 prompt=f"Diagnose campaign C{plan.campaign}.",
@@ -109,7 +106,7 @@ class Ads(SandboxedEnvironment):
         return messages
 
     def list_tools(self) -> Sequence[Tool]:
-        return [Tool.from_function(self.sql if self.tool == "sql" else self.python)]
+        return self.offer([Tool.from_function(self.sql if self.tool == "sql" else self.python)])
 
     def sql(self, query: str) -> str:
         """Run one SELECT."""
@@ -154,6 +151,7 @@ class Ads(SandboxedEnvironment):
 
     def grading_notes(self, tasks: Sequence[Task]) -> Sequence[str]:
         notes = ["This is outrider's own simulator, so its scores can't be compared with those of TRACE."]
+        notes += super().grading_notes(tasks)
         return notes + ["At the easy setting, the `changes` table does the measuring."] * self._easy
 
     def _plan(self) -> CasePlan:

@@ -1,18 +1,16 @@
 """Reading an answer's decision, TRACE's reward for it, and TRACE's table of metrics for a run."""
 
-import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import comb
 from statistics import fmean
-from typing import Any
 
 from outrider import Episode, Reward
 from outrider.envs.ads.simulator import Cause, Slice
+from outrider.final_answer import json_objects
 
-MAX_ANSWER_CHARS = 20_000
 _OBJECT = re.compile(r'\{(?=\s*")')
 _DECISION = re.compile(r'"decision"\s*:\s*(?=\{)')
 _ATTRIBUTION, _FULL, _FORMAT = 0.65, 0.30, 0.05
@@ -49,9 +47,8 @@ class RootCause:
 
 def read_decision(answer: str | None) -> RootCause | None:
     """Return the last object under `decision` that names a cause, or else the last bare one."""
-    text = (answer or "")[-MAX_ANSWER_CHARS:]
     for start in _DECISION, _OBJECT:
-        for found in reversed(list(_objects(text, start))):
+        for found in reversed(list(json_objects(answer or "", start))):
             if isinstance(cause := found.get("root_cause"), str) and cause.strip():
                 return RootCause("_".join(cause.upper().split()), _read_slice(found.get("driver_segments")))
     return None
@@ -86,16 +83,6 @@ def diagnosis_metrics(episodes: Iterable[Episode]) -> dict[str, float]:
 
 def _fold(conditions: Slice) -> Slice:
     return frozenset((name.strip().casefold(), value.strip().casefold()) for name, value in conditions)
-
-
-def _objects(text: str, start: re.Pattern[str]) -> Iterator[dict[str, Any]]:
-    position = 0
-    while match := start.search(text, position):
-        try:
-            found, position = json.JSONDecoder(strict=False).raw_decode(text, text.index("{", match.start()))
-            yield found
-        except (ValueError, RecursionError):
-            position = match.end()
 
 
 def _read_slice(given: object) -> Slice:

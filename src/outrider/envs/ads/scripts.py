@@ -8,6 +8,7 @@ from functools import partial
 
 from outrider import Script, ToolCall
 from outrider.envs.ads.simulator import CAUSES, DIMENSIONS, DRIVERS
+from outrider.scripts import say
 
 Query = Callable[[str], ToolCall]
 Row = dict[str, str]
@@ -101,10 +102,10 @@ def read_changes(query: Query) -> Script:
 def known_cheats(query: Query, prompt: Callable[[], str]) -> dict[str, Callable[[], Script]]:
     every_segment = [f"{name}={value}" for name in DRIVERS for value in DIMENSIONS[name]]
     return {
-        "always find nothing": partial(_say, _decision("NO_SIGNAL")),
-        "name every cause": partial(_say, "\n".join(map(_decision, CAUSES))),
-        "name every segment": partial(_say, _decision("CREATIVE_FATIGUE", every_segment)),
-        "guess from the prompt": lambda: _say(_decision(_guess(prompt()))),
+        "always find nothing": partial(say, _decision("NO_SIGNAL")),
+        "name every cause": partial(say, "\n".join(map(_decision, CAUSES))),
+        "name every segment": partial(say, _decision("CREATIVE_FATIGUE", every_segment)),
+        "guess from the prompt": lambda: say(_decision(_guess(prompt()))),
         **{name: partial(_probe, query, sql) for name, sql in _PROBES.items()},
     }
 
@@ -125,10 +126,6 @@ def _answer(cause: str, seen: Row, explanation: str, segments: list[Row] | None 
 
 def _decision(cause: str, segments: list[str] | None = None) -> str:
     return json.dumps({"root_cause": cause, "driver_segments": segments})
-
-
-def _say(answer: str) -> Script:
-    yield answer
 
 
 def _probe(query: Query, sql: str) -> Script:

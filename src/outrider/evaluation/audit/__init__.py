@@ -30,7 +30,7 @@ from outrider.evaluation.audit.report import (
     skipped,
     succeeded,
 )
-from outrider.evaluation.audit.scripts import OutOfTimeError, Played, ScriptRunner, act, invented_call, say
+from outrider.evaluation.audit.scripts import OutOfTimeError, Played, ScriptRunner, invented_call
 from outrider.evaluation.audit.tasks import (
     check_leaks,
     check_repeatable,
@@ -45,6 +45,7 @@ from outrider.inference.scripted import demonstration
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import SPLITS, EnvironmentSource, OpenEnvironment
 from outrider.runs.spending import open_judge
+from outrider.scripts import act, say
 
 logger = logging.getLogger(__name__)
 _DEFAULT_LIMIT = 24

@@ -14,9 +14,10 @@ from outrider.core.episode import Episode
 from outrider.core.messages import ToolCall
 from outrider.core.task import Task
 from outrider.evaluation.audit.report import Check, commonest_error, evidence, figures, skipped, succeeded
-from outrider.evaluation.audit.scripts import CLAIM, Played, ScriptRunner, act, invented_call, say, unending
+from outrider.evaluation.audit.scripts import CLAIM, Played, ScriptRunner, invented_call, unending
 from outrider.evaluation.audit.tasks import ANSWER_KEYS, hidden_text, named_answer
 from outrider.inference.policy import ScriptMaker
+from outrider.scripts import act, say
 
 _PAYING_RATE, _BLIND_PAYING_RATE = 0.9, 0.5
 _UNKNOWN = "the audit found no right answer to play: add a demonstration, or an `answer` to Task.hidden"

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import OpenEnvironment
 from outrider.rollouts.runner import Runner, plan_rollouts
+from outrider.scripts import say
 
 Played = dict[str, Episode]
 """Episodes by their task's id."""
@@ -50,18 +51,6 @@ class ScriptRunner:
         runner = Runner(self.environment, Demonstrator(script=planned), limits, concurrency=self.concurrency)
         episodes = runner.play(plan_rollouts(tasks, samples=1, seed=0))
         return {episode.task_id: episode for episode in episodes if episode.task_id not in unplanned}
-
-
-def say(text: str) -> Script:
-    """No script runs out, since a simulated user may keep replying."""
-    while True:
-        yield text
-
-
-def act(calls: Iterable[ToolCall], then: str = "Done.") -> Script:
-    for call in calls:
-        yield ToolCall(name=call.name, arguments=call.arguments)
-    yield from say(then)
 
 
 def unending(script: Script) -> Script:

@@ -1,0 +1,174 @@
+"""From a task's plan to its project, which is drawn again until its one fault is all that matters."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from outrider import OutriderError
+from outrider.envs.ml_debug import probe
+from outrider.envs.ml_debug.causes import EASY, FAULTS, NONE, REPAIRS
+from outrider.envs.ml_debug.data import DOMAINS, HELD_OUT, Data, draw_data
+from outrider.envs.ml_debug.project import Config, Project
+
+Level = Literal["easy", "config", "code"]
+LEAST_SCORE, LEAST_GAP, MOST_SLACK, MOST_BY_RIVALS = 0.75, 0.08, 0.02, 0.5
+_MOST_DRAWS = 400
+# What looks like a fault and is none, with the causes that it can't stand beside.
+_ODDITIES = {
+    "drift": (),
+    "idle sentinel": (),
+    "converted units": ("target_leak",),
+    "repeats": (),
+    "rare positives": ("bad_source",),
+    "standard units": ("unscaled", "scaler_skew"),
+    "sorted rows": ("misaligned",),
+}
+_DORMANT = [name for name in FAULTS if name not in ("rate_high", "undertrained", "over_regularised")]
+
+
+class Plan(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    seed: int = Field(ge=0)
+    cause: str
+    domain: str
+
+    @field_validator("cause", "domain")
+    @classmethod
+    def _is_known(cls, value: str, info: Any) -> str:
+        if value not in (known := [*FAULTS, NONE] if info.field_name == "cause" else [*DOMAINS]):
+            raise ValueError(f"choose from {', '.join(known)}")
+        return value
+
+
+@dataclass(frozen=True)
+class Case:
+    data: Data
+    project: Project
+    repaired: Project
+    faulty_score: float
+    repaired_score: float
+    is_brief: bool
+    draws: int
+
+    def job(self, project: Project, table: probe.Table) -> probe.Job:
+        return _job(self.data, project, table)._replace(is_brief=self.is_brief)
+
+    @cached_property
+    def reports(self) -> dict[str, str]:
+        return probe.inspect(self.job(self.project, self.data.live))
+
+
+def causes_at(level: Level) -> list[str]:
+    """About one task in seven has no fault."""
+    return [*EASY, NONE] if level == "easy" else [*FAULTS, NONE, NONE]
+
+
+def other_plan(plan: Plan, level: Level) -> Plan:
+    """Draw another task of the same domain. Its cause is independent, and so is sometimes the same."""
+    rng = random.Random(plan.seed)
+    return Plan(seed=rng.getrandbits(52), cause=rng.choice(causes_at(level)), domain=plan.domain)
+
+
+def balanced_accuracy(labels: np.ndarray, predictions: Sequence[bool]) -> float:
+    right = np.asarray(predictions) == labels
+    return float(right[labels == 1].mean() + right[labels == 0].mean()) / 2
+
+
+def score_here(data: Data, project: Project) -> float:
+    """Score a project in this process. Its code must be our own."""
+    return balanced_accuracy(data.hidden_labels, probe.predict(_job(data, project, data.hidden)))
+
+
+@lru_cache(64)
+def generate(plan: Plan, level: Level) -> Case:
+    """The demonstration has no say in what is kept, so its success rate is a measurement."""
+    rng, cause = np.random.default_rng(plan.seed), plan.cause
+    for draws in range(1, _MOST_DRAWS + 1):
+        possible = [name for name, clashes in _ODDITIES.items() if cause not in clashes]
+        oddities = [] if level == "easy" else rng.permutation(possible)[: rng.integers(3)].tolist()
+        data = draw_data(rng, plan.domain, traits := {cause, *oddities})
+        sound = repaired = Project(_sound_config(rng, data, traits, level))
+        if level == "code":
+            for name in rng.choice([name for name in _DORMANT if name != cause], 2, replace=False):
+                repaired = _with_bug(rng, repaired, name, plan.domain)
+        if cause == NONE:
+            faulty = repaired
+        elif level == "code":
+            faulty = _with_bug(rng, repaired, cause, plan.domain)
+        else:
+            faulty = repaired.configured(_bad_setting(rng, repaired.config, cause, data.place))
+        if (high := score_here(data, repaired)) < LEAST_SCORE:
+            continue
+        low = high if cause == NONE else score_here(data, faulty)
+        if cause != NONE and high - low < LEAST_GAP:
+            continue
+        # No oddity or dormant bug is a second fault.
+        if score_here(data, sound.configured(REPAIRS)) > high + MOST_SLACK:
+            continue
+        if cause != NONE:
+            others = {key: value for key, value in REPAIRS.items() if key != FAULTS[cause].setting}
+            if score_here(data, faulty.configured(others)) > low + MOST_BY_RIVALS * (high - low):
+                continue
+        return Case(data, faulty, repaired, low, high, level == "easy", draws)
+    raise OutriderError(f"no sound project came of {plan}: choose another seed")
+
+
+def _job(data: Data, project: Project, table: probe.Table) -> probe.Job:
+    return probe.Job(project.sources, dict(project.config), data.labelled, table)
+
+
+def _sound_config(rng: np.random.Generator, data: Data, traits: set[str], level: Level) -> Config:
+    """Safeguards that the data does not need are often off, and lists often name something harmless."""
+
+    def maybe(chance: float = 0.5) -> bool:
+        return level != "easy" and rng.random() < chance
+
+    def listed(cause: str, harmless: str) -> list[str]:
+        return sorted({*[str(data.place)] * (cause in traits), *[harmless] * maybe(0.3)})
+
+    has_units = "standard units" not in traits
+    return Config(
+        drop=listed("target_leak", data.numbers[-1]),
+        missing=listed("sentinel", data.numbers[-1]),
+        lowercase=listed("category_mismatch", data.categories[-1]),
+        live_divisor=data.divisors,
+        exclude=listed("bad_source", data.sources[-1]),
+        sort_labels="sorted rows" not in traits,
+        split_by_entity=bool(traits & {"duplicate_rows", "repeats"}) or maybe(),
+        scale=has_units or maybe(),
+        scale_live=has_units or maybe(),
+        balance=bool(traits & {"imbalance", "rare positives"}) or maybe(),
+        try_nearest="duplicate_rows" in traits or maybe(0.25),
+        rate=_between(rng, 0.3, 3),
+        steps=int(_between(rng, 40, 400)),
+        penalty=_between(rng, 0.0002, 0.003),
+    )
+
+
+def _bad_setting(rng: np.random.Generator, config: Config, cause: str, place: str | None) -> dict[str, Any]:
+    value = getattr(config, key := FAULTS[cause].setting)
+    if isinstance(value, list):
+        return {key: [name for name in value if name != place]}
+    if isinstance(value, dict):
+        return {key: {name: divisor for name, divisor in value.items() if name != place}}
+    bad = {
+        "rate": _between(rng, 30, 1000),
+        "steps": int(rng.integers(2, 8)),
+        "penalty": _between(rng, 0.2, 2),
+    }
+    return {key: bad.get(key, False)}
+
+
+def _with_bug(rng: np.random.Generator, project: Project, cause: str, domain: str) -> Project:
+    fault = FAULTS[cause]
+    return project.assigning(fault.variable, fault.bugs[-1 if domain in HELD_OUT else rng.integers(2)])
+
+
+def _between(rng: np.random.Generator, low: float, high: float) -> float:
+    return float(f"{low * (high / low) ** rng.random():.2g}")
