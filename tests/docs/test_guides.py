@@ -142,6 +142,13 @@ def test_ads(shell, capsys):
     assert "0.0" in capsys.readouterr().out
 
 
+@needs_sandbox
+@pytest.mark.parametrize("page", ["causal.md", "ml-debug.md"])
+def test_the_diagnosis_worlds(shell, page):
+    printed = shell(example(page, language="sh"), {"limits.max_turns": 7})
+    assert "2 scored" in printed and "Trained on 1 demonstration" in printed
+
+
 def test_a_dry_run_for_several_cards(shell):
     assert "8 x cuda" in shell(example("cluster.md", language="sh"))
 

@@ -35,6 +35,7 @@ GUIDES = {
     "minesweeper": "games",
     "tau2-retail": "support",
     "gym": "nemo-gym",
+    "causal-query": "causal",
 }
 
 
