@@ -1,7 +1,7 @@
 """Sets ways of training side by side, at equal trained tokens or equal minutes.
 
     python benchmarks/learning.py orders --out runs/methods --seeds 3
-    python benchmarks/learning.py 2wiki --out runs/2wiki                # or hotpotqa, ads, support, causal or ml-debug
+    python benchmarks/learning.py 2wiki --out runs/2wiki       # or hotpotqa, ads, support, causal, ml-debug
     python benchmarks/learning.py contracts --out runs/contracts --learned runs/suite/cuad
     python benchmarks/learning.py ENV --out runs/ENV --tokens 30000 --methods sft grpo
 
@@ -88,13 +88,13 @@ def answers_alone(name: str, given: argparse.Namespace, progress: Progress) -> C
         questions, {key: [replace(q, documents=(), evidence=()) for q in some] for key, some in splits}
     )
     own = {
-        "rl": {"constrained": True, "group_size": 8},
+        "rl": {"constrained": True, "group_size": 8, "learning_rate": 3e-4},
         "limits.max_turns": 3,
         "dev": {"every": 10, "tasks": 80},
     }
     return Comparison(
         "search",
-        {"index": index, "questions": questions, "assist": True},
+        {"index": index, "questions": questions, "assist": True, "listed_queries": True},
         TrainConfig.load(ASSISTED, own),
         {},
         150_000,

@@ -21,8 +21,11 @@ class SimulatedEnvironment(SandboxedEnvironment):
     seed: Annotated[int, Field(ge=0)] = 0
     """Another population of tasks."""
     train_tasks: Count = 4000
+    """The size of the train split."""
     dev_tasks: Count = 200
+    """The size of the dev split."""
     test_tasks: Count = 400
+    """The size of the test split."""
     blank_results: bool = False
     """A control: every tool works, and its result is withheld."""
 

@@ -92,6 +92,23 @@ def test_an_untrained_model_writes_only_valid_calls_and_cites_only_what_it_was_s
         )
 
 
+def test_listed_queries_are_the_names_not_yet_followed_and_then_the_titles(search):
+    offered = []
+
+    def follow(environment):
+        environment.listed_queries = True
+        for _ in range(2):
+            offered.append(environment.reply_grammar().arguments["query"])
+            yield ToolCall(name="keyword_search", arguments={"query": offered[-1][0]})
+        yield "Answer: no"
+
+    Runner(search, Demonstrator(script=follow), Limits()).play(
+        plan_rollouts(search.tasks("test")[:1], 1, seed=0)
+    )
+    assert [query.lower() for query in offered[0]] == ["mara quill"]
+    assert {"kestrel bay", "mara quill"} < {query.lower() for query in offered[1]}
+
+
 @pytest.mark.parametrize(
     ("name", "arguments", "is_valid"),
     [

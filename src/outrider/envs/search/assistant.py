@@ -86,6 +86,13 @@ class Assistant:
     def sentences(self, text: str) -> str:
         return self._pipeline.sentences(self.asked.naming.query, text)
 
+    def queries(self) -> list[str]:
+        """List the names to follow, or if there are none, the shown documents' titles and the question."""
+        shown = {hit.candidate.record for hit in self.hits.values()}
+        leads = [name for record, name in self.leads.items() if record not in shown]
+        others = [*sorted(map(bare_title, shown)), self.asked.naming.query]
+        return [*filter(None, dict.fromkeys(map(as_query, leads or others)))]
+
     def search(self, query: str, within: str | None, keywords: bool) -> str:
         """Show the best passage that is new. A name alone asks the question of that document."""
         pipeline, within = self._pipeline, within or self._scope

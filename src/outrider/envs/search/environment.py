@@ -54,6 +54,8 @@ class AssistedSearch(PlainSearch):
     """A tuned pipeline, such as RUN/pipeline. By default the pretrained models serve as they are."""
     ranker: str | None = None
     reader: str | None = None
+    listed_queries: bool = False
+    """With `assist`, the grammar keeps a query to the question and the names that the hits have shown."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -106,7 +108,8 @@ class AssistedSearch(PlainSearch):
         ids = sorted(self._trail.shown)
         sections = sorted({id.rsplit(":", cut)[0] for id in ids for cut in range(id.count(":") + 1)})
         cited = rf"(?: [^\s\[][^\n\[]*)?(?: \[(?:{'|'.join(ids)})\]){{1,8}}|" if ids else ""
-        return Grammar(f"{cited} {re.escape(ABSTENTION)}", {"id": sections, "within": sections})
+        queries = {"query": self._assistant.queries()} if self.listed_queries else {}
+        return Grammar(f"{cited} {re.escape(ABSTENTION)}", {"id": sections, "within": sections, **queries})
 
     def demonstrate(self) -> Script | None:
         if not self.assist:
@@ -145,6 +148,7 @@ class Search(ProofOfUse, Ablations, AssistedSearch):
         **dict.fromkeys(["pipeline", "ranker", "reader"]),
         "assist": False,
         "no_agent": False,
+        "listed_queries": False,
         "tools_version": 1,
     }
 
