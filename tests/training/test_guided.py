@@ -35,6 +35,9 @@ def test_only_a_group_that_was_scored_and_never_succeeded_gets_a_guide_that_did(
     [guide] = find_guides(demonstrate, tasks, [list(map(scored, each)) for each in rewards.values()], Rl())
     assert asked == ["failed", "hopeless"]
     assert (guide.episode.task_id, guide.advantage) == ("failed", 1.5)
+    # In rejection sampling every success counts alike, whatever it is paid.
+    [guide] = find_guides(demonstrate, tasks[:1], [[scored(0), scored(0.5)]], Rl(method="rejection"))
+    assert guide.advantage == 1
 
 
 def test_a_guide_has_the_gradient_of_imitation_and_stays_out_of_the_gap(tiny):
@@ -53,6 +56,9 @@ def test_a_guide_has_the_gradient_of_imitation_and_stays_out_of_the_gap(tiny):
     assert imitated.norm() > 0
     assert_close(guided, imitated)
     assert (drift.gap, drift.truncated) == (0, 0)
+    # A reference that is sure of the guide's tokens would give each a weight of hundreds.
+    sure = [torch.zeros(len(pack.targets)) for pack in batch.packs]
+    assert_close(gradient(lambda: reinforce(model, batch.packs, 1, Rl(kl=1), sure))[1], imitated)
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,10 @@ from support.models import assert_close, stock_copy, with_random_adapter
 from support.playing import Echo, sampled_contexts
 from support.updates import make_group
 
-from outrider import OutriderError, Reward, evaluate, read_episodes, train
+from outrider import Endpoint, OutriderError, Reward, evaluate, read_episodes, train
 from outrider.runs.store import Run
 from outrider.training.config import TrainConfig
+from outrider.training.dry_run import dry_run
 from outrider.training.grpo import make_batch
 from outrider.training.imitation import pack_episodes
 from outrider.training.loss import imitate, reinforce
@@ -145,3 +146,21 @@ def test_one_command_imitates_an_endpoints_successes_and_asks_only_once(tiny, tm
 def test_methods_that_cannot_work_are_refused(tmp_path, settings, cause):
     with pytest.raises(OutriderError, match=cause):
         train(Echo, out=tmp_path, config={"rl": settings})
+
+
+def test_a_dry_run_refuses_a_teacher_that_a_training_would(colour_model, tiny):
+    with pytest.raises(OutriderError, match="has other tokens than the model"):
+        dry_run(Shown, colour_model, teacher=str(tiny()))
+    with chat_server(lambda body: completion("")) as server:
+        teacher = Endpoint("large", server.url)
+        with pytest.raises(OutriderError, match="plays one environment"):
+            dry_run([Shown, Unrewarded], colour_model, teacher=teacher)
+        assert dry_run(Shown, colour_model, teacher=teacher).parameters
+
+
+def test_a_method_with_nothing_to_act_on_is_named(tiny, tmp_path, caplog):
+    dry_run(Echo, tiny(), teacher=str(tiny()), config={"budget.steps": 0})
+    assert "rl.teacher has no effect with no RL step" in caplog.text
+    config = TrainConfig.load(QUICK, {"rl": {"abstention": 0.5, "group_size": 3}, "dev.tasks": 0})
+    train(Echo, tiny(), out=tmp_path, config=config)
+    assert "no reward of step 1 has the metric `abstained`" in caplog.text

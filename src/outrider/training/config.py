@@ -87,8 +87,8 @@ class Rl(Settings):
     turn_weight: float = Field(default=0.2, ge=0, le=1000)
     """What a turn's advantage gains for each standard deviation of its `turn_reward`."""
     abstention: float = Field(default=0.0, ge=0, le=1000)
-    """Pay up to this much for an episode that `abstained`, in place of what the environment pays, and only
-    in a group with no success. 0 leaves the rewards as they are."""
+    """In a group with no success, pay an episode that `abstained` up to this much more than a wrong answer.
+    Beside a success it earns no more than one. 0 leaves the rewards as they are."""
     tasks_per_step: int = Field(default=16, ge=1)
     """The tasks that one step samples. Each gives one group."""
     group_size: int = Field(default=4, ge=1)

@@ -19,7 +19,8 @@ from outrider.training.config import ConfigSource, TrainConfig, kept_settings
 from outrider.training.memory import GIB, estimate_memory
 from outrider.training.mixture import Environments, open_environments
 from outrider.training.plan import check_for_service, plan_here
-from outrider.training.requirements import warn_of_idle_settings
+from outrider.training.requirements import check_endpoint_teacher, warn_of_idle_settings
+from outrider.training.teacher import check_teacher
 from outrider.training.vllm import check_vllm
 
 
@@ -62,15 +63,20 @@ def dry_run(
         with open_environments(environment, options, grader, out, model) as given:
             plan = plan_here(given.prepared, settings, out)
         plan = replace(plan, teacher=teacher if isinstance(teacher, Endpoint) else None)
+        settings = plan.config
         # A model is known by its weights, which are not read. So it is taken to be the run's own.
         identity = plan.identity(
             RUN.read(out)["identity"]["fingerprints"]["model"] if out and has_work(out) else ""
         )
+    if isinstance(teacher, Endpoint):
+        check_endpoint_teacher(settings, has_service=environment is None)
     if out:
         check_same_run(out, "train", identity, TrainConfig().identity())
     # A folder with only a config is enough to weigh.
     if not Path(model).is_dir() or any(Path(model).glob("tokenizer*")):
-        ModelInfo(str(model), settings.yarn_setting(), settings.template)
+        student = ModelInfo(str(model), settings.yarn_setting(), settings.template)
+        if settings.rl.teacher:
+            check_teacher(settings.rl.teacher, student, settings)
     device = torch.device("cuda") if card_gib else named_device(settings.device)
     if not card_gib and is_present(device):
         check_vllm(settings)

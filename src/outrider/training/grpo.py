@@ -10,7 +10,7 @@ from torch import Tensor
 from outrider.core.episode import Episode
 from outrider.core.task import Task
 from outrider.models.model import LanguageModel
-from outrider.training.advantages import episode_advantages, group_advantages, span_advantages
+from outrider.training.advantages import episode_advantages, span_advantages
 from outrider.training.config import Rl, TrainConfig
 from outrider.training.constrained import sampled_logprobs
 from outrider.training.failures import warn_of_failed_demonstrations
@@ -187,8 +187,8 @@ def find_guides(
     guides, played = [], demonstrate([task for task, _ in failed])
     warn_of_failed_demonstrations(played, "of the guides")
     for shown, (_, group) in zip(played, failed, strict=True):
-        rewards = [episode.reward.value if episode.reward else None for episode in (*group, shown)]
-        advantage = group_advantages(rewards, rl.scale_advantages)[-1]
+        # It has no log-probabilities, so it gets no bonus for exploring.
+        advantage = episode_advantages([*group, shown], rl)[-1]
         if shown.reward and shown.reward.success and advantage and advantage > 0:
             guides.append(Guide(shown, advantage))
     return guides

@@ -77,8 +77,9 @@ def reinforce(
         free, clipped = ratio * advantages, ratio.clamp(1 - rl.clip_low, 1 + rl.clip_high) * advantages
         kl = logprobs.new_zeros(())
         if reference:
-            # Schulman's k3 estimate, which is never negative.
-            log_ratio = (reference[number] - logprobs).clamp(max=_MAX_LOG_RATIO)
+            # Schulman's k3 estimate. It holds for sampled tokens only: on a guide's or a teacher's, which the
+            # model may find very unlikely, its gradient has no bound.
+            log_ratio = ((reference[number] - logprobs) * is_sampled).clamp(max=_MAX_LOG_RATIO)
             kl = log_ratio.exp() - log_ratio - 1
         objective = importance.clamp(max=rl.importance_cap) * torch.minimum(free, clipped)
         # Teaching the syntax of worse episodes too makes the model sure of them before it has explored.

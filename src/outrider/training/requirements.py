@@ -121,6 +121,8 @@ def warn_of_idle_settings(config: TrainConfig, has_service: bool) -> None:
         'unless rl.task_sampler = "leeps"': (rl.task_sampler != "leeps", ["rl.rest"]),
         "without rl.constrained": (not rl.constrained, ["rl.min_calls"]),
         "without a local teacher": (not rl.teacher, ["rl.teacher_weight"]),
+        "with no RL step: a local teacher corrects RL's rollouts": (config.budget.steps == 0, ["rl.teacher"]),
+        "with warm_start.demonstrations = 0": (not config.warm_start.demonstrations, ["warm_start.episodes"]),
         "without rl.turn_reward": (not rl.turn_reward, ["rl.turn_weight"]),
         'with rl.method = "rejection"': (rl.method == "rejection", _OF_ADVANTAGES),
         "without warm_start.probe_tasks": (not config.warm_start.probe_tasks, ["warm_start.probe_share"]),

@@ -15,6 +15,7 @@ from outrider.core.errors import OutriderError
 from outrider.devices import sizes, to_device
 from outrider.inference.check import check_sampling
 from outrider.inference.constraints import restrict
+from outrider.models.loading import ModelInfo
 from outrider.models.model import LanguageModel
 from outrider.training.config import TrainConfig
 from outrider.training.constrained import allowed_tokens
@@ -32,23 +33,28 @@ class _Advice(NamedTuple):
     chances: dict[int, float]
 
 
+def check_teacher(name: str, student: ModelInfo | LanguageModel, config: TrainConfig) -> None:
+    """Refuse a teacher that can't read the student's tokens, without reading its weights."""
+    teacher = ModelInfo(name)
+    if teacher.format.tokenizer.get_vocab() != student.format.tokenizer.get_vocab():
+        raise OutriderError(
+            f"the teacher {name} has other tokens than the model: choose one of the same family, or "
+            "serve it and add --teacher-url"
+        )
+    longest = min(config.limits.max_context_tokens, student.window or config.limits.max_context_tokens)
+    if teacher.window and teacher.window < longest:
+        raise OutriderError(
+            f"the teacher {name} reads {teacher.window:,} tokens: lower limits.max_context_tokens to that"
+        )
+
+
 class Teacher:
     """Only the first process has one."""
 
     def __init__(self, name: str, student: LanguageModel, config: TrainConfig) -> None:
+        check_teacher(name, student, config)
         self._config, self._student = config, student
         self.model = model = LanguageModel(name, config.precision, str(student.device))
-        own, students = (each.format.tokenizer.get_vocab() for each in (model, student))
-        if own != students:
-            raise OutriderError(
-                f"the teacher {name} has other tokens than the model: choose one of the same family, or "
-                "serve it and add --teacher-url"
-            )
-        longest = min(config.limits.max_context_tokens, student.window or config.limits.max_context_tokens)
-        if model.window and model.window < longest:
-            raise OutriderError(
-                f"the teacher {name} reads {model.window:,} tokens: lower limits.max_context_tokens to that"
-            )
         # Two heads may be padded to different sizes.
         self._vocabulary = len(model.format.tokenizer)
         check_sampling(model)

@@ -40,7 +40,8 @@ _MASTERED = 0.01
 
 def describe_training(name: str, model: LanguageModel, config: TrainConfig) -> dict[str, Any]:
     """Return what a run records beside its identity."""
-    return {"model": name, "dtype": model.number_format, "config": config.model_dump(mode="json")}
+    settings = config.model_dump(mode="json")
+    return {"model": name, "base": model.base, "dtype": model.number_format, "config": settings}
 
 
 def run_training(run: Run, plan: Plan, learner: Learner, progress: Progress) -> TrainState:
@@ -156,6 +157,8 @@ def _step(training: Training, prefetcher: Prefetcher) -> dict[str, Any] | None:
         logger.warning(
             "The oracle could not score %.0f%% of the moves: raise its search budget.", 100 * share
         )
+    if step == 1 and config.rl.abstention and "abstained" not in metrics:
+        logger.warning("rl.abstention has had no effect: no reward of step 1 has the metric `abstained`.")
     if guided:
         metrics["guided"] = len(guides) / len(drawn.groups)
     lag = metrics["lag"] = _lag(episodes, model.version)
