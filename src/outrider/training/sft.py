@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -106,8 +107,9 @@ def _split(chats: list[Chat], given: list[Chat] | None, config: TrainConfig) -> 
     """Chats with the same opening stay together, or the validation loss would reward memory."""
 
     def opening(chat: Chat) -> str:
-        first = next(at for at, message in enumerate(chat.messages) if at and message.role == "assistant")
-        return digest(chat.messages[:first])
+        # A greeting before the user speaks, or an example with no weight, may open every chat.
+        asked = next((at for at, message in enumerate(chat.messages) if message.role == "user"), 0)
+        return digest(chat.messages[: next((at for at in chat.trained if at > asked), chat.trained[0])])
 
     if given is not None:
         if shared := {*map(opening, chats)} & {*map(opening, given)}:
@@ -116,8 +118,11 @@ def _split(chats: list[Chat], given: list[Chat] | None, config: TrainConfig) -> 
             )
         return chats, given
     openings = [*map(opening, chats)]
-    distinct = shuffled(sorted({*openings}), config.seed, "validation")
-    held = {*distinct[: min(len(distinct) // _HELD_OUT, config.dev.tasks)]}
+    counts = Counter(openings)
+    distinct = shuffled(sorted(counts), config.seed, "validation")
+    # An opening as common as "Hi" would take most of the chats with it.
+    rare = [each for each in distinct if _HELD_OUT * counts[each] <= len(chats)]
+    held = {*rare[: min(len(distinct) // _HELD_OUT, config.dev.tasks)]}
     if not held and config.dev.tasks:
         logger.info("There are under %d distinct chats, so none is held out for validation.", _HELD_OUT)
     train, held_out = (
