@@ -184,8 +184,9 @@ def test_a_push_is_private_and_holds_only_the_export(trained, hub, tmp_path):
     assert not any(
         str(trained.parent).encode() in content for content in hub["team/parcel"]["files"].values()
     )
+    hub["team/parcel"]["files"]["model-notes.md"] = b"mine"
     files = export(trained, tmp_path / "b", gguf=True, push="team/parcel").files
-    assert sorted(hub["team/parcel"]["files"]) == files
+    assert hub["team/parcel"]["files"].keys() == {*files, "model-notes.md"}
     export(trained, tmp_path / "b", gguf=True, push="team/open", public=True)
     assert hub["team/open"]["private"] is False
 

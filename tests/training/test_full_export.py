@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from support.colours import SETTINGS, Colours
 from support.models import assert_close, stock_logprobs
@@ -15,10 +17,13 @@ def test_an_exported_model_has_the_runs_weights_and_window(colour_model, tmp_pat
     monkeypatch.setattr("outrider.training.plan.quick_audit", lambda *_: None)
     settings = {key: value for key, value in SETTINGS.items() if key != "lora"}
     small = {"full": full, "yarn.factor": 2, "budget.steps": 1, "dev.tasks": 0, "rl.tasks_per_step": 1}
-    train(Colours, colour_model, out=tmp_path / "run", config=TrainConfig.load(settings, small))
+    monkeypatch.chdir(Path(colour_model).parent)
+    train(Colours, Path(colour_model).name, out=tmp_path / "run", config=TrainConfig.load(settings, small))
     assert export(tmp_path / "run", tmp_path / "out", merged=not full).merged
     stock = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     ours = continuation_logprobs(LanguageModel(tmp_path / "run", "fp32"), [1, 2, 3], [4, 5])
     assert_close(ours, stock_logprobs(stock, [1, 2, 3, 4, 5], 3), 1e-5)
     assert stock.config.max_position_embeddings == 8192
-    assert ("A full fine-tune" in (tmp_path / "out/README.md").read_text()) == full
+    card = (tmp_path / "out/README.md").read_text()
+    # A relative path is no name on the hub.
+    assert ("A full fine-tune" in card, "base_model:" in card) == (full, False)

@@ -38,6 +38,8 @@ _WEIGHTS: dict[Form, list[str]] = {
     "merged": ["config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json"],
     "gguf": ["model.gguf", "Modelfile"],
 }
+_REPLACED = [*(name for names in _WEIGHTS.values() for name in names), "agent.json", "pipeline/*"]
+"""On the hub, weights of an earlier export in another form would be loaded in place of the new ones."""
 _MERGED = {"adapter": False, "merged": True, "gguf": "gguf"}
 _MODELFILE = '''FROM ./model.gguf
 TEMPLATE """{template}"""
@@ -102,7 +104,8 @@ def export(
         # The user may have put files of their own in the folder.
         for name, source in extras.folders.items():
             written += (f"{name}/{path.relative_to(source).as_posix()}" for path in source.rglob("*"))
-        result.url = push_files(folder, [*written, EXPORT.manifest_path(folder).name], push, public)
+        written.append(EXPORT.manifest_path(folder).name)
+        result.url = push_files(folder, written, _REPLACED, push, public)
     return result
 
 
@@ -112,13 +115,15 @@ def _export_model(
     """Return the base model's name, and patterns for the files that were written."""
     config, source = run.manifest["config"], ModelInfo(str(run.folder))
     format, end_ids = source.format, sorted(source.format.end_ids)
-    base = run.manifest["model"] if config.get("full") else source.base
+    # The model as it was given may be a relative path, which would pass for a name on the hub.
+    base = run.manifest.get("base", run.manifest["model"]) if config.get("full") else source.base
     if is_shared and form == "adapter" and Path(base).is_absolute():
         raise OutriderError(f"the adapter's base is the folder {base}, which the hub lacks: add --merged")
     agent = run.manifest["interface"] | {"end_token_ids": end_ids}
     agent["response_template"] = response_template(format)
     if agent["tools"] is None:
-        logger.warning("The run does not record one list of tools, so agent.json has none.")
+        lacking = "agent.json and the GGUF's chat template have" if form == "gguf" else "agent.json has"
+        logger.warning("The run does not record one list of tools, so %s none.", lacking)
     template, limits = export_template(format), Limits(**config["limits"])
     if form == "gguf":
         check_gguf(source.config, format)

@@ -1,6 +1,5 @@
 """Pushing an export to the Hugging Face hub."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub import HfApi, get_token
@@ -8,9 +7,6 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from outrider.core.errors import OutriderError, explain
 from outrider.rollouts.identity import EXPORT
-
-# Weights of an earlier export in another form would be loaded in place of these.
-_EARLIER = ["adapter_*", "config.json", "generation_config.json", "model*", "Modelfile", "pipeline/*"]
 
 
 def check_push(repository: str) -> None:
@@ -22,8 +18,8 @@ def check_push(repository: str) -> None:
         raise OutriderError("pushing needs a token that may write: run `hf auth login`, or set HF_TOKEN")
 
 
-def push_files(folder: Path, files: Sequence[str], repository: str, public: bool) -> str:
-    """Upload only the listed files, and return the repository's address."""
+def push_files(folder: Path, files: list[str], replaced: list[str], repository: str, public: bool) -> str:
+    """Upload only `files`, delete those that are `replaced`, and return the repository's address."""
     hub = HfApi()
     try:
         address = hub.create_repo(repository, private=not public, exist_ok=True)
@@ -38,8 +34,8 @@ def push_files(folder: Path, files: Sequence[str], repository: str, public: bool
         hub.upload_folder(
             repo_id=address.repo_id,
             folder_path=folder,
-            allow_patterns=list(files),
-            delete_patterns=_EARLIER,
+            allow_patterns=files,
+            delete_patterns=replaced,
             commit_message="Export from outrider",
         )
     except OutriderError:
