@@ -162,6 +162,16 @@ def test_tokens_are_counted_as_the_call_would_have_them_and_nothing_is_recorded(
     assert agent.finish(1).turns == 3
 
 
+def test_a_reply_that_repeats_an_earlier_one_leaves_each_its_own_reasoning(agent, monkeypatch):
+    messages = [*HELLO]
+    for thought in "One.", "Two.", "Three.":
+        monkeypatch.setitem(globals(), "ANSWER", f"<think>\n{thought}\n</think>\n\nYes.")
+        reply = agent.anthropic.messages.create(model="any", max_tokens=99, system="", messages=messages)
+        messages += [{"role": "assistant", "content": reply.content[0].text}, *HELLO]
+    # An empty system prompt is none.
+    assert [each.reasoning for each in agent.finish(1).messages] == ["", "One.", "", "Two.", "", "Three."]
+
+
 def test_reasoning_is_shown_only_when_asked_for_and_each_ending_is_named(agent):
     def said(**request):
         with agent.anthropic.messages.stream(model="any", messages=HELLO, **request) as events:

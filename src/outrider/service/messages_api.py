@@ -85,7 +85,7 @@ class MessagesRequest(wire.Body):
     def call(self) -> ModelCall:
         if self.mcp_servers:
             raise RequestError(400, wire.NOT_A_FUNCTION.format("'mcp_servers'"))
-        messages = [Message(role="system", content=text_of(self.system))] if self.system else []
+        messages = [Message(role="system", content=system)] if (system := text_of(self.system)) else []
         # Neighbours with one role are one turn.
         for role, turns in groupby(self.messages, lambda turn: turn.role):
             messages += _messages(role, [block for turn in turns for block in turn.content])

@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import accumulate
 
 from pydantic import BaseModel
 
-from outrider.core.digest import derive_seed
+from outrider.core.digest import derive_seed, digest
 from outrider.core.episode import Event, Span
 from outrider.core.messages import Message, with_call_ids
 from outrider.inference.policy import Prompt, Reply, Sampling
@@ -69,6 +70,7 @@ class OpenRecording:
         episode, window = head.episode, min(filter(None, [limits.max_context_tokens, policy.window]))
         self._recorders = [Recorder(policy.format, (), window, episode.spans)] if policy.format else []
         self._said: dict[str, Message] = {}
+        """Each reply by its echo, and by its place, since the same words may follow other reasoning."""
         self._conversations: dict[str, list[Message]] = {}
         self.turns: list[StoredTurn] = []
         self._spans_in_turns = 0
@@ -109,6 +111,7 @@ class OpenRecording:
         id = secrets.token_hex(12)
         self._add_turn(reply.message, self._remembered(id, call.to_remember))
         episode.messages = [*history, reply.message]
+        self._said[_places(episode.messages)[-1]] = reply.message
         episode.calls += reply.message.tool_calls
         episode.answer = None if reply.message.tool_calls else reply.message.content.strip()
         episode.turns += 1
@@ -139,7 +142,10 @@ class OpenRecording:
 
     def _as_said(self, messages: Sequence[Message]) -> list[Message]:
         """Clients drop reasoning when they send a reply back, which is no reason to begin a branch."""
-        return [self._said.get(_echo(each), each) if each.role == "assistant" else each for each in messages]
+        return [
+            self._said.get(place) or self._said.get(_echo(each), each) if each.role == "assistant" else each
+            for each, place in zip(messages, _places(messages), strict=True)
+        ]
 
     def _leading_to(self, messages: Sequence[Message]) -> Recorder:
         return max(self._recorders, key=lambda recorder: recorder.leads_to(messages))
@@ -179,6 +185,11 @@ class OpenRecording:
             self._conversations[remembered.id] = [*earlier, *remembered.adds, reply]
         self.turns.append(StoredTurn(reply=reply, spans=spans[self._spans_in_turns :], remembered=remembered))
         self._spans_in_turns = len(spans)
+
+
+def _places(messages: Sequence[Message]) -> list[str]:
+    """Name each message by all that a client keeps of the conversation up to its end."""
+    return [*accumulate(map(_echo, messages), digest, initial="")][1:]
 
 
 def _echo(message: Message) -> str:

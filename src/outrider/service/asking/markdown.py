@@ -1,4 +1,4 @@
-"""An answer and its quotes as Markdown, in which no document can make a link, an image or a tag."""
+"""An answer and its quotes as Markdown, in which no document can hide a link, or make an image or a tag."""
 
 import re
 
@@ -14,19 +14,19 @@ def as_markdown(answer: Answer) -> str:
     """Ids stay in square brackets, where a follow-up finds them."""
     if answer.is_list:
         return "\n\n".join(map(_listed, filter(str.strip, answer.answer.splitlines())))
-    return "\n\n".join(["  \n".join(_lines(answer.answer)), *map(_source, answer.citations)])
+    return "\n\n".join([_no_formula("  \n".join(_lines(answer.answer))), *map(_source, answer.citations)])
 
 
 def _listed(line: str) -> str:
     """A document's line opens with its passage's id, and ends with the words that were found there."""
     id, rest = found.groups() if (found := _LISTED.match(line)) else ("", line)
-    return id + _lines(rest)[0]
+    return id + _no_formula(_lines(rest)[0])
 
 
 def _source(citation: Citation) -> str:
     place = ", ".join(filter(None, [citation.section, f"page {citation.page}" if citation.page else ""]))
     name = f"[{citation.id}] **{_inline(citation.document)}**" + f", {_inline(place)}" * bool(place)
-    return f"{name}\n> " + "  \n> ".join(_lines(citation.quote))
+    return _no_formula(f"{name}\n> " + "  \n> ".join(_lines(citation.quote)))
 
 
 def _lines(text: str) -> list[str]:
@@ -34,6 +34,9 @@ def _lines(text: str) -> list[str]:
 
 
 def _inline(text: str) -> str:
-    escaped = _INLINE.sub(r"\\\g<0>", " ".join(text.split()))
-    # Chat clients show what lies between two dollar signs as a formula.
-    return escaped.replace("$", r"\$") if text.count("$") > 1 else escaped
+    return _INLINE.sub(r"\\\g<0>", " ".join(text.split()))
+
+
+def _no_formula(block: str) -> str:
+    """Chat clients show what lies between two dollar signs as a formula, even across lines."""
+    return block.replace("$", r"\$") if block.count("$") > 1 else block
