@@ -124,6 +124,29 @@ def test_an_id_is_found_in_any_letter_case(tmp_path):
     assert [task.id for task in tasks(tmp_path / "a.csv")] == ["007"]
 
 
+@pytest.mark.parametrize("shared", ["question", "cluster"])
+def test_copies_and_clusters_are_held_out_whole(tmp_path, shared):
+    class Grouped(Sums):
+        columns: ClassVar = {"question": str, shared: str}
+
+    rows = [{"id": n, "question": f"{n}?", shared: f"{n % 10}?"} for n in range(50)]
+    (tmp_path / "a.csv").write_text(as_csv(rows))
+    with OpenEnvironment(Grouped, {"data": tmp_path / "a.csv"}) as opened:
+        saved = opened.prepare_training(tmp_path)["data"]
+    splits = [
+        [task.hidden[shared] for task in tasks(saved, name, Grouped)] for name in ("train", "dev", "test")
+    ]
+    assert [(len(split), len(set(split))) for split in splits] == [(40, 8), (5, 1), (5, 1)]
+
+
+def test_a_splits_file_may_have_capitals_and_one_that_is_passed_over_is_named(tmp_path, caplog):
+    for name in "Train.CSV", "Dev.csv", "test.csv":
+        (tmp_path / name).write_text("question,answer\nOne?,1\nTwo?,2")
+    (tmp_path / "test.parquet").write_bytes(sums(0, 3))
+    assert sizes(tmp_path) == [2, 2, 3]
+    assert "the test split is read from test.parquet, not test.csv" in caplog.text
+
+
 def test_parquets_values_are_those_of_json(tmp_path):
     cells = {"a": arrow.array([0.1], "float32"), "b": [datetime.date(2020, 1, 2)], "c": [Decimal("1.50")]}
     cells |= {"d": [float("nan")], "e": [{"f": [1]}], "__index_level_0__": [7]}

@@ -123,6 +123,27 @@ def test_prose_goes_to_the_judge_and_abstaining_is_right_only_with_no_answer(tmp
         assert results(first) == results(second)
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.jsonl", '{"user_input": "Sum?", "response": "4"}', "a system's own answers"),
+        ("a.csv", "Question,Answer,Ground truth\nOne?,4,5\nTwo?,4,", "row 3: it has no 'answer'"),
+    ],
+)
+def test_a_systems_own_answer_is_never_the_reference(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(OutriderError, match=cause):
+        OpenEnvironment(Mcp, {"server": COMMAND, "questions": tmp_path / name})
+
+
+def test_a_cell_may_list_answers_and_unmarked_tools_are_named(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("question,answer\nHow often?,\"['annually', '12 months']\"")
+    with OpenEnvironment(Mcp, {"server": COMMAND, "questions": tmp_path / "a.csv"}) as opened:
+        question = opened.tasks("test")[0].hidden["question"]
+    assert (question.answer, question.other_answers) == ("annually", ("12 months",))
+    assert "not marked as read-only" in caplog.text
+
+
 def test_the_sample_needs_no_options():
     with OpenEnvironment("mcp") as opened:
         splits = [opened.tasks(split) for split in ("train", "dev", "test")]

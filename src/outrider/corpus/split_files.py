@@ -1,5 +1,6 @@
 """Finding the files of a data set's splits, in a folder or on the Hugging Face hub."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from outrider.corpus.table_rows import SUFFIXES
 from outrider.process import set_library_defaults
 
 __all__ = ["STEMS", "find_splits", "is_on_hub"]
+logger = logging.getLogger(__name__)
 STEMS = {"train": ("train",), "dev": ("dev", "validation", "val", "valid"), "test": ("test",)}
 _ALL_STEMS = [stem for stems in STEMS.values() for stem in stems]
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)(?:-[0-9a-f]+)?")
@@ -40,11 +42,11 @@ def _choose(names: Iterable[str], where: str) -> Splits:
     subsets: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
     for name in sorted(names):
         *folders, file = name.split("/")
-        suffix = next(filter(file.endswith, SUFFIXES), "")
-        stem = file.removesuffix(suffix)
+        suffix = next(filter(file.lower().endswith, SUFFIXES), "")
+        stem = file.lower().removesuffix(suffix)
         stem = shard[1] if (shard := _SHARD.fullmatch(stem)) else stem
-        if folders and folders[-1] in _ALL_STEMS and suffix not in (".json", ".json.gz"):
-            stem = folders.pop()  # A .json there is more likely to describe the data than to hold it.
+        if folders and folders[-1].lower() in _ALL_STEMS and suffix not in (".json", ".json.gz"):
+            stem = folders.pop().lower()  # A .json there is more likely to describe the data than to hold it.
         if suffix and stem in _ALL_STEMS and not file.startswith("."):
             subsets["/".join(folders)][stem, suffix].append(name)
     usual = [folder for folder in _USUAL_FOLDERS if folder in subsets] or [*subsets]
@@ -57,14 +59,18 @@ def _choose(names: Iterable[str], where: str) -> Splits:
     found, splits = subsets[usual[0]], {}
     for split, stems in STEMS.items():
         if key := next(((s, suffix) for s in stems for suffix in SUFFIXES if (s, suffix) in found), None):
-            splits[split] = _whole(found[key], where)
+            splits[split] = read = _whole(found[key], where)
+            if rest := {name for (stem, _), each in found.items() if stem in stems for name in each} - {
+                *read
+            }:
+                logger.warning("%s: the %s split is read from %s, not %s.", where, split, read[0], min(rest))
     return splits
 
 
 def _whole(names: list[str], where: str) -> list[str]:
     """A split's own file comes before its shards or its folder, which may be what it was made from."""
     for name in names:
-        if PurePosixPath(name).name.partition(".")[0] in _ALL_STEMS:
+        if PurePosixPath(name).name.lower().partition(".")[0] in _ALL_STEMS:
             return [name]
     for name in names:
         shard = _SHARD.fullmatch(PurePosixPath(name).name.partition(".")[0])

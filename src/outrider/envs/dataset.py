@@ -49,6 +49,9 @@ class DatasetEnvironment(ReadsTaskFiles):
         topic, cluster = (row.get(name) for name in ("topic", "cluster"))
         return Task(id=entry.id, prompt=self.prompt_for(row), hidden=row, topic=topic, cluster=cluster)
 
+    def _kin(self, task: Task) -> str:
+        return task.cluster or super()._kin(task)
+
     def _value(self, name: str, entry: TaskRow) -> Any:
         keys = (
             [name] if name in entry.row else [key for key in entry.row if plain_name(key) == plain_name(name)]

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from outrider import Episode, OutriderError, Reward, Script, Task, Tool
 from outrider.corpus.questions import Question
+from outrider.corpus.questions.columns import QUESTION_FIELDS, check_reference, name_columns
 from outrider.corpus.questions.rows import parse_row
 from outrider.envs.mcp_sample import look_up, sample_tasks
 from outrider.envs.mcp_tools import McpSessions, McpTools
@@ -46,7 +47,7 @@ class Mcp(ReadsTaskFiles):
     async def open_resources(self) -> None:
         if (self.server is None) != (self.questions is None):
             raise OutriderError("mcp needs both -o server=COMMAND_OR_URL and -o questions=FILE, or neither")
-        self._read_tasks("questions", self._task, ["question", "answer"])
+        self._read_tasks("questions", self._task, ["question", "answer"], ["answer"])
         server = _SAMPLE_SERVER if self.server is None else self.server
         self._sessions = McpSessions(server, self.variables, self.token_variable)
         await self._sessions.open(self.tools, isolate=self.isolate, share=self.session == "shared")
@@ -82,9 +83,19 @@ class Mcp(ReadsTaskFiles):
     def demonstrate(self) -> Script | None:
         return None if self._files else look_up(self.task.hidden["part"])
 
+    def _kin(self, task: Task) -> str:
+        return str(task.prompt)
+
     def _task(self, entry: TaskRow) -> Task:
-        question = parse_row(entry.row, entry.place, loose_quotes=True)
-        if question.kind == "passage" or not (question.answer or question.kind == "absent"):
+        # Where its reference is empty, a row must not fall back on a column of some system's answers.
+        names = self._files.names if self._files else []
+        check_reference(names, entry.place)
+        keys = dict(zip(name_columns(names, QUESTION_FIELDS), names, strict=True))
+        row = {keys.get("answer", "answer"): None} | entry.row
+        question = parse_row(row, entry.place, loose_quotes=True)
+        is_stated = row.get(keys.get("kind", "")) or row[keys.get("answer", "answer")] is not None
+        is_absent = question.kind == "absent" and is_stated
+        if question.kind == "passage" or not (question.answer or is_absent):
             raise OutriderError(f"{entry.place}: it has no 'answer': give one, or the kind 'absent'")
         if question.kind == "judged" and not self.judge:
             raise OutriderError(

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,30 +36,39 @@ class SplitFiles:
             self.splits = {split: list(_entries(files.get(split, []), columns, lists)) for split in STEMS}
             self._to_hold_out = ["dev"] * (is_on_hub(path) and "dev" not in files)
 
+    @cached_property
+    def names(self) -> list[str]:
+        """The columns that any row fills."""
+        return [*{name: None for entries in self.splits.values() for entry in entries for name in entry.row}]
+
     def fingerprint(self) -> str:
         return digest({split: [entry.row for entry in entries] for split, entries in self.splits.items()})
 
-    def save_for_training(self, folder: Path) -> Path:
-        """Write the splits into a folder, and return it. One file gives a tenth each to dev and test."""
+    def save_for_training(self, folder: Path, kin: Sequence[str] = ()) -> Path:
+        """Write the splits into a folder, and return it. One file gives a tenth each to dev and test.
+
+        `kin` has a key for each row of train. Rows with one key stay together, as those of a family do.
+        """
         folder.mkdir(parents=True, exist_ok=True)
-        for split, entries in (self.splits | self._divided()).items():
+        for split, entries in (self.splits | self._divided(kin)).items():
             if entries:
                 partial = folder / f"{split}.partial"
                 partial.write_text("".join(f"{json.dumps(entry.row)}\n" for entry in entries))
                 partial.replace(folder / f"{split}.jsonl")
         return folder
 
-    def _divided(self) -> dict[str, list[TaskRow]]:
+    def _divided(self, kin: Sequence[str]) -> dict[str, list[TaskRow]]:
         if not (names := self._to_hold_out):
             return {}
         entries = self.splits["train"]
-        families = sorted({entry.family for entry in entries}, key=digest)
+        joined = _joined([entry.family for entry in entries], kin)
+        families = sorted(set(joined.values()), key=digest)
         if len(families) <= len(names):
             raise OutriderError(f"{self._path} has too few distinct rows to split for training: add more")
         tenth = max(1, len(families) // 10)
         homes = {family: names[at // tenth] for at, family in enumerate(families[: len(names) * tenth])}
         return {
-            split: [e for e in entries if homes.get(e.family, "train") == split]
+            split: [e for e in entries if homes.get(joined[e.family], "train") == split]
             for split in ("train", *names)
         }
 
@@ -69,10 +79,17 @@ class ReadsTaskFiles(Environment):
     _files: SplitFiles | None = None
 
     def prepare_training(self, folder: Path) -> Mapping[str, Any]:
-        return {self._option: self._files.save_for_training(folder / self._option)} if self._files else {}
+        if not self._files:
+            return {}
+        kin = [digest(self._kin(task)) for task in self._tasks["train"]]
+        return {self._option: self._files.save_for_training(folder / self._option, kin)}
 
     def fingerprints(self) -> Mapping[str, str]:
         return {self._option: self._files.fingerprint()} if self._files else {}
+
+    def _kin(self, task: Task) -> str:
+        """Tasks that give the same text are never held out from each other, whatever their rows' ids."""
+        return repr((task.prompt, task.hidden))
 
     def _read_tasks(
         self,
@@ -89,6 +106,22 @@ class ReadsTaskFiles(Environment):
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _joined(families: Sequence[str], kin: Sequence[str]) -> dict[str, str]:
+    """Name one family to stand for all those that are linked by a key."""
+    parents: dict[str, str] = {}
+    firsts: dict[str, str] = {}
+
+    def root(family: str) -> str:
+        while family in parents:
+            family = parents[family]
+        return family
+
+    for family, key in zip(families, kin, strict=False):
+        if (own := root(family)) != (first := root(firsts.setdefault(key, family))):
+            parents[own] = first
+    return {family: root(family) for family in families}
 
 
 def _entries(files: Sequence[Path], columns: Sequence[str], lists: Sequence[str]) -> Iterator[TaskRow]:
