@@ -135,6 +135,17 @@ def test_a_namesake_with_no_file_in_common_needs_the_users_word(choice, texts):
     assert [*index("zeta/docs", **{choice: True}).values()] == [*index("zeta/docs").values()] == texts
 
 
+def test_another_clients_folder_of_the_same_name_and_forms_replaces_nothing():
+    forms = {f"legal/form{number}.txt": f"Form {number}." for number in range(4)}
+    write(acme=forms | {"legal/NDA.txt": "Five years."}, zeta=forms | {"legal/NDA.txt": "Two years."})
+    index("acme/legal")
+    shutil.rmtree("acme")
+    with pytest.raises(OutriderError, match=r"--replace .* --add"):
+        index("zeta/legal")
+    index("zeta/legal", add=True)
+    assert sorted(index("zeta/legal").values()) == ["Five years.", *forms.values(), "Two years."]
+
+
 @pytest.mark.parametrize("resuming", [False, True])
 def test_a_folder_that_may_be_another_costs_no_document(resuming):
     forms = {f"form{number}.txt": f"Form {number}." for number in range(4)}

@@ -16,6 +16,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
+from operator import ne
 from pathlib import Path
 from typing import Self
 
@@ -137,7 +138,10 @@ def find_folders(
     def may_follow(path: str, now: FileOrigin, is_like: bool) -> bool:
         """A wrong guess must cost no document."""
         was = origins[path]
-        is_sure = not was.was_recorded or (is_like and was.folder.name == now.folder.name)
+        is_copy = was.folder.name == now.folder.name and (
+            takes_copies or not _is_beside(was.folder, now.folder)
+        )
+        is_sure = not was.was_recorded or (is_like and is_copy)
         return is_sure or unchanged_share(path, now.folder / now.inner) == 1
 
     # Two clients' folders may hold the same forms, so a file stands for one document, and the likest chooses.
@@ -236,6 +240,11 @@ def _recognise(
             return _moved(free, folder)
         found |= _moved(there, folder)
     return found
+
+
+def _is_beside(one: Path, other: Path) -> bool:
+    """`acme/legal` and `zeta/legal` are more likely two clients' folders than a folder and its copy."""
+    return len(one.parts) == len(other.parts) and sum(map(ne, one.parts, other.parts)) == 1
 
 
 def _moved(group: Origins, folder: Path) -> Origins:
