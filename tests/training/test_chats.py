@@ -95,12 +95,20 @@ def test_a_users_control_tokens_stay_text_and_a_replys_reasoning_is_read(save):
         ({"messages": [said("user", [{"type": "image_url"}])]}, "only text.*'image_url'"),
         ({"messages": [said("user", "Hi"), said("assistant", None, function_call=CALL)]}, "function_call"),
         ({"messages": [said("assistant", "", tool_calls=[CALL | {"arguments": "{"}])]}, "not valid JSON"),
+        ({"messages": [said("user", "Hi"), {"role": "assistant", "text": "Yes."}]}, "2 has no `content`"),
+        ({"messages": [said("user", "Hi"), said("assistant", float("nan"))]}, "2 has no `content`"),
         ({"messages": with_call()["messages"]}, "calls and no `tools`"),
     ],
 )
 def test_a_bad_row_is_named_with_its_cause(save, row, cause):
     with pytest.raises(OutriderError, match=f"chats.jsonl, line 2: .*{cause}"):
         read_chats(save(plain("Fine?"), row))
+
+
+def test_a_system_prompt_beside_the_messages_is_kept(save):
+    [chat] = read_chats(save(plain("Open?") | {"system": "Be brief."}))
+    assert [(it.role, it.content) for it in chat.messages[:2]] == [("system", "Be brief."), ("user", "Open?")]
+    assert [chat.messages[at].content for at in chat.trained] == ["Yes."]
 
 
 def test_the_command_lowers_the_validation_loss_and_rl_goes_on_from_its_run(save, tiny, tmp_path):

@@ -39,6 +39,8 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _joined(content: Any) -> Any:
+    if content != content:  # Data frames write NaN for an empty cell.
+        return None
     if not isinstance(content, list):
         # A tool's result is often left as the object or number that it returned.
         return content if isinstance(content, str | None) else json.dumps(content, ensure_ascii=False)
@@ -77,6 +79,8 @@ class _Message(BaseModel):
 
 
 class _Row(BaseModel):
+    system: Annotated[Text | None, BeforeValidator(_joined)] = None
+    """Anthropic's format has it beside the messages."""
     messages: Annotated[list[_Message], BeforeValidator(_listed)]
     tools: Annotated[list[Annotated[_Tool, BeforeValidator(_unwrapped)]], BeforeValidator(_listed)] = []
 
@@ -102,6 +106,9 @@ def _chat(place: str, row: _Row) -> Chat:
         calls = tuple(call_from_json(it.name, it.arguments or {}, it.id or "") for it in given.tool_calls)
         if given.function_call:
             raise ValueError(f"message {at + 1} has the older `function_call`: write it as `tool_calls`")
+        is_null_result = given.role == "tool" and "content" in given.model_fields_set
+        if given.content is None and not (calls or given.reasoning or is_null_result):
+            raise ValueError(f"message {at + 1} has no `content`: give its text under that name")
         if error := next((call.error for call in calls if call.error), None):
             raise ValueError(f"in a call of message {at + 1}, {error}")
         message = Message(
@@ -122,6 +129,11 @@ def _chat(place: str, row: _Row) -> Chat:
         raise ValueError("there is no reply to train on: a chat needs an `assistant` message after its first")
     if not row.tools and any(message.tool_calls for message in messages):
         raise ValueError("it has calls and no `tools`: list the tools, since the model is shown them in use")
+    if row.system and messages[0].role != "system":
+        messages, trained = (
+            [Message(role="system", content=row.system), *messages],
+            [at + 1 for at in trained],
+        )
     return Chat(place, messages, [tool.model_dump() for tool in row.tools], trained)
 
 

@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 
 from outrider.core.answer import Answer, Citation, QuestionError
 from outrider.core.digest import digest
+from outrider.core.errors import OutriderError
 from outrider.rollouts.answering import MAX_QUESTION_CHARS, Answerer
 from outrider.service.schema import RequestError, Storable, json_line
 from outrider.storage import write_atomically
@@ -79,6 +80,10 @@ class Feedback:
                 self._revise(row, disputed=shown)
             except OSError as error:
                 raise RequestError(507, f"the service can't save it: {error.strerror}") from None
+            except OutriderError:
+                raise RequestError(
+                    507, f"{QUESTIONS} is unreadable: its owner must save it as UTF-8"
+                ) from None
         return row is not None
 
     def _row(self, answer: Answer) -> dict[str, Any] | None:
@@ -100,6 +105,8 @@ class Feedback:
 
     def _revise(self, row: dict[str, Any] | None, disputed: dict[str, Any] | None) -> None:
         """A new row replaces the question's last one. Calling an answer wrong leaves any correction of it."""
+        # Every service imports this module, and most have no use for `corpus` and its libraries.
+        from outrider.corpus.json_rows import read_text
 
         def stays(line: bytes) -> bool:
             with suppress(ValueError, AttributeError):
@@ -108,7 +115,9 @@ class Feedback:
             return True
 
         path = self.folder / QUESTIONS
-        before = [line + b"\n" for line in path.read_bytes().splitlines()] if path.exists() else []
+        # The owner's editor may have saved it in another encoding, to which UTF-8 can't be added.
+        text = read_text(path) if path.exists() else ""
+        before = [line + b"\n" for line in text.encode().splitlines()]
         if (lines := [*filter(stays, before), *map(_line, filter(None, [row]))]) != before:
             write_atomically(path, b"".join(lines))
 
