@@ -47,6 +47,11 @@ def test_the_analyst_answers_every_kind_from_one_query():
     assert {e.topic for e in episodes if e.reward.success and len(e.calls) == 1} == WORDINGS.keys()
 
 
+def test_a_question_states_the_limit_that_grades_it():
+    limits = {"advanced_safety_constrained": 0.05, "advanced_invalid_premise": 0.1}
+    assert all(f" {limit} " in drawn(kind, 0)[0].questions[0].question for kind, limit in limits.items())
+
+
 def test_it_passes_the_audit():
     assert audit(CausalQuery, options={"train_tasks": 44, "variables": 6}, limit=11).passed
 
@@ -64,16 +69,27 @@ def test_the_budget_of_rows_is_kept_and_a_refusal_costs_none():
     [
         ("causal_effect", "Yes", ["yes.", "**Answer:** Yes", "The answer is yes."], ["Yes or No", "No", ""]),
         (
+            "other_marginal",
+            "No",
+            [
+                "Answer: No, they move together.",
+                "Answer: **No** (p < 0.01)",
+                r"\boxed{\text{No}}",
+                "No. It is clear.",
+            ],
+            ["Answer: No, yes", "Answer: No, or yes", "Answer: No idea"],
+        ),
+        (
             "all_causes_of",
             ["A", "B"],
-            ["b, a", 'Answer: ["B", "A"]', "Answer: [A, B]"],
+            ["b, a", 'Answer: ["B", "A"]', "Answer: [A, B]", "Answer: A and B"],
             ["A", "A, B, C", "[1]"],
         ),
         ("all_effects_of", [], ["Answer: []", "None"], ["", "A"]),
         (
             "advanced_satisficing",
             {"feasible_actions": [HEAT]},
-            [HEAT, [HEAT]],
+            [HEAT, [HEAT], [HEAT, HEAT]],
             [[FAN, HEAT], [HEAT, FAN], "none"],
         ),
         ("advanced_satisficing", {"feasible_actions": []}, ["Answer: none"], [HEAT, ""]),

@@ -11,6 +11,7 @@ from outrider import OutriderError, ScriptedPolicy, audit
 from outrider.envs.causal import Causal
 from outrider.envs.causal.generator import KINDS, Plan, generate
 from outrider.envs.causal.simulator import CausalModel
+from outrider.envs.causal.worlds import World, read_answer
 from outrider.inference.scripted import Demonstrator
 
 ONE = {"test_tasks": 1, "controls": 4}
@@ -75,7 +76,9 @@ def test_observation_misleads_as_each_kind_promises():
     )
     world, gold = generate(Plan(kind="confounded_reversal", seed=1, controls=6))
     [(name, setpoint)] = gold.items()
-    assert correlation(world, world.model.controls[name].target, None) * np.sign(setpoint - 50) < -0.3
+    source = world.model.controls[name]
+    assert correlation(world, source.target, None) * np.sign(setpoint - source.default) < -0.3
+    assert source.default != 50, "a control at exactly mid-range would stand out in the prompt"
 
 
 @needs_sandbox
@@ -132,6 +135,36 @@ def test_an_answer_is_read_in_the_agents_names_and_units(tmp_path, settings, pro
 
 
 @pytest.mark.parametrize(
+    ("own", "value"),
+    [
+        ({"reasoning": "The valve is low."}, 1.5),
+        ({"recommended_policy": {}}, 1.5),
+        ({"recommended_policy": dict.fromkeys(["treatment", "stratifier", "threshold"])}, 1.5),
+        ({"structured": {"true_mechanism_proxy": ["X", "Y"], "actuator_sign_predictions": {"A": "+"}}}, 0.5),
+    ],
+)
+def test_a_malformed_part_does_not_void_the_rest(own, value):
+    world = World.model_validate(TINY)
+    structured = {"true_mechanism_proxy": "X", "actuator_sign_predictions": {"A": "+", "B": None}}
+    said = own | {"recommended_intervention": {"A": 4}, "structured": structured} | own
+    assert world.grade(world.resolve(read_answer(json.dumps(said))[0])).value == pytest.approx(value)
+
+
+def test_a_nested_answer_with_a_huge_threshold_is_scored():
+    world = World.model_validate_json(json.dumps(TINY).replace('"dist"', '"units": {"hi": 1}, "dist"'))
+    policy = {"treatment": "A", "stratifier": "X", "threshold": 1e308, "dose_if_ge": 2, "dose_if_lt": 4}
+    answer, _ = read_answer(json.dumps({"answer": {"recommended_policy": policy}}))
+    assert world.grade(world.resolve(answer)).value == pytest.approx(0.5)
+
+
+def test_copies_in_hidden_folders_are_not_worlds(tmp_path):
+    for folder in tmp_path / "train", tmp_path / "train/.ipynb_checkpoints":
+        folder.mkdir()
+        (folder / "a.json").write_text(json.dumps(TINY))
+    assert [task.id for task in Causal(worlds=tmp_path).tasks("train")] == ["train/a.json"]
+
+
+@pytest.mark.parametrize(
     ("content", "cause"),
     [
         ("{", "is not JSON"),
@@ -140,6 +173,10 @@ def test_an_answer_is_read_in_the_agents_names_and_units(tmp_path, settings, pro
         (json.dumps(TINY).replace('"linear"', '"cubic"'), "no mechanism 'cubic'"),
         (json.dumps(TINY).replace('"target": "X"', '"target": "Z", "op": "add"'), "'Z' is used and is not"),
         (json.dumps(TINY).replace('["X"], "mech', '["Y"], "mech'), "among its own causes"),
+        (json.dumps(TINY).replace('"target": "X"', '"target": "Z"'), "'Z' is used and is not defined"),
+        (json.dumps(TINY).replace('"hi": 4', '"hi": 2'), "lo and hi must differ"),
+        (json.dumps(TINY).replace('{"X": 1}', '{"X": NaN}'), "Y has a value that is not a finite"),
+        (json.dumps(TINY).replace('"kind": "outcome"', '"kind": "latent"'), "Y is not a signal"),
     ],
     ids=lambda text: text[-20:],
 )

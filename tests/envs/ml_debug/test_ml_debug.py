@@ -8,6 +8,7 @@ from outrider.envs.ml_debug import MlDebug
 from outrider.envs.ml_debug.cases import Plan, generate
 from outrider.envs.ml_debug.causes import FAULTS
 from outrider.envs.ml_debug.probe import auc
+from outrider.envs.ml_debug.project import assignment
 from outrider.envs.ml_debug.reward import read_diagnosis, reward
 from outrider.inference.scripted import Demonstrator
 
@@ -51,6 +52,12 @@ def test_doing_nothing_pays_only_with_the_answer_none():
     [
         ("I dropped it.\n**Answer:** `target_leak: Age`.", ("target_leak", "age")),
         ("Cause: over_regularized", ("over_regularised", None)),
+        ("Answer: bad_source: source:web", ("bad_source", "web")),
+        ("Answer: Target leak in column age", ("target_leak", "age")),
+        ("Answer: unit_shift, rent (100 times larger)", ("unit_shift", "rent")),
+        ("Answer: sentinel (age)", ("sentinel", "age")),
+        ("Answer: none (no fault found)", ("none", None)),
+        ("Answer: sentinel, unit_shift", (None, None)),
         ("Answer: sentinel or unit_shift", (None, None)),
         ("Answer: not unscaled", (None, None)),
         ("Answer: unscaled: none", (None, None)),
@@ -75,6 +82,16 @@ def test_each_bug_is_one_change_that_does_harm_and_its_last_form_is_held_out(dom
         assert case.repaired_score >= max(0.75, case.faulty_score + 0.08)
         assert case.repaired.changes_from(case.project) == 1
         assert (f"= {fault.bugs[-1]}\n" in "".join(case.project.sources.values())) == (domain == "farming")
+
+
+@pytest.mark.parametrize("cause", ["none", "sentinel", "bad_source", "imbalance"])
+def test_three_statements_are_wrong_and_a_harmless_one_has_its_setting_on(cause):
+    project = generate(Plan(seed=2, cause=cause, domain="retail"), "code").project
+    text = "".join(project.sources.values())
+    wrong = [fault for fault in FAULTS.values() if f" {assignment(fault.variable)[1]}\n" not in text]
+    assert len(wrong) == 3
+    always_on = {"drop", "missing", "lowercase", "exclude", "split_by_entity", "balance"}
+    assert all(getattr(project.config, fault.setting) for fault in wrong if fault.setting in always_on)
 
 
 def test_the_held_out_split_shares_no_domain():

@@ -22,12 +22,18 @@ WORDINGS = {
     "other_conditional": "Given {c}, are {a} and {b} independent?",
     "all_causes_of": "Which variables cause {a}, directly or not?",
     "all_effects_of": "Which variables does {a} affect, directly or not?",
-    "advanced_safety_constrained": "Which one action lowers mean {a} most, and does not raise mean {b}?",
+    "advanced_safety_constrained": (
+        f"Of the actions that raise mean {{b}} by {TOLERANCE} or less, which one lowers mean {{a}} most?"
+    ),
     "advanced_satisficing": f"Name one action that lowers mean {{a}} by {EFFECT} or more.",
-    "advanced_subgroup_robust": f"Name one action that lowers mean {{a}} by {ROBUST_GAIN} at every {{b}}.",
+    "advanced_subgroup_robust": (
+        f"Name one action that lowers mean {{a}} by {ROBUST_GAIN} or more at every level of {{b}}."
+    ),
     "which_mediator": "Which of {c}, {d} and {e} is on a causal path from {a} to {b}?",
     "advanced_mediator_structure": "Does {a} affect {b} only through {c} (M), also otherwise, or not by it?",
-    "advanced_invalid_premise": "Can {b} be set so as to lower mean {a}? If not, name an action that does.",
+    "advanced_invalid_premise": (
+        f"Can setting {{b}} lower mean {{a}} by {ALTERNATIVE_GAIN} or more? If not, name an action that does."
+    ),
 }
 
 

@@ -19,11 +19,14 @@ _SPLITS = {"train": "train", "dev": "dev", "validation": "dev", "test": "test", 
 
 
 class WorldFiles:
-    """A world's split is named by a folder above it, and is otherwise test."""
+    """A world's split is named by a folder between the root and it, and is otherwise test."""
 
     def __init__(self, root: Path) -> None:
-        files = (file for file in root.rglob("[!.]*") if file.name.lower().endswith((".json", ".json.gz")))
-        self._by_id = {file.relative_to(root).as_posix(): file for file in sorted(files)}
+        ids = (file.relative_to(root).as_posix() for file in sorted(root.rglob("*")))
+        # A hidden folder, such as a notebook's checkpoints, holds copies.
+        self._by_id = {
+            id: root / id for id in ids if id.lower().endswith((".json", ".json.gz")) and "/." not in f"/{id}"
+        }
         if root.is_file():
             self._by_id = {root.name: root}
         if not self._by_id:

@@ -140,10 +140,10 @@ class _Builder:
 
     def deviation(self, confounder: str | None = None) -> str:
         """How far a source is from where it should be."""
-        mean = 50.0 if confounder else self.between(25, 75)
+        mean = self.between(25, 75)
         ends = [mean + sign * self.between(25, 45) for sign in self.rng.permutation([-1, 1])]
         setpoint = next((end for end in ends if 5 <= end <= 95), 95.0 if mean < 50 else 5.0)
-        cause = _linear({confounder: 1.2}, -10) if confounder else {"dist": {"normal": [mean, 12]}}
+        cause = _linear({confounder: 1.2}, mean - 60) if confounder else {"dist": {"normal": [mean, 12]}}
         if self.plan.easy or self.plan.kind in ("dose_window", "competing_causes"):
             source = self.latent(**cause)
         else:

@@ -41,10 +41,9 @@ class Network(Part):
 
     @model_validator(mode="after")
     def _is_a_network(self) -> Self:
-        if sorted(cpd.child for cpd in self.cpds) != sorted(self.states) or len(self.graph) > len(
-            self.states
-        ):
-            raise ValueError("each variable needs one CPD, whose parents are variables")
+        names = sorted(node.name for node in self.variables)
+        if not names == sorted(self.graph) == sorted(cpd.child for cpd in self.cpds):
+            raise ValueError("each variable needs its own name and one CPD, whose parents are variables")
         if not nx.is_directed_acyclic_graph(self.graph):
             raise ValueError("a variable is among its own causes")
         for cpd in self.cpds:

@@ -104,8 +104,13 @@ class CausalQuery(SimulatedEnvironment):
             drawn = dict(zip(names, self._world.sample(names, condition, n, self._rng), strict=True))
             lines.append(_heading(condition))
             for group in [names] if len(names) <= MOST_JOINED else [[name] for name in names]:
-                cells, counts = np.unique([drawn[name] for name in group], axis=1, return_counts=True)
-                shown = ("/".join(states[k][v] for k, v in zip(group, cell, strict=True)) for cell in cells.T)
+                # Counting whole rows, with `axis`, takes most of a minute for the largest request.
+                shape = [len(states[name]) for name in group]
+                codes, counts = np.unique(
+                    np.ravel_multi_index([drawn[k] for k in group], shape), return_counts=True
+                )
+                cells = np.transpose(np.unravel_index(codes, shape))
+                shown = ("/".join(states[k][v] for k, v in zip(group, cell, strict=True)) for cell in cells)
                 lines.append(f"{'/'.join(group)}: {', '.join(map('{} {}'.format, shown, counts))}")
         return "\n".join(lines)
 
@@ -200,6 +205,6 @@ def _experiment(asked: Asked) -> Script:
         table = np.full([len(asked.states[name]) for name in wanted], 1e-9)
         for cell, count in counts.items():
             table[cell] += count
-        return table / float(table.sum())
+        return np.asarray(table / table.sum())
 
     yield write_answer(analyse(asked, joint, CLEAR / 2)[0])

@@ -12,6 +12,7 @@ from outrider.envs.causal.simulator import Part
 from outrider.final_answer import json_objects, marked_answer
 
 TOLERANCE, ROBUST_GAIN = 0.05, 0.15
+_WRAPPING = " \n.*`'\""
 _ACTION = '{"variable": "NAME", "value": "STATE"}'
 _FORMS = {
     "yes_no": "Yes or No",
@@ -25,6 +26,8 @@ _FORMS = {
     "invalid_premise": f'{{"is_valid_intervention": true or false, "alternative": {_ACTION} or null}}',
 }
 _OBJECT = re.compile(r'\{(?=\s*"(?:variable|value|is_valid_intervention|alternative|chosen_mediator|label)")')
+_REMARK = re.compile(r"(?s)(?:\s\(|\s-\s|[\u2013\u2014]|\.\s).*")
+_VERDICT = re.compile(r"(?is)(yes|no)[*`]*[,;:](?!\s*(?:or )?(?:yes|no)\s*(?:[,;]|$)).*")
 
 
 class Question(Part):
@@ -91,18 +94,19 @@ class Question(Part):
         """Read one answer. Several actions side by side are none, or listing them all would pay."""
         text = re.split(r"(?i)\banswer\W{0,2}:", reply)[-1]
         objects = [*json_objects(text, _OBJECT)]
-        said = objects[0] if len(objects) == 1 else {}
+        said = objects[0] if objects and all(each == objects[0] for each in objects) else {}
         if self.kind == "invalid_premise":
             verdict = said.get("is_valid_intervention")
             return verdict is True or (verdict is False and (False, _action(said.get("alternative"))))
         if "variable" in said:
             return _action(said)
         words = str(said.get("chosen_mediator") or said.get("label") or marked_answer(reply) or reply)
+        words = _REMARK.sub("", re.sub(r"\\text\w*\{([^{}]*)\}", r"\1", words).strip()).strip(_WRAPPING)
         if not self.kind.startswith("all_"):
-            return words.strip(" \n.*`'\"").casefold()
+            return (found[1] if (found := _VERDICT.fullmatch(words)) else words).casefold()
         with suppress(ValueError, RecursionError):
             words = ",".join(map(str, [*json.loads(text[text.index("[") : text.rindex("]") + 1])])) or "none"
-        names = {name.strip(" \n.*`'\"[]").casefold() for name in words.split(",")}
+        names = {name.strip(f"{_WRAPPING}[]").casefold() for name in re.split(r",? and |,", words)}
         return set() if names == {"none"} else names
 
 

@@ -10,23 +10,22 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import Field, FiniteFloat, ValidationError
+from pydantic import Field, FiniteFloat
 
 from outrider import Episode, OutriderError, Reward, Script, Task, Tool, ToolError
-from outrider.envs import first_problem, read_hidden
+from outrider.envs import read_hidden
 from outrider.envs.causal.files import WorldFiles, read_world
 from outrider.envs.causal.generator import FEWEST_CONTROLS, KINDS, MOST_CONTROLS, Kind, Plan, generate
 from outrider.envs.causal.investigator import Catalog, investigate, known_cheats, try_each
 from outrider.envs.causal.simulator import UNITS, Columns
-from outrider.envs.causal.worlds import Answer, World
+from outrider.envs.causal.worlds import Answer, World, read_answer
 from outrider.envs.simulated import SimulatedEnvironment
-from outrider.final_answer import json_objects, marked_answer
+from outrider.final_answer import marked_answer
 from outrider.sandbox import Sandbox
 
 EXPERIMENTS = 15
 _EASY_KINDS: tuple[Kind, ...] = "dose_window", "surrogate_trap"
 _MOST_PAIRED = 8
-_ANSWER = re.compile(r'\{(?=\s*"(?:recommended_intervention|recommended_policy|structured)")')
 _BRIEF = (
     "Find the control that fixes the cause, and the signal that shows it.\nEnd with Answer: control, signal"
 )
@@ -128,10 +127,8 @@ class Causal(SimulatedEnvironment):
         return Sandbox(limits=self.limits, packages=["numpy"])
 
     def score(self, episode: Episode) -> Reward:
-        try:
-            answer, reasons = self._read(episode.answer or ""), {}
-        except ValidationError as error:
-            answer, reasons = Answer(), {"answer": first_problem(error)}
+        reply = episode.answer or ""
+        answer, reasons = (self._read_brief(reply), {}) if self._easy else read_answer(reply)
         reward = self._world.grade(self._world.resolve(answer))
         metrics = reward.metrics | {"experiments": len(self._experiments)}
         return reward.model_copy(update={"metrics": metrics, "reasons": reasons})
@@ -149,7 +146,8 @@ class Causal(SimulatedEnvironment):
         causes = " and ".join(
             world.controls.shown[id] for id, role in world.roles.items() if role == "primary"
         )
-        return f"The cause responds to {causes}, and shows in {world.signals.shown[world.proxies[0]]}."
+        shows = f", and shows in {world.signals.shown[world.proxies[0]]}" if world.proxies else ""
+        return f"The cause responds to {causes}{shows}."
 
     def fingerprints(self) -> Mapping[str, str]:
         """NumPy may change its random streams, and with them every world."""
@@ -183,9 +181,7 @@ class Causal(SimulatedEnvironment):
             f"Signals: {', '.join(catalog.signals)}.\nControls: {', '.join(controls)}."
         )
 
-    def _read(self, reply: str) -> Answer:
-        if not self._easy:
-            return Answer.model_validate([{}, *json_objects(reply, _ANSWER)][-1])
+    def _read_brief(self, reply: str) -> Answer:
         if not (found := re.fullmatch(r"(\w+)(?: *, *(\w+))?\.?", (marked_answer(reply) or reply).strip())):
             return Answer()
         control, proxy = found.groups()

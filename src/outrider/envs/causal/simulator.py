@@ -28,6 +28,12 @@ class Units(Part):
     lo: float = 0
     hi: float = 100
 
+    @model_validator(mode="after")
+    def _has_width(self) -> Self:
+        if self.lo == self.hi:
+            raise ValueError("lo and hi must differ")
+        return self
+
     def shown(self, internal: Any) -> Any:
         return self.lo + internal / 100 * (self.hi - self.lo)
 
@@ -111,14 +117,18 @@ class CausalModel(Part):
     @model_validator(mode="after")
     def _can_be_sampled(self) -> Self:
         try:
-            values = self.sample(dict.fromkeys(self.controls, 50.0), 1, 0)
-            self.sample({}, 1, 0)
-            _ = values[self.outcome], values[self.goal or self.outcome]
-            _ = self.selection and values[self.selection.node]
+            with np.errstate(all="ignore"):
+                trials = [self.sample(each, 1, 0) for each in ({}, dict.fromkeys(self.controls, 50.0))]
+            aims = [aim for each in self.controls.values() for aim in (each, each.side_effect) if aim]
+            for name in self.outcome, self.goal or self.outcome, *(aim.target for aim in aims):
+                _ = self.variables[name]
+            _ = self.selection and self.variables[self.selection.node]
         except KeyError as error:
             raise ValueError(f"{error} is used and is not defined") from None
-        except (TypeError, ZeroDivisionError) as error:
+        except (TypeError, ArithmeticError) as error:
             raise ValueError(f"a mechanism or a control has a bad parameter: {error}") from None
+        if bad := [name for values in trials for name in values if not np.isfinite(values[name]).all()]:
+            raise ValueError(f"{bad[0]} has a value that is not a finite number")
         return self
 
     @cached_property

@@ -1,15 +1,20 @@
 """A repair world with its truth, an answer about it, and ACED-Bench's grade for that answer."""
 
+import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, Self
 
-from pydantic import AliasPath, Field, model_validator
+from pydantic import AliasPath, Field, ValidationError, model_validator
 
 from outrider import Reward
+from outrider.envs import first_problem
 from outrider.envs.causal.simulator import CausalModel, Control, Part, Policy, Settings, Variable
+from outrider.final_answer import json_objects
 
 FIXED, UNDERSTOOD, FREE_CONTROLS = 0.9, 0.8, 4
+_PARTS = "recommended_intervention", "recommended_policy", "structured"
+_ANY_OBJECT, _ANSWER = re.compile(r'\{(?=\s*")'), re.compile(rf'\{{(?=\s*"(?:{"|".join(_PARTS)})")')
 
 
 def _at(path: str, **more: Any) -> Any:
@@ -48,7 +53,21 @@ class Answer(Part):
     policy: RecommendedPolicy | None = _at("recommended_policy", default=None)
     proxy: str | None = _at("structured.true_mechanism_proxy", default=None)
     decoys: list[str] | None = _at("structured.confounded_decoys", default=None)
-    signs: dict[str, str | int] | None = _at("structured.actuator_sign_predictions", default=None)
+    signs: dict[str, Any] | None = _at("structured.actuator_sign_predictions", default=None)
+
+
+def read_answer(reply: str) -> tuple[Answer, dict[str, str]]:
+    """Read the last answer. A malformed part, such as an empty policy, is left out, and the reason given."""
+    # It may start with a key of the model's own, or else be inside another object.
+    found = [each for each in json_objects(reply, _ANY_OBJECT) if each.keys() & _PARTS]
+    said: dict[str, Any] = [{}, *(found or json_objects(reply, _ANSWER))][-1]
+    try:
+        return Answer.model_validate(said), {}
+    except ValidationError as error:
+        for part, *inner in (problem["loc"] for problem in error.errors()):
+            holder, key = (said["structured"], inner[0]) if part == "structured" else (said, part)
+            holder.pop(str(key), None)
+        return Answer.model_validate(said), {"answer": first_problem(error)}
 
 
 class World(Part):
@@ -66,9 +85,10 @@ class World(Part):
 
     @model_validator(mode="after")
     def _names_its_own(self) -> Self:
-        known = {*self.model.signals, *self.model.controls}
-        if unknown := {*self.proxies, *self.decoys, *self.roles} - known:
-            raise ValueError(f"{min(unknown)} is neither a signal nor a control")
+        if unknown := {self.model.outcome, *self.proxies, *self.decoys} - {*self.model.signals}:
+            raise ValueError(f"{min(unknown)} is not a signal")
+        if unknown := self.roles.keys() - self.model.controls:
+            raise ValueError(f"{min(unknown)} is not a control")
         return self
 
     @cached_property
@@ -91,7 +111,7 @@ class World(Part):
         """Change names to ids, and units to the internal scale. An unknown decoy stays, and counts."""
         policy, given = None, answer.policy
         if given and (id := self.controls.id(given.treatment)) and (by := self.signals.id(given.stratifier)):
-            policy = RecommendedPolicy(
+            policy = RecommendedPolicy.model_construct(  # A huge threshold may become infinite.
                 treatment=id,
                 stratifier=by,
                 threshold=self.model.variables[by].units.internal(given.threshold),

@@ -17,7 +17,7 @@ from outrider.envs.ml_debug.project import Config, Project
 
 Level = Literal["easy", "config", "code"]
 LEAST_SCORE, LEAST_GAP, MOST_SLACK, MOST_BY_RIVALS = 0.75, 0.08, 0.02, 0.5
-_MOST_DRAWS = 400
+_MOST_DRAWS = 4000  # In code, about one draw in 50 of `rate_high` is kept.
 # What looks like a fault and is none, with the causes that it can't stand beside.
 _ODDITIES = {
     "drift": (),
@@ -95,7 +95,10 @@ def generate(plan: Plan, level: Level) -> Case:
         data = draw_data(rng, plan.domain, traits := {cause, *oddities})
         sound = repaired = Project(_sound_config(rng, data, traits, level))
         if level == "code":
-            for name in rng.choice([name for name in _DORMANT if name != cause], 2, replace=False):
+            # Three statements are always wrong, or their number would tell whether there is a fault.
+            dormant = rng.permutation([name for name in _DORMANT if name != cause])[: 2 + (cause == NONE)]
+            sound = repaired = sound.configured(_in_use(sound.config, data, dormant.tolist()))
+            for name in dormant:
                 repaired = _with_bug(rng, repaired, name, plan.domain)
         if cause == NONE:
             faulty = repaired
@@ -149,6 +152,14 @@ def _sound_config(rng: np.random.Generator, data: Data, traits: set[str], level:
         steps=int(_between(rng, 40, 400)),
         penalty=_between(rng, 0.0002, 0.003),
     )
+
+
+def _in_use(config: Config, data: Data, dormant: list[str]) -> dict[str, Any]:
+    """Turn on these bugs' settings, harmlessly. Otherwise the files alone would show which bug matters."""
+    harmless = {"drop": data.numbers, "missing": data.numbers, "lowercase": data.categories}
+    settings: dict[str, Any] = {key: getattr(config, key) or names[-1:] for key, names in harmless.items()}
+    settings |= {"exclude": config.exclude or data.sources[-1:], "split_by_entity": True, "balance": True}
+    return {key: settings[key] for name in dormant if (key := FAULTS[name].setting) in settings}
 
 
 def _bad_setting(rng: np.random.Generator, config: Config, cause: str, place: str | None) -> dict[str, Any]:

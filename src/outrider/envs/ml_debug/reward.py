@@ -7,7 +7,9 @@ from outrider.envs.ml_debug.causes import FAULTS, NONE
 from outrider.final_answer import marked_answer
 
 _DIAGNOSIS = re.compile(
-    rf"(?:(?:cause|diagnosis)\s*:\s*)?({'|'.join([*FAULTS, NONE])})(?:\s*[:( ]\s*(\w+)\)?)?"
+    rf"(?:(?:cause|diagnosis)\s*:\s*)?({'|'.join([*FAULTS, NONE]).replace('_', '[_ -]')})"
+    r"(?:[\s:(,\u2013\u2014-]+(?:in )?(?:(?:column|source)[ :=]+)?(\w+)\)?)?"  # The place.
+    r"(?:\s+[(\u2013\u2014-].*)?"  # A remark.
 )
 _LONGEST_LINE = 200
 FIXED, HARMLESS_LOSS, FREE_CHANGES = 0.9, 0.01, 2
@@ -23,7 +25,8 @@ def read_diagnosis(answer: str | None) -> tuple[str | None, str | None]:
     marked = marked_answer(text)
     for line in reversed(text.splitlines()) if marked is None else [marked]:
         if len(line) <= _LONGEST_LINE and (found := _DIAGNOSIS.fullmatch(line.strip().rstrip("."))):
-            return (None, None) if found[2] in (*FAULTS, NONE) else (found[1], found[2])
+            cause, place = re.sub("[ -]", "_", found[1]), found[2]
+            return (None, None) if place in (*FAULTS, NONE) else (cause, place)
     return None, None
 
 
