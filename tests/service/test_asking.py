@@ -142,6 +142,12 @@ def test_a_clients_request_for_a_title_gets_the_first_question(service):
     assert chat(service, user("What is the title of the lease of Quillon Ferries?")).outrider
 
 
+def test_sums_on_two_lines_of_a_quote_make_no_formula():
+    cited = Citation(id="d1:1", document="a", section="", quote="Rent: $5\nDeposit: $9")
+    text = as_markdown(Answer(question="?", answer="$5", citations=[cited], abstained=False))
+    assert text == "$5\n\n[d1:1] **a**\n> Rent: \\$5  \n> Deposit: \\$9"
+
+
 MARKS = [*"\\`*_[]()<>!#|~$&;:=+-.1a \n\t", "<b>", "![x](y)", "&amp;", "---", "1. ", "    ", "```", "[x]: y"]
 texts = st.lists(st.sampled_from(MARKS), min_size=1, max_size=14).map("".join).filter(str.strip)
 
@@ -416,6 +422,18 @@ def test_feedback_outlasts_half_a_line_an_owners_edits_many_writers_and_a_full_l
     assert [line[-1] for line in log.read_text().splitlines()] == ["}", "0", *"}" * 8]
     monkeypatch.setattr(feedback, "MAX_LOG_BYTES", log.stat().st_size)
     assert mark(answer, "right").status_code == 507
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_mark_keeps_a_question_file_that_its_owner_saved_on_windows(service, mark, encoding):
+    answer = ask(service, LAW)
+    mark(answer, "right")
+    file, own = service.feedback / "questions.jsonl", "Is the café open?"
+    file.write_text(f'{{"question": "{own}", "answer": "yes"}}\r\n', encoding)
+    assert mark(answer | {"answer": "No"}, question="Où?", answer="Norway").status_code == 200
+    assert [row.question for row in read_questions(file)] == [own, "Où?"]
+    file.write_bytes(b"\0")
+    assert (mark(answer, "right").status_code, file.read_bytes()) == (507, b"\0")
 
 
 def test_an_index_over_mcp_suits_a_large_model_unless_told_otherwise(index):
