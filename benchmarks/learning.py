@@ -48,6 +48,7 @@ METHODS = {
     "teacher": NO_SFT,
 }
 OPTIONS = {"other_context": {"context": "other"}}
+FEW_EPOCHS = 4
 START_SEED = 1000
 """No method has it, so none repeats the start's order of tasks."""
 
@@ -108,10 +109,10 @@ def simulated(name: str, options: dict, given: argparse.Namespace, progress: Pro
 
 
 def diagnosis(name: str, given: argparse.Namespace, progress: Progress) -> Comparison:
-    methods = ("sft", "grpo", *["privileged", "other_context"] * (name == "ml-debug"))
-    settings = {"dev": {"every": 10, "tasks": 100}, "warm_start.batch_size": 4}
+    methods = ("sft", "rejection", "grpo", *["privileged", "other_context"] * (name == "ml-debug"))
+    settings = {"dev": {"every": 10, "tasks": 70}, "warm_start.batch_size": 4}
     start = {"warm_start.demonstrations": 800}
-    return Comparison(name, {"level": "easy"}, settings, start, 50_000, methods, controls=True)
+    return Comparison(name, {"level": "easy"}, settings, start, 25_000, methods, controls=True)
 
 
 def contracts(given: argparse.Namespace, progress: Progress) -> Comparison:
@@ -145,6 +146,9 @@ class Contest:
         named = COMPARISONS.get(given.comparison)
         self.terms = terms = named(given, progress) if named else Comparison(given.comparison)
         self.given, self.progress, self.options = given, progress, terms.options | pairs(given.option)
+        if given.demonstrations:
+            few = {"warm_start.demonstrations": given.demonstrations, "warm_start.epochs": FEW_EPOCHS}
+            self.terms = terms = replace(terms, start=few)
         self.config = TrainConfig.load(terms.settings, pairs(given.set, "--set"))
 
     def measure(self) -> dict[str, dict]:
@@ -160,6 +164,8 @@ class Contest:
         for seed in range(given.seeds):
             for method in given.methods or terms.methods:
                 own = {"seed": seed, "budget": budget}
+                if method == "sft" and given.demonstrations:
+                    own |= {"seed": START_SEED, "warm_start.demonstrations": given.demonstrations}
                 if method == "teacher":
                     own["rl.teacher"] = given.teacher or str(given.out / f"sft-{seed}")
                 config = TrainConfig.load(self.config, METHODS[method], own)
@@ -272,6 +278,9 @@ def main() -> None:
     add("--seeds", type=int, default=1)
     add("--tokens", type=int, help="Trained tokens for each method, after the start.")
     add("--minutes", type=float, help="Minutes for each method, in place of tokens.")
+    add(
+        "--demonstrations", type=int, help=f"SFT has only these few, and the start takes {FEW_EPOCHS} passes."
+    )
     add("--limit", type=int, help="Test tasks. Default: all.")
     add("--model", default=DEFAULT_MODEL)
     add("--teacher", help="A local model for the method `teacher`. Default: the run of `sft`.")

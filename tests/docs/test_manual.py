@@ -13,8 +13,8 @@ from support.manual import PAGES, ROOT, blocks, commands
 
 from outrider.cli.main import app
 from outrider.core.options import option_types, resolve_options
+from outrider.rollouts.identity import share_options
 from outrider.search.config import LearnConfig
-from outrider.training.mixture import share_options
 
 COMMANDS = typer.main.get_command(app).commands
 ENVIRONMENTS = entry_points(group="outrider.environments")

@@ -93,7 +93,7 @@ def test_a_real_server_plays_episodes_and_its_death_is_no_reward(transport, tmp_
 def test_by_default_an_episode_has_its_own_server_only_named_variables_and_no_writer(tmp_path, monkeypatch):
     monkeypatch.setenv("GIVEN", "yes")
     monkeypatch.setenv("KEPT", "secret")
-    options = {"variables": '["GIVEN"]'}
+    options = {"variables": '["GIVEN"]', "tools": ["add", "process_read"]}
     reads = [call("process_read", variable=name) for name in ("GIVEN", "KEPT", "")]
     with OpenEnvironment(Mcp, {"server": COMMAND, "questions": saved(tmp_path, SUM), **options}) as opened:
         for episode in played(opened, call("add", amount=5), call("erase"), *reads, "5", samples=2):
@@ -136,12 +136,14 @@ def test_a_systems_own_answer_is_never_the_reference(tmp_path, name, text, cause
         OpenEnvironment(Mcp, {"server": COMMAND, "questions": tmp_path / name})
 
 
-def test_a_cell_may_list_answers_and_unmarked_tools_are_named(tmp_path, caplog):
+def test_a_cell_may_list_answers_and_unmarked_tools_must_be_named(tmp_path):
     (tmp_path / "a.csv").write_text("question,answer\nHow often?,\"['annually', '12 months']\"")
-    with OpenEnvironment(Mcp, {"server": COMMAND, "questions": tmp_path / "a.csv"}) as opened:
+    options = {"server": COMMAND, "questions": tmp_path / "a.csv"}
+    with pytest.raises(OutriderError, match="add, draw, die are not marked as read-only"):
+        OpenEnvironment(Mcp, options)
+    with OpenEnvironment(Mcp, options | {"tools": ["add"]}) as opened:
         question = opened.tasks("test")[0].hidden["question"]
     assert (question.answer, question.other_answers) == ("annually", ("12 months",))
-    assert "not marked as read-only" in caplog.text
 
 
 def test_the_sample_needs_no_options():

@@ -1,6 +1,9 @@
 """GGUF files of tiny models, read by the real llama.cpp."""
 
+from itertools import product
+
 import httpx
+import jinja2
 import pytest
 import torch
 from support.llama_server import llama_server
@@ -109,3 +112,11 @@ def test_a_tokenizer_that_splits_in_another_way_is_refused():
     format.tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
     with pytest.raises(OutriderError, match="its tokenizer"):
         check_gguf(AutoConfig.for_model("llama"), format)
+
+
+def test_two_messages_in_any_order_are_kept_apart(tmp_path):
+    format = ModelInfo(str(save_tiny_model(tmp_path, "llama", tokenizer("gpt2", PLAIN)))).format
+    template = jinja2.Template(FixedTemplate(format, "Obey.", TOOLS).jinja())
+    for first, second in product(("system", "user", "assistant", "tool"), repeat=2):
+        messages = [{"role": first, "content": "ONE"}, {"role": second, "content": "TWO"}]
+        assert "ONETWO" not in template.render(messages=messages)

@@ -72,6 +72,18 @@ def test_a_run_refuses_to_resume_once_a_file_in_a_folder_option_has_changed(tmp_
     assert evaluated(tmp_path) == 1
 
 
+def test_a_linked_folder_is_checked_too_and_a_loop_of_links_ends(tmp_path):
+    for name in "data", "elsewhere":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "prices.csv").write_text("tea,3")
+    (tmp_path / "data/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "data")
+    assert evaluated(tmp_path / "data") == 1
+    (tmp_path / "elsewhere/prices.csv").write_text("tea,4")
+    with pytest.raises(OutriderError, match=r"such as .*more/prices\.csv"):
+        evaluated(tmp_path / "data")
+
+
 def test_the_environments_own_files_may_change_and_those_beside_them_may_not(tmp_path):
     (prices := tmp_path / "prices.csv").write_text("tea,3")
     assert evaluated(tmp_path, call("save")) == 1

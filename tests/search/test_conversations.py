@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from openpyxl import load_workbook
 from support.in_process import invoke
 from support.leases import LEASES, lease, write_leases
+from typer.testing import CliRunner
 
 from outrider import Agent, OutriderError
+from outrider.cli.main import app
 from outrider.corpus import Index, build_index
 from outrider.corpus.answering.conditions import read_condition, wants_a_list
 from outrider.corpus.answering.follow_ups import FollowUps
@@ -109,6 +111,11 @@ def test_the_commands_lines_are_a_conversation_unless_they_are_separate(index):
     )
     apart = json.loads(invoke("ask", index, "--separate", "--json", input=lines))
     assert [each["understood"] for each in apart] == lines.splitlines()
+
+
+def test_a_question_that_fails_loses_no_earlier_answer(index):
+    result = CliRunner().invoke(app, ["ask", str(index), "--json"], input=f"{FIRST}\n{'x' * 100_000}\n")
+    assert result.exit_code and [each["question"] for each in json.loads(result.stdout)] == [FIRST]
 
 
 def test_among_pages_on_their_own_subjects_only_a_pronoun_looks_back(tmp_path):

@@ -162,3 +162,12 @@ def test_replies_past_the_window_are_left_out_and_named(save, tiny, tmp_path, ca
     assert "chats.jsonl, line 2. Replies that do not fit are left out" in caplog.text
     with pytest.raises(OutriderError, match="no reply fits in 60 tokens"):
         sft(save(plain("x" * 99)), tiny(), out=tmp_path / "none", config=config)
+
+
+@pytest.mark.parametrize("result", [[], [{"type": "hotel", "name": "Aster"}], [{"type": ["a"]}], [1, 2]])
+def test_a_tools_list_of_records_is_trained_as_json(tmp_path, result):
+    calling = {"role": "assistant", "tool_calls": [{"name": "find", "arguments": {}}]}
+    turns = [{"role": "user", "content": "Where?"}, calling, {"role": "tool", "content": result}]
+    turns.append({"role": "assistant", "content": "Done."})
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns, "tools": [{"name": "find"}]}))
+    assert read_chats(tmp_path / "chats.jsonl")[0].messages[2].content == json.dumps(result)

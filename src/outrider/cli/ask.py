@@ -83,6 +83,8 @@ def _converse(agent: "Agent", within: str | None, separate: bool, json: bool) ->
                 answers.append(agent.ask(line, history=history, within=within, progress=progress))
         except OutriderError as error:
             if json:
+                if answers:
+                    print_json(answers)
                 raise
             # One bad question should not cost the loaded model.
             print(f"Error: {printable(str(error))}", file=sys.stderr)

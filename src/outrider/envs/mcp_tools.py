@@ -165,11 +165,12 @@ class McpSessions:
             raise OutriderError(f"the MCP server lists no tools{others}: give one that can look things up")
         if writers:
             logger.warning("These MCP tools are marked as writing, and are left out: %s.", ", ".join(writers))
-        if isolate and not names and (unmarked := [name for name in marks if marks[name] is None]):
-            logger.warning(
-                "These MCP tools are not marked as read-only, and the model will call them with any "
-                "arguments: %s. If one can change real data, stop, and offer only the others.",
-                ", ".join(unmarked),
+        # By MCP's defaults, a tool with no mark may destroy data.
+        if isolate and share and not names and (unmarked := [name for name in marks if marks[name] is None]):
+            await self.close()
+            raise OutriderError(
+                f"the MCP tools {', '.join(unmarked)} are not marked as read-only, and a model would call "
+                "them with any arguments: name the tools that it may call, or have the server mark them"
             )
         self._is_shared = share and (not isolate or all(marks[name] for name in self._names))
         if not self._is_shared:

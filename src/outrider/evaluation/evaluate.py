@@ -256,8 +256,9 @@ def _warn_of_idle_settings(policy: Policy, settings: EvalSettings) -> None:
 
 
 def _warn_of_trained_tasks(model: Path, tasks: Sequence[Task]) -> None:
-    if RUN.holds(model):
-        trained = set(Run(model).task_digests("train").values())
+    """A run's adapter and its checkpoints lie in its folder."""
+    if run := next(filter(RUN.holds, [model, *model.parents[:2]]), None):
+        trained = set(Run(run).task_digests("train").values())
         if seen := sum(task_digest(task) in trained for task in tasks):
             logger.warning("%d of these %d tasks are in %s's training split.", seen, len(tasks), model)
 

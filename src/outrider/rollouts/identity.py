@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider.core.digest import digest
-from outrider.core.errors import OutriderError
+from outrider.core.errors import OutriderError, suggest
 from outrider.core.options import is_on_hub, option_types
 from outrider.core.task import Task
 from outrider.inference.judge import EndpointJudge
@@ -23,6 +23,18 @@ MIXED = " + "
 
 def name_of(source: EnvironmentSource) -> str:
     return source.rpartition(":")[2] if isinstance(source, str) else source.__name__
+
+
+def share_options(sources: Sequence[EnvironmentSource], options: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """`NAME.key` is for one environment, and wins over `key`, which is for each that has the option."""
+    known = [(name_of(source), option_types(find_environment(source))) for source in sources]
+    spellings = {each for name, keys in known for key in keys for each in (key, f"{name}.{key}")}
+    if unknown := sorted(options.keys() - spellings):
+        raise OutriderError(f"no environment has the option {unknown[0]!r}: {suggest(unknown[0], spellings)}")
+    return [
+        {key: options[each] for key in keys for each in (key, f"{name}.{key}") if each in options}
+        for name, keys in known
+    ]
 
 
 def required_tasks(environment: OpenEnvironment, split: str, limit: int | None = None) -> list[Task]:

@@ -199,7 +199,13 @@ def _listing(folder: Path) -> dict[str, _File]:
 
 def _files(folder: Path) -> Iterator[Path]:
     """Leave out runs and clutter, which come and go beside a user's data."""
-    for parent, children, names in os.walk(folder):
+    seen: set[Path] = set()
+    for parent, children, names in os.walk(folder, followlinks=True):
+        # A link may lead back to a folder above it.
+        if (real := Path(parent).resolve()) in seen:
+            children.clear()
+            continue
+        seen.add(real)
         children[:] = [name for name in _without_clutter(children) if not RUN.holds(Path(parent, name))]
         yield from filter(Path.is_file, (Path(parent, name) for name in _without_clutter(names)))
 

@@ -6,8 +6,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from outrider.core.errors import OutriderError, suggest
-from outrider.core.options import option_types
+from outrider.core.errors import OutriderError
 from outrider.inference.endpoint import DEFAULT_TOKEN_BUDGET, Endpoint, TokenBudget
 from outrider.inference.judge import EndpointJudge
 from outrider.models import DEFAULT_MODEL
@@ -15,8 +14,8 @@ from outrider.process import collect_garbage_less_often
 from outrider.rollouts.application import can_answer, open_answerer
 from outrider.rollouts.cluster import open_workers
 from outrider.rollouts.event_loop import run_to_end
-from outrider.rollouts.identity import migrated_options
-from outrider.rollouts.loading import ENTRY_POINTS, EnvironmentSource, OpenEnvironment, find_environment
+from outrider.rollouts.identity import migrated_options, share_options
+from outrider.rollouts.loading import ENTRY_POINTS, EnvironmentSource, OpenEnvironment
 from outrider.runs.store import RUN, has_work
 from outrider.service.app import (
     Service,
@@ -68,7 +67,8 @@ def serve(
     with ExitStack() as resources:
         listener = resources.enter_context(closing(listen(settings.host, settings.port)))
         environments: dict[str, OpenEnvironment] = {}
-        for source, own in _share_options(others, options or {}) if others or not runs else ():
+        shares = share_options(others, options or {}) if others or not runs else []
+        for source, own in zip(others, shares, strict=True):
             grader = EndpointJudge(judge) if judge else None
             own = migrated_options(source, own) if is_older else own
             opened = resources.enter_context(OpenEnvironment(source, own, grader))
@@ -99,26 +99,3 @@ def _is_run_or_index(source: str) -> bool:
     """In `serve search -o index=search`, the first is the environment."""
     is_installed = source in entry_points(group=ENTRY_POINTS).names
     return RUN.holds(Path(source)) or (not is_installed and can_answer(Path(source)))
-
-
-def _share_options(
-    sources: Sequence[EnvironmentSource], options: Mapping[str, Any]
-) -> list[tuple[EnvironmentSource, dict[str, Any]]]:
-    """An option goes to every environment that has it, and `NAME.option` to that one alone."""
-    shares, known = [], set[str]()
-    for source in sources:
-        cls = find_environment(source)
-        name = source if isinstance(source, str) and ":" not in source else cls.__name__
-        keys = {
-            key: option
-            for prefix in ("", f"{name}.")
-            for option in option_types(cls)
-            for key in [prefix + option]
-        }
-        shares.append((source, {option: options[key] for key, option in keys.items() if key in options}))
-        known |= keys.keys()
-    if unknown := sorted(options.keys() - known):
-        raise OutriderError(
-            f"no served environment has the option {unknown[0]!r}: {suggest(unknown[0], known)}"
-        )
-    return shares

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationInfo, field_validator
 
 from outrider.core.episode import Episode, Stop
 from outrider.core.errors import ContextFullError, OutriderError, explain
@@ -27,6 +27,9 @@ class Chat(NamedTuple):
     trained: list[int]
 
 
+_PART_TYPES = "text", "image", "image_url", "input_image", "audio", "input_audio", "file", "document"
+
+
 def _listed(value: Any) -> Any:
     """Tables of data keep a list as JSON text, and an absent one as null."""
     return (json.loads(value or "[]") if isinstance(value, str) else value) or []
@@ -38,14 +41,15 @@ def _unwrapped(value: Any) -> Any:
     return value | value["function"] if is_wrapped else value
 
 
-def _joined(content: Any) -> Any:
+def _joined(content: Any, *, is_result: bool = False) -> Any:
     if content != content:  # Data frames write NaN for an empty cell.
         return None
     if not isinstance(content, list):
         # A tool's result is often left as the object or number that it returned.
         return content if isinstance(content, str | None) else json.dumps(content, ensure_ascii=False)
-    kinds = {part.get("type") if isinstance(part, dict) else None for part in content}
-    if kinds == {None}:
+    kinds = {str(part["type"]) if isinstance(part, dict) and "type" in part else None for part in content}
+    # A result may be a list of records, or of none, which are not the parts of a message.
+    if kinds == {None} or (is_result and kinds.isdisjoint(_PART_TYPES)):
         return json.dumps(content, ensure_ascii=False)
     if other := kinds - {"text"}:
         raise ValueError(f"only text can be trained on, and it has a part of type {other.pop()!r}")
@@ -68,7 +72,7 @@ class _Tool(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Text | None, BeforeValidator(_joined)] = None
+    content: Text | None = None
     reasoning: Text | None = Field(
         None, validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
     )
@@ -76,6 +80,11 @@ class _Message(BaseModel):
     tool_call_id: Text | None = None
     function_call: Any = None
     weight: Literal[0, 1] | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_text(cls, content: Any, info: ValidationInfo) -> Any:
+        return _joined(content, is_result=info.data.get("role") == "tool")
 
 
 class _Row(BaseModel):

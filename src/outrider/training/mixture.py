@@ -8,11 +8,10 @@ from typing import Any
 
 from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError, suggest
-from outrider.core.options import option_types
 from outrider.core.task import Task
 from outrider.inference.judge import EndpointJudge
-from outrider.rollouts.identity import MIXED, inherited_options, name_of, required_tasks
-from outrider.rollouts.loading import EnvironmentSource, Hint, OpenEnvironment, find_environment
+from outrider.rollouts.identity import MIXED, inherited_options, name_of, required_tasks, share_options
+from outrider.rollouts.loading import EnvironmentSource, Hint, OpenEnvironment
 from outrider.rollouts.runner import Rollout, Runner
 from outrider.runs.folders import DataFolders
 
@@ -34,6 +33,8 @@ def open_environments(
             inherited = inherited_options(sources[0], options, out, model)
             yield stack.enter_context(OpenEnvironment(sources[0], inherited, judge))
             return
+        if len({*map(name_of, sources)}) < len(sources):
+            raise OutriderError("two environments of the mixture have one name: give each a class of its own")
         opened = (
             OpenEnvironment(source, inherited_options(source, own, out, model), judge)
             for source, own in zip(sources, share_options(sources, options or {}), strict=True)
@@ -45,20 +46,6 @@ def list_sources(given: Environments) -> list[EnvironmentSource]:
     if not (sources := [given] if isinstance(given, str | type) else list(given)):
         raise OutriderError("name at least one environment")
     return sources
-
-
-def share_options(sources: Sequence[EnvironmentSource], options: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """`NAME.key` is for one environment, and wins over `key`, which is for each that has the option."""
-    known = {name_of(source): option_types(find_environment(source)) for source in sources}
-    if len(known) < len(sources):
-        raise OutriderError("two environments of the mixture have one name: give each a class of its own")
-    spellings = {each for name, keys in known.items() for key in keys for each in (key, f"{name}.{key}")}
-    if unknown := sorted(options.keys() - spellings):
-        raise OutriderError(f"the mixture has no option {unknown[0]!r}: {suggest(unknown[0], spellings)}")
-    return [
-        {key: options[each] for key in keys for each in (key, f"{name}.{key}") if each in options}
-        for name, keys in known.items()
-    ]
 
 
 class Mixture(OpenEnvironment):

@@ -188,7 +188,11 @@ def test_no_graph_is_a_zero_that_costs_no_call(run):
 
 
 def test_the_search_tools_can_be_an_mcp_servers(run, options, tmp_path, monkeypatch):
-    server = {"mcp": shlex.join([sys.executable, "-c", SERVER]), "mcp_variables": ["HEIGHT"]}
+    server = {
+        "mcp": shlex.join([sys.executable, "-c", SERVER]),
+        "mcp_variables": ["HEIGHT"],
+        "mcp_tools": ["web"],
+    }
     with pytest.raises(OutriderError, match="unset variable"):
         run([], mode="direct", index=None, **server)
     monkeypatch.setenv("HEIGHT", "31 m")

@@ -98,7 +98,8 @@ def test_listed_queries_are_the_names_not_yet_followed_and_then_the_titles(searc
     def follow(environment):
         environment.listed_queries = True
         for _ in range(2):
-            offered.append(environment.reply_grammar().arguments["query"])
+            offered.append((arguments := environment.reply_grammar().arguments)["query"])
+            assert bool(arguments["within"]) == (len(offered) == 2)
             yield ToolCall(name="keyword_search", arguments={"query": offered[-1][0]})
         yield "Answer: no"
 

@@ -40,6 +40,8 @@ class Proactive(Environment):
     mcp: str | None = None
     mcp_variables: tuple[str, ...] = ()
     mcp_token_variable: str | None = None
+    mcp_tools: tuple[str, ...] = ()
+    """The MCP tools to offer. By default they are those marked as read-only."""
     mcp_isolate: bool = True
     """If false, episodes share an MCP session whatever its tools do, and tools that write are offered too."""
     hits: Count | None = None
@@ -52,7 +54,7 @@ class Proactive(Environment):
     answer_prefix: ClassVar[str | None] = ""
     # `hidden` holds a graph of any size to match, and the script of a model that the service pays for.
     accepts_tasks = False
-    added_options: ClassVar[Mapping[str, Any]] = {"mcp_isolate": False}
+    added_options: ClassVar[Mapping[str, Any]] = {"mcp_isolate": False, "mcp_tools": ()}
     safeguards = ("mcp_isolate",)
 
     _own_session: McpTools | None = None
@@ -85,7 +87,7 @@ class Proactive(Environment):
                 await self._toolbox.add_index(self.index)
             if self.mcp:
                 server = McpSessions(self.mcp, self.mcp_variables, self.mcp_token_variable)
-                await self._toolbox.add_server(server, self.mcp_isolate)
+                await self._toolbox.add_server(server, self.mcp_tools, self.mcp_isolate)
         except BaseException:
             await self._toolbox.close()
             raise
@@ -236,8 +238,8 @@ class SearchTools:
             # Load the embedder now, where no tool's clock is running.
             await asyncio.to_thread(self.index.semantic_search, "load", k=1)
 
-    async def add_server(self, server: McpSessions, isolate: bool) -> None:
-        await server.open((), isolate=isolate)
+    async def add_server(self, server: McpSessions, names: Sequence[str], isolate: bool) -> None:
+        await server.open(names, isolate=isolate)
         self._resources.push_async_callback(server.close)
         if shared := {tool.name for tool in server.tools()} & {tool.name for tool in self.tools()}:
             raise OutriderError(

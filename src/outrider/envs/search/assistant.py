@@ -3,7 +3,7 @@
 `relay` is the demonstration of the pipeline alone, and `teach` that of an agent on top of it.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from outrider import Script, ToolCall
 from outrider.corpus.answering.identity import bare_title
@@ -86,12 +86,14 @@ class Assistant:
     def sentences(self, text: str) -> str:
         return self._pipeline.sentences(self.asked.naming.query, text)
 
-    def queries(self) -> list[str]:
-        """List the names to follow, or if there are none, the shown documents' titles and the question."""
+    def unfollowed(self) -> list[str]:
+        """List the queries for documents that the hits mention, and that have not been shown."""
         shown = {hit.candidate.record for hit in self.hits.values()}
-        leads = [name for record, name in self.leads.items() if record not in shown]
-        others = [*sorted(map(bare_title, shown)), self.asked.naming.query]
-        return [*filter(None, dict.fromkeys(map(as_query, leads or others)))]
+        return _queries(name for record, name in self.leads.items() if record not in shown)
+
+    def other_queries(self) -> list[str]:
+        titles = (bare_title(hit.candidate.record) for hit in self.hits.values())
+        return _queries([*titles, self.asked.naming.query])
 
     def search(self, query: str, within: str | None, keywords: bool) -> str:
         """Show the best passage that is new. A name alone asks the question of that document."""
@@ -259,6 +261,10 @@ def _searches(
                 yield _search(assistant.asked.naming.query, within=record.id)
         elif record.id in wanted or any(shown[record] in each.passages for each in evidence):
             yield _search(bare_title(record))
+
+
+def _queries(texts: Iterable[str]) -> list[str]:
+    return [*filter(None, dict.fromkeys(map(as_query, texts)))]
 
 
 def _search(query: str, **scope: str) -> ToolCall:

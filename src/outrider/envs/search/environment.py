@@ -55,7 +55,7 @@ class AssistedSearch(PlainSearch):
     ranker: str | None = None
     reader: str | None = None
     listed_queries: bool = False
-    """With `assist`, the grammar keeps a query to the question and the names that the hits have shown."""
+    """With `assist`, the grammar keeps searches to the names in the hits, and then to their titles."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -108,8 +108,13 @@ class AssistedSearch(PlainSearch):
         ids = sorted(self._trail.shown)
         sections = sorted({id.rsplit(":", cut)[0] for id in ids for cut in range(id.count(":") + 1)})
         cited = rf"(?: [^\s\[][^\n\[]*)?(?: \[(?:{'|'.join(ids)})\]){{1,8}}|" if ids else ""
-        queries = {"query": self._assistant.queries()} if self.listed_queries else {}
-        return Grammar(f"{cited} {re.escape(ABSTENTION)}", {"id": sections, "within": sections, **queries})
+        arguments = {"id": sections, "within": sections}
+        if self.listed_queries:
+            # Given the choice, a small model looks for a name within the page that only mentions it.
+            names = self._assistant.unfollowed()
+            arguments = {"query": names, "id": [], "within": []} if names else arguments
+            arguments.setdefault("query", self._assistant.other_queries())
+        return Grammar(f"{cited} {re.escape(ABSTENTION)}", arguments)
 
     def demonstrate(self) -> Script | None:
         if not self.assist:

@@ -6,7 +6,7 @@ as text, a prompt is only the messages' texts, and between them a fixed joint fo
 
 import json
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 from outrider.core.errors import OutriderError
@@ -15,6 +15,7 @@ from outrider.core.tools import Tool
 from outrider.models.chat.template import ChatFormat
 
 _START, _END = "start", "end"
+_ROLES = "system", "user", "assistant", "tool"
 _JINJA = (
     "{%% for message in messages %%}{%% set next = message.role %%}"
     "{%% set last = 'start' if loop.first else messages[loop.index0 - 1].role %%}%s{{ message.content }}"
@@ -51,6 +52,11 @@ class FixedTemplate:
                     raise OutriderError(
                         "the model's chat template is too intricate for a GGUF export: use --merged"
                     )
+        # Training never has these orders, but a client may send them. They must not run two texts together.
+        for pair in product(_ROLES, _ROLES):
+            self._joints.setdefault(
+                pair, self._joints["user", "assistant"] if pair[1] == "assistant" else "\n\n"
+            )
 
     def jinja(self) -> str:
         return _JINJA % ((self._cases("{%% if last == %s and next == %s %%}{{ %s }}{%% endif %%}"),) * 2)
