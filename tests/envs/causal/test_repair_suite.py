@@ -189,3 +189,10 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, cause):
 def test_lower_may_be_better():
     model = CausalModel.model_validate(TINY["scm"] | {"higher_is_better": False})
     assert model.utility({"A": 5}) == -5
+
+
+def test_a_brief_answer_may_be_marked_up():
+    options = {"level": "easy", "test_tasks": 1}
+    control, signal = play(Causal, Demonstrator(), options)[0].answer.removeprefix("Answer: ").split(", ")
+    [episode] = play(Causal, ScriptedPolicy([f"**Answer:** `{control.title()}`, `{signal}`."]), options)
+    assert episode.reward.success

@@ -60,7 +60,8 @@ def test_doing_nothing_pays_only_with_the_answer_none():
         ("Answer: sentinel, unit_shift", (None, None)),
         ("Answer: sentinel or unit_shift", (None, None)),
         ("Answer: not unscaled", (None, None)),
-        ("Answer: unscaled: none", (None, None)),
+        ("Answer: unscaled: none", ("unscaled", None)),
+        ("Answer: unscaled: imbalance", (None, None)),
     ],
 )
 def test_reading_a_diagnosis(reply, read):

@@ -182,6 +182,7 @@ class Causal(SimulatedEnvironment):
         )
 
     def _read_brief(self, reply: str) -> Answer:
+        reply = re.sub(r"[`*\"']", "", reply)
         if not (found := re.fullmatch(r"(\w+)(?: *, *(\w+))?\.?", (marked_answer(reply) or reply).strip())):
             return Answer()
         control, proxy = found.groups()

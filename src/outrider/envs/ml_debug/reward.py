@@ -26,7 +26,7 @@ def read_diagnosis(answer: str | None) -> tuple[str | None, str | None]:
     for line in reversed(text.splitlines()) if marked is None else [marked]:
         if len(line) <= _LONGEST_LINE and (found := _DIAGNOSIS.fullmatch(line.strip().rstrip("."))):
             cause, place = re.sub("[ -]", "_", found[1]), found[2]
-            return (None, None) if place in (*FAULTS, NONE) else (cause, place)
+            return (None, None) if place in FAULTS else (cause, None if place == NONE else place)
     return None, None
 
 
