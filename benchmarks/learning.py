@@ -90,7 +90,7 @@ def answers_alone(name: str, given: argparse.Namespace, progress: Progress) -> C
     )
     own = {
         "rl": {"constrained": True, "group_size": 8, "learning_rate": 3e-4},
-        "limits.max_turns": 3,
+        "limits.max_turns": 1,
         "dev": {"every": 10, "tasks": 80},
     }
     return Comparison(
