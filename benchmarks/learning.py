@@ -48,7 +48,7 @@ METHODS = {
     "teacher": NO_SFT,
 }
 OPTIONS = {"other_context": {"context": "other"}}
-FEW_EPOCHS = 4
+FEW_EPOCHS = 14
 START_SEED = 1000
 """No method has it, so none repeats the start's order of tasks."""
 
@@ -205,7 +205,7 @@ class Contest:
             "dev": [(check.step, check.success_rate) for check in state.dev_checks],
             "abstained": summary.metrics.get("abstained"),
         }
-        if self.terms.controls:
+        if self.terms.controls and name != "untrained":
             blanked = {"blank_results": True}
             found["blanked"] = play(f"{scored}-blanked", options=self.options | blanked).success_rate
         if missing := self.terms.unanswerable:
@@ -262,7 +262,7 @@ def show(rows: dict[str, dict]) -> None:
                     *(100 * x for x in (row["lead"], *row["lead_interval"]))
                 ),
                 *(f"{row['tokens']:,.0f}", f"{row['episodes']:,.0f}", f"{row['minutes']:.1f}"),
-                *(percent(row[each]) for each in shares),
+                *(percent(row[each]) if each in row else "" for each in shares),
             )
             for name, row in rows.items()
         ),
