@@ -27,6 +27,7 @@ from outrider.corpus.readers.content import (
     UNKNOWN_SIGNS,
     UnreadableError,
 )
+from outrider.corpus.readers.text import read_text
 from outrider.corpus.readers.xlsx import UNCOMPUTED
 
 CROPS = "Field | Crop | Tonnes\nNorth | Barley | 12\nNorth | Flax | 7\nTotal | | 19"
@@ -665,3 +666,9 @@ def test_an_outlook_message_has_its_subject_and_body():
     streams = {f"__substg1.0_{id:04X}001F": text.encode("utf-16-le") for id, text in texts.items()}
     data = compound_file({"__properties_version1.0": bytes(32) + listed, **streams})
     assert shown(".msg", data) == "Flour It costs £18."
+
+
+def test_a_headings_underline_in_plain_text_is_no_part_of_it():
+    text = "3. Fees\r\n-------\r\nPay monthly.\r\n\r\nrent  12\r\n------------------\r\ntotal 12\r\n"
+    [block] = read_text(text.encode()).blocks
+    assert block.text.split()[:3] == ["3.", "Fees", "Pay"] and "-" * 18 in block.text

@@ -10,11 +10,17 @@ from outrider.corpus.readers.paragraphs import plain_blocks
 
 _TITLE_WITHIN = 1000
 _TITLE_LINE = re.compile(r"[^\W\d_][^\d.:;]{3,99}")
+_UNDERLINED = re.compile(r"(?m)^(.{1,150})\n[ \t]*+(-{4,}+|={4,}+)[ \t\r]*$")
 
 
 def read_text(data: bytes) -> Content:
-    text = decode(data)
+    text = _UNDERLINED.sub(_without_underline, decode(data))
     return Content(plain_blocks(text), guess_title(text))
+
+
+def _without_underline(found: re.Match[str]) -> str:
+    """A rule as long as the line above marks a heading, and is no part of its name."""
+    return f"{found[1]}\n" if abs(len(found[1].strip()) - len(found[2])) <= 2 else found[0]
 
 
 def guess_title(text: str) -> str:
