@@ -30,6 +30,7 @@ class SimulatedEnvironment(SandboxedEnvironment):
     """A control: every tool works, and its result is withheld."""
 
     added_options: ClassVar[Mapping[str, Any]] = {"blank_results": False}
+    safeguards = ("blank_results",)
 
     def count(self, split: str) -> int:
         return {"train": self.train_tasks, "dev": self.dev_tasks, "test": self.test_tasks}[split]

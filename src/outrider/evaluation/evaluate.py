@@ -20,7 +20,7 @@ from outrider.inference.policy import Policy
 from outrider.inference.scripted import Demonstrator
 from outrider.rollouts.application import NoModel, find_application
 from outrider.rollouts.cluster import Cluster, Workers, open_workers
-from outrider.rollouts.identity import identify, inherited_options, locate, required_tasks
+from outrider.rollouts.identity import identify, inherited_options, locate, required_tasks, run_around
 from outrider.rollouts.limits import Limits
 from outrider.rollouts.loading import EnvironmentSource, OpenEnvironment
 from outrider.rollouts.loop import model_failed
@@ -256,9 +256,8 @@ def _warn_of_idle_settings(policy: Policy, settings: EvalSettings) -> None:
 
 
 def _warn_of_trained_tasks(model: Path, tasks: Sequence[Task]) -> None:
-    """A run's adapter and its checkpoints lie in its folder."""
-    if run := next(filter(RUN.holds, [model, *model.parents[:2]]), None):
-        trained = set(Run(run).task_digests("train").values())
+    if run := run_around(model):
+        trained = set(run.task_digests("train").values())
         if seen := sum(task_digest(task) in trained for task in tasks):
             logger.warning("%d of these %d tasks are in %s's training split.", seen, len(tasks), model)
 

@@ -157,12 +157,12 @@ def _trained_with(model: Path, source: EnvironmentSource, names: Collection[str]
         stored = migrated_options(source, EXPORT.read(model).get("options", {}))
         # An option that was a path is a folder of its name.
         return {name: model / name if (model / name).is_dir() else stored[name] for name in names}
-    run = _run_around(model)
+    run = run_around(model)
     trained_in = run.manifest["identity"]["environment"].split(MIXED) if run else []
     return run_options(run, source, names) if run and source in trained_in else {}
 
 
-def _run_around(model: Path) -> Run | None:
+def run_around(model: Path) -> Run | None:
     """A model may be a run, or one of its checkpoints."""
     folders = [model, *model.parents[:2]] if model.is_dir() else []
     return next((Run(each) for each in folders if RUN.holds(each) and RUN.read(each)["identity"]), None)
