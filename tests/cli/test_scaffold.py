@@ -27,7 +27,7 @@ def test_it_trains(tiny, tmp_path):
         "rl": {"tasks_per_step": 1, "group_size": 2},
     }
     config["warm_start"] = {"demonstrations": 24, "learning_rate": 0.01}
-    state = train(scaffold("parcels", tmp_path).environment, tiny(), out=tmp_path / "run", config=config)
+    state = train(scaffold("sorting_desk", tmp_path).environment, tiny(), out=tmp_path / "run", config=config)
     losses = [metrics["loss"] for metrics in Run(tmp_path / "run").metrics("warm_start")]
     assert (state.demonstrations, state.steps) == (24, 1)
     assert losses[-1] < 0.9 * losses[0]

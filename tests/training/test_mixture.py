@@ -92,7 +92,7 @@ def test_each_environment_has_its_own_options_groups_and_figures(tiny, tmp_path,
     [
         ([], {}, "at least one"),
         ([Shown, Shown], {}, "one name"),
-        ([Shown, Unshown], {"options": {"Shown.pai": 1}}, "no option 'Shown.pai'.*Shown.pay"),
+        ([Shown, Unshown], {"options": {"Shown.pai": 1}}, "the option 'Shown.pai'.*Shown.pay"),
         ([Shown, Unshown], {"config": {"mixture.Shwn": 2}}, "weighs no environment.*Shown"),
         ([Shown, Unshown], {"config": {"mixture.Shown": 0}}, "greater than 0"),
         ([Shown, Unshown], {"options": {"Unshown.prompts": []}}, "Unshown has no train tasks"),

@@ -63,14 +63,15 @@ def _is_environment(value: object) -> bool:
 def _import_file(path: Path) -> object:
     name = f"outrider_environment_{digest(str(path.resolve()))}"
     spec = importlib.util.spec_from_file_location(name, path) if path.is_file() else None
-    if spec is None or spec.loader is None:
+    if spec is None:
         raise OutriderError(f"there is no Python file {path}: give file.py:Class or an installed name")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     # The file may import its neighbours. They come last, so that they shadow nothing.
     if (folder := str(path.resolve().parent)) not in sys.path:
         sys.path.append(folder)
     try:
-        spec.loader.exec_module(module)
+        # Cached bytecode would miss an edit that keeps the file's size, within a second of the last.
+        exec(compile(path.read_bytes(), str(spec.origin), "exec", dont_inherit=True), vars(module))
     except Exception as error:
         place = "" if isinstance(error, SyntaxError) else raised_at(error)
         raise OutriderError(f"{path} failed to load: {explain(error)}{place}") from error
