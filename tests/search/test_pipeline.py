@@ -112,7 +112,8 @@ def test_a_writer_sees_only_the_citations_and_keeps_them(index, agent):
         return completion("Fill it with water." if len(requests) == 1 else "I don't know.")
 
     with chat_server(write) as server, Agent(index, writer=Endpoint("large", server.url)) as writing:
-        written, refused, off = writing.ask_all([question, question, "who won the world cup in 1998?"])
+        written = writing.ask(question)
+        refused, off = writing.ask_all([question, "who won the world cup in 1998?"])
     assert written == plain.model_copy(update={"answer": "Fill it with water."})
     assert requests == [{"question": question, "passages": [plain.citations[0].quote]}] * 2
     assert refused.abstained and off.abstained
