@@ -1,9 +1,11 @@
 """ACED-Bench's own world files: JSON, gzipped or not."""
 
 import gzip
+import hashlib
 import json
 import zlib
-from functools import lru_cache
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -11,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from outrider import OutriderError, Task
 from outrider.envs import first_problem
+from outrider.envs.simulated import SimulatedEnvironment
 from outrider.envs.task_files import digest
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -47,6 +50,25 @@ class WorldFiles:
 
     def fingerprint(self) -> str:
         return digest({id: zlib.crc32(_content(path)) for id, path in self._by_id.items()})
+
+
+class ReadsWorlds(SimulatedEnvironment):
+    """A suite whose worlds come from files, or else from its generator."""
+
+    worlds: Path | None = None
+
+    def fingerprints(self) -> Mapping[str, str]:
+        if self.worlds:
+            return {"worlds": self._files.fingerprint()}
+        return {"generator": hashlib.sha256(self._generated().encode()).hexdigest()[:16]}
+
+    def _generated(self) -> str:
+        """Describe one generated world."""
+        raise NotImplementedError
+
+    @cached_property
+    def _files(self) -> WorldFiles:
+        return WorldFiles(self.worlds or Path())
 
 
 def read_world(path: Path, model: type[Model]) -> Model:

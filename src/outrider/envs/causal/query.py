@@ -1,6 +1,5 @@
 """The query suite: answer a question about a hidden Bayesian network, by sampling it under interventions."""
 
-import hashlib
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ from pydantic import Field
 from outrider import Episode, OutriderError, Reward, Script, Task, Tool, ToolCall, ToolError
 from outrider.envs import read_hidden
 from outrider.envs.causal.analyst import MOST_JOINED, WORDINGS, Asked, analyse, write_answer
-from outrider.envs.causal.files import WorldFiles, read_world
+from outrider.envs.causal.files import ReadsWorlds, read_world
 from outrider.envs.causal.network import Condition
 from outrider.envs.causal.query_generator import (
     CLEAR,
@@ -24,7 +23,6 @@ from outrider.envs.causal.query_generator import (
     generate_query,
 )
 from outrider.envs.causal.questions import QueryWorld, Question
-from outrider.envs.simulated import SimulatedEnvironment
 from outrider.scripts import say
 
 MOST_ROWS, MOST_CONDITIONS, ROW_BUDGET, QUERY_BUDGET = 10_000, 100, 5000, 10
@@ -34,7 +32,7 @@ _BUDGETS = {
 }
 
 
-class CausalQuery(SimulatedEnvironment):
+class CausalQuery(ReadsWorlds):
     """Answer a causal question about a hidden Bayesian network, by experiment."""
 
     variables: Annotated[int, Field(ge=FEWEST_VARIABLES, le=MOST_VARIABLES)] = 10
@@ -136,16 +134,10 @@ class CausalQuery(SimulatedEnvironment):
         }
         return {name: partial(say, write_answer(answer)) for name, answer in answers.items()}
 
-    def fingerprints(self) -> Mapping[str, str]:
+    def _generated(self) -> str:
         """NumPy may change its random streams, and with them every network."""
-        if self.worlds:
-            return {"worlds": self._files.fingerprint()}
         world = generate_query(QueryPlan(kind="causal_effect", seed=0, variables=FEWEST_VARIABLES))
-        return {"generator": hashlib.sha256(str(sorted(world.graph.edges)).encode()).hexdigest()[:16]}
-
-    @cached_property
-    def _files(self) -> WorldFiles:
-        return WorldFiles(self.worlds or Path())
+        return str(sorted(world.graph.edges))
 
     @cached_property
     def _world(self) -> QueryWorld:

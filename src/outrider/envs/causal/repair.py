@@ -1,7 +1,6 @@
 """The repair suite: find what lowered an outcome, with a budget of experiments, and set the controls."""
 
 import csv
-import hashlib
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,12 +13,11 @@ from pydantic import Field, FiniteFloat
 
 from outrider import Episode, OutriderError, Reward, Script, Task, Tool, ToolError
 from outrider.envs import read_hidden
-from outrider.envs.causal.files import WorldFiles, read_world
+from outrider.envs.causal.files import ReadsWorlds, read_world
 from outrider.envs.causal.generator import FEWEST_CONTROLS, KINDS, MOST_CONTROLS, Kind, Plan, generate
 from outrider.envs.causal.investigator import Catalog, investigate, known_cheats, try_each
 from outrider.envs.causal.simulator import UNITS, Columns
 from outrider.envs.causal.worlds import Answer, World, read_answer
-from outrider.envs.simulated import SimulatedEnvironment
 from outrider.final_answer import marked_answer
 from outrider.sandbox import Sandbox
 
@@ -42,7 +40,7 @@ harms. Give a policy only if the best setting differs between units.
 {{"CONTROL": "+"}}}}}}"""
 
 
-class Causal(SimulatedEnvironment):
+class Causal(ReadsWorlds):
     """Find by experiment why a simulated plant's yield has fallen, and restore it."""
 
     level: Literal["easy", "standard"] = "standard"
@@ -149,20 +147,14 @@ class Causal(SimulatedEnvironment):
         shows = f", and shows in {world.signals.shown[world.proxies[0]]}" if world.proxies else ""
         return f"The cause responds to {causes}{shows}."
 
-    def fingerprints(self) -> Mapping[str, str]:
+    def _generated(self) -> str:
         """NumPy may change its random streams, and with them every world."""
-        if self.worlds:
-            return {"worlds": self._files.fingerprint()}
         world, _ = generate(Plan(kind=KINDS[0], seed=0, controls=FEWEST_CONTROLS))
-        return {"generator": hashlib.sha256(f"{world.baseline_utility:.6f}".encode()).hexdigest()[:16]}
+        return f"{world.baseline_utility:.6f}"
 
     def grading_notes(self, tasks: Sequence[Task]) -> Sequence[str]:
         own = "These are outrider's own worlds, so scores can't be compared with those of ACED-Bench."
         return [*[own] * (not self.worlds), *super().grading_notes(tasks)]
-
-    @cached_property
-    def _files(self) -> WorldFiles:
-        return WorldFiles(self.worlds or Path())
 
     @cached_property
     def _world(self) -> World:
