@@ -47,6 +47,26 @@ def test_options_are_read_from_text_before_init_runs():
     )
 
 
+class Listed(Environment):
+    words: tuple[str, ...] = ()
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [("a,b", ("a", "b")), ("a, b,", ("a", "b")), ("Is polite", ("Is polite",)), ('["a, b"]', ("a, b",))],
+)
+def test_a_list_may_be_typed_with_commas(typed, words):
+    assert Listed(words=typed).words == words
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"), [("Is polite, and brief", "one item or several"), ('["a", "b"', "Invalid JSON")]
+)
+def test_a_list_that_could_be_misread_is_refused(typed, message):
+    with pytest.raises(OutriderError, match=message):
+        Listed(words=typed)
+
+
 def test_an_init_that_names_an_option_is_given_it():
     @dataclass
     class Declared(Environment):
@@ -67,6 +87,7 @@ def test_a_mutable_default_belongs_to_one_instance():
         ({"constant": "1"}, "no option 'constant'"),
         ({"size": "many"}, "size='many'.*valid integer"),
         ({"size": "1, 2"}, "size='1, 2'"),
+        ({"seen": "1,x"}, "of Configured: Input should be a valid integer"),
         ({"mode": "x"}, "'easy' or 'hard'"),
     ],
 )

@@ -1,6 +1,7 @@
 """An environment's options: its annotated class attributes that have a default."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
@@ -11,6 +12,8 @@ from typing import Any, ClassVar, get_origin, get_type_hints
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from outrider.core.errors import OutriderError, explain, suggest
+
+_WANTS_A_LIST = "list_type", "tuple_type", "set_type", "frozen_set_type"
 
 
 @cache
@@ -43,7 +46,7 @@ def _own_hints(base: type, cls: type) -> dict[str, Any]:
 
 
 def resolve_options(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a private copy of every option's value. A string may be JSON for a list or a mapping."""
+    """Return a private copy of every option's value. A string may be JSON, or a list with commas."""
     types = option_types(cls)
     values = {name: getattr(cls, name) for name in types}
     for name, value in given.items():
@@ -52,7 +55,7 @@ def resolve_options(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
         try:
             values[name] = _convert(types[name], value)
         except ValidationError as error:
-            cause = explain(error).removeprefix("0: ")
+            cause = re.sub(r"^0(\.\d+)?: ", "", explain(error))
             raise OutriderError(f"option {name}={value!r} of {cls.__name__}: {cause}") from None
     return deepcopy(values)
 
@@ -65,8 +68,16 @@ def is_on_hub(path: PurePath) -> bool:
 def _convert(adapter: TypeAdapter[Any], value: Any) -> Any:
     try:
         return adapter.validate_python((value,))[0]
-    except ValidationError:
-        if isinstance(value, str):
-            with suppress(ValidationError):
-                return adapter.validate_json(f"[{value}]")[0]
-        raise
+    except ValidationError as error:
+        if not isinstance(value, str):
+            raise
+        with suppress(ValidationError):
+            return adapter.validate_json(f"[{value}]")[0]
+        if not any(each["type"] in _WANTS_A_LIST for each in error.errors()):
+            raise
+    if value.lstrip().startswith("["):
+        return adapter.validate_json(f"[{value}]")[0]
+    items = [*filter(None, map(str.strip, value.split(",")))]
+    if len(items) > 1 and any(" " in item for item in items):
+        raise OutriderError(f'{value!r} may be one item or several: write a list as JSON, as in ["a", "b"]')
+    return adapter.validate_python((items,))[0]
