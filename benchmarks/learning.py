@@ -103,9 +103,21 @@ def answers_alone(name: str, given: argparse.Namespace, progress: Progress) -> C
     )
 
 
-def simulated(name: str, options: dict, given: argparse.Namespace, progress: Progress) -> Comparison:
-    methods = ("sft", "rejection", "grpo", "guided", *["privileged"] * (name == "ads"))
-    return Comparison(name, options, {"dev.every": 10}, {"warm_start.demonstrations": 800}, 60_000, methods)
+def ads(given: argparse.Namespace, progress: Progress) -> Comparison:
+    methods, start = ("sft", "rejection", "grpo", "guided", "privileged"), {"warm_start.demonstrations": 800}
+    return Comparison("ads", {"difficulty": "easy"}, {"dev.every": 10}, start, 60_000, methods)
+
+
+def support(given: argparse.Namespace, progress: Progress) -> Comparison:
+    """The full level's kinds that turn on comparing numbers, which a small model is slow to learn."""
+    kinds = "refund,replacement,out_of_stock,expired,over_limit,fraud"
+    settings = {
+        "dev.tasks": 60,
+        "warm_start.batch_size": 4,
+        "limits": {"max_turns": 9, "max_reply_tokens": 48},
+    }
+    start = {"warm_start.demonstrations": 400}
+    return Comparison("support", {"kinds": kinds}, settings, start, 60_000, ("sft", "rejection", "guided"))
 
 
 def diagnosis(name: str, given: argparse.Namespace, progress: Progress) -> Comparison:
@@ -132,8 +144,8 @@ COMPARISONS = {
     "orders": orders,
     "2wiki": partial(answers_alone, "2wiki"),
     "hotpotqa": partial(answers_alone, "hotpotqa"),
-    "ads": partial(simulated, "ads", {"difficulty": "easy"}),
-    "support": partial(simulated, "support", {"level": "easy"}),
+    "ads": ads,
+    "support": support,
     "causal": partial(diagnosis, "causal"),
     "ml-debug": partial(diagnosis, "ml-debug"),
     "contracts": contracts,

@@ -87,13 +87,17 @@ def colours(folder, seeds, settings):
 
 
 def mixture(folder, seeds, settings):
-    """The mixture takes twice the steps, so each task has as many rollouts as it has alone."""
+    """The mixture takes twice the steps, so each task has as many rollouts as it has alone.
+
+    The random model may need 250 steps to tell its second turn from its first, so these runs are long.
+    """
     from support.colours import MORE_WORDS, Noisy, Shifted
 
-    tiny, both = Tiny(folder, settings, MORE_WORDS), [Noisy, Shifted]
+    longer = {"budget.steps": 400, "dev.every": 50, "checkpoint_every": 50}
+    tiny, both = Tiny(folder, longer | settings, MORE_WORDS), [Noisy, Shifted]
     for seed in seeds:
-        longer = {"seed": seed, "budget.steps": 2 * tiny.config.budget.steps, "dev.tasks": 80}
-        mixed = tiny.train(f"mixed-{seed}", both, longer)
+        twice = {"seed": seed, "budget.steps": 2 * tiny.config.budget.steps, "dev.tasks": 80}
+        mixed = tiny.train(f"mixed-{seed}", both, twice)
         for each in both:
             alone = tiny.train(f"{each.__name__}-{seed}", each, {"seed": seed, "dev.tasks": 40})
             for name, run in ("alone", alone), ("mixed", mixed):
