@@ -27,6 +27,8 @@ TINY = {
     "budget.steps": 160,
     "checkpoint_every": 20,
 }
+LONGER = {"budget.steps": 400, "dev.every": 50, "checkpoint_every": 50}
+"""With more words, the random model may need 250 steps just to tell its second turn from its first."""
 
 
 def write_orders(folder: Path) -> tuple[str, TrainConfig]:
@@ -87,14 +89,10 @@ def colours(folder, seeds, settings):
 
 
 def mixture(folder, seeds, settings):
-    """The mixture takes twice the steps, so each task has as many rollouts as it has alone.
-
-    The random model may need 250 steps to tell its second turn from its first, so these runs are long.
-    """
+    """The mixture takes twice the steps, so each task has as many rollouts as it has alone."""
     from support.colours import MORE_WORDS, Noisy, Shifted
 
-    longer = {"budget.steps": 400, "dev.every": 50, "checkpoint_every": 50}
-    tiny, both = Tiny(folder, longer | settings, MORE_WORDS), [Noisy, Shifted]
+    tiny, both = Tiny(folder, LONGER | settings, MORE_WORDS), [Noisy, Shifted]
     for seed in seeds:
         twice = {"seed": seed, "budget.steps": 2 * tiny.config.budget.steps, "dev.tasks": 80}
         mixed = tiny.train(f"mixed-{seed}", both, twice)
@@ -109,7 +107,7 @@ def abstaining(folder, seeds, settings):
     """Dev chooses by success alone, so the last checkpoint is played."""
     from support.colours import MORE_WORDS, Foggy
 
-    tiny = Tiny(folder, settings, MORE_WORDS)
+    tiny = Tiny(folder, LONGER | settings, MORE_WORDS)
     for seed in seeds:
         for price, weight in (0, 0), (0.5, 0), (0.5, 0.5):
             own = {"seed": seed, "rl.abstention": weight, "dev.tasks": 0}
