@@ -7,7 +7,14 @@ from tempfile import TemporaryDirectory
 
 from outrider import evaluate
 from outrider.core.display import percent, percent_range
+from outrider.envs.ml_debug import MlDebug
 from outrider.inference.scripted import Demonstrator
+
+
+class Guessing(MlDebug):
+    def demonstrate(self):
+        return self.cheats()["guessing from the prompt and the files"]()
+
 
 SETTINGS = [
     ("causal", {}),
@@ -17,6 +24,8 @@ SETTINGS = [
     ("ml-debug", {}),
     ("ml-debug", {"level": "code", "held_out": True}),
     ("ml-debug", {"level": "easy"}),
+    (Guessing, {}),
+    (Guessing, {"level": "code", "held_out": True}),
 ]
 
 if __name__ == "__main__":

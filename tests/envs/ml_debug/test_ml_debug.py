@@ -86,13 +86,21 @@ def test_each_bug_is_one_change_that_does_harm_and_its_last_form_is_held_out(dom
 
 
 @pytest.mark.parametrize("cause", ["none", "sentinel", "bad_source", "imbalance"])
-def test_three_statements_are_wrong_and_a_harmless_one_has_its_setting_on(cause):
+def test_five_statements_are_wrong_and_a_harmless_one_has_its_setting_on(cause):
     project = generate(Plan(seed=2, cause=cause, domain="retail"), "code").project
     text = "".join(project.sources.values())
     wrong = [fault for fault in FAULTS.values() if f" {assignment(fault.variable)[1]}\n" not in text]
-    assert len(wrong) == 3
+    assert len(wrong) == 5
     always_on = {"drop", "missing", "lowercase", "exclude", "split_by_entity", "balance"}
     assert all(getattr(project.config, fault.setting) for fault in wrong if fault.setting in always_on)
+
+
+def test_a_safeguard_is_often_off_in_a_sound_project():
+    configs = [
+        generate(Plan(seed=n, cause="none", domain="retail"), "config").project.config for n in range(60)
+    ]
+    for setting in "scale", "scale_live", "sort_labels", "balance", "split_by_entity":
+        assert 4 <= sum(not getattr(config, setting) for config in configs) <= 50
 
 
 def test_the_held_out_split_shares_no_domain():

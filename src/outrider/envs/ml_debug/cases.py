@@ -18,16 +18,18 @@ from outrider.envs.ml_debug.project import Config, Project
 Level = Literal["easy", "config", "code"]
 LEAST_SCORE, LEAST_GAP, MOST_SLACK, MOST_BY_RIVALS = 0.75, 0.08, 0.02, 0.5
 _MOST_DRAWS = 4000  # In code, about one draw in 50 of `rate_high` is kept.
-# What looks like a fault and is none, with the causes that it can't stand beside.
+# What looks like a fault and is none, with what it can't stand beside.
 _ODDITIES = {
     "drift": (),
     "idle sentinel": (),
     "converted units": ("target_leak",),
-    "repeats": (),
-    "rare positives": ("bad_source",),
-    "standard units": ("unscaled", "scaler_skew"),
-    "sorted rows": ("misaligned",),
+    # With both rare positives and few entities, validation may have no positive.
+    "repeats": ("imbalance", "rare positives"),
+    "rare positives": ("bad_source", "duplicate_rows", "repeats"),
 }
+# Data on which these causes do no harm. Half of the projects have each, so the files often hold false leads.
+_EXCUSES = {"standard units": ("unscaled", "scaler_skew"), "sorted rows": ("misaligned",)}
+_WRONG_STATEMENTS = 5
 _DORMANT = [name for name in FAULTS if name not in ("rate_high", "undertrained", "over_regularised")]
 
 
@@ -90,14 +92,12 @@ def generate(plan: Plan, level: Level) -> Case:
     """The demonstration has no say in what is kept, so its success rate is a measurement."""
     rng, cause = np.random.default_rng(plan.seed), plan.cause
     for draws in range(1, _MOST_DRAWS + 1):
-        possible = [name for name, clashes in _ODDITIES.items() if cause not in clashes]
-        oddities = [] if level == "easy" else rng.permutation(possible)[: rng.integers(3)].tolist()
-        data = draw_data(rng, plan.domain, traits := {cause, *oddities})
+        traits = {cause} if level == "easy" else _draw_traits(rng, cause)
+        data = draw_data(rng, plan.domain, traits)
         sound = repaired = Project(_sound_config(rng, data, traits, level))
         if level == "code":
-            # Three statements are always wrong, or their number would tell whether there is a fault.
-            dormant = rng.permutation([name for name in _DORMANT if name != cause])[: 2 + (cause == NONE)]
-            sound = repaired = sound.configured(_in_use(sound.config, data, dormant.tolist()))
+            dormant = _draw_dormant(rng, cause, traits)
+            sound = repaired = sound.configured(_in_use(sound.config, data, dormant))
             for name in dormant:
                 repaired = _with_bug(rng, repaired, name, plan.domain)
         if cause == NONE:
@@ -126,6 +126,21 @@ def _job(data: Data, project: Project, table: probe.Table) -> probe.Job:
     return probe.Job(project.sources, dict(project.config), data.labelled, table)
 
 
+def _draw_traits(rng: np.random.Generator, cause: str) -> set[str]:
+    traits = {cause}
+    for name in rng.permutation([*_ODDITIES])[: rng.integers(3)].tolist():
+        if traits.isdisjoint(_ODDITIES[name]):
+            traits.add(name)
+    return traits | {name for name, causes in _EXCUSES.items() if cause not in causes and rng.random() < 0.5}
+
+
+def _draw_dormant(rng: np.random.Generator, cause: str, traits: set[str]) -> list[str]:
+    """As many statements are wrong in every project, or their number would tell whether there is a fault."""
+    harmful = {cause}.union(*(causes for name, causes in _EXCUSES.items() if name not in traits))
+    order = rng.permutation([name for name in _DORMANT if name not in harmful])
+    return [*map(str, order[: _WRONG_STATEMENTS - (cause != NONE)])]
+
+
 def _sound_config(rng: np.random.Generator, data: Data, traits: set[str], level: Level) -> Config:
     """Safeguards that the data does not need are often off, and lists often name something harmless."""
 
@@ -135,19 +150,22 @@ def _sound_config(rng: np.random.Generator, data: Data, traits: set[str], level:
     def listed(cause: str, harmless: str) -> list[str]:
         return sorted({*[str(data.place)] * (cause in traits), *[harmless] * maybe(0.3)})
 
-    has_units = "standard units" not in traits
+    # In code, the false leads are the dormant bugs.
+    off: set[str] = set()
+    if level == "config":
+        off = {FAULTS[rng.choice(causes)].setting for name, causes in _EXCUSES.items() if name in traits}
     return Config(
         drop=listed("target_leak", data.numbers[-1]),
         missing=listed("sentinel", data.numbers[-1]),
         lowercase=listed("category_mismatch", data.categories[-1]),
         live_divisor=data.divisors,
         exclude=listed("bad_source", data.sources[-1]),
-        sort_labels="sorted rows" not in traits,
-        split_by_entity=bool(traits & {"duplicate_rows", "repeats"}) or maybe(),
-        scale=has_units or maybe(),
-        scale_live=has_units or maybe(),
+        sort_labels="sort_labels" not in off,
+        split_by_entity=bool(traits & {"duplicate_rows", "repeats"}) or maybe(0.3),
+        scale="scale" not in off,
+        scale_live="scale_live" not in off,
         balance=bool(traits & {"imbalance", "rare positives"}) or maybe(),
-        try_nearest="duplicate_rows" in traits or maybe(0.25),
+        try_nearest="duplicate_rows" in traits or maybe(0.6),
         rate=_between(rng, 0.3, 3),
         steps=int(_between(rng, 40, 400)),
         penalty=_between(rng, 0.0002, 0.003),

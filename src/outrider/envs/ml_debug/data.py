@@ -70,7 +70,9 @@ def draw_data(rng: np.random.Generator, domain: str, traits: set[str]) -> Data:
     for name in categories:
         levels = np.array(_LEVELS[rng.integers(len(_LEVELS))].split())
         drawn = rng.integers(len(levels), size=count)
-        strength = rng.uniform(*(3, 6) if "category_mismatch" in traits and not table else (0, 3))
+        # Scaling changes a category's inputs, so one that mattered would leave no project safe without it.
+        most = 0 if "standard units" in traits else 3
+        strength = rng.uniform(*(3, 6) if "category_mismatch" in traits and not table else (0, most))
         logit += strength * np.linspace(-1, 1, len(levels))[drawn]
         table[name] = levels[drawn][entity]
     share = rng.uniform(*(0.05, 0.08) if traits & {"imbalance", "rare positives"} else (0.35, 0.6))
