@@ -28,7 +28,7 @@ from outrider.core.display import percent, percent_range
 from outrider.core.progress import Progress
 from outrider.corpus import build_index
 from outrider.corpus.questions import Question, read_splits, write_splits
-from outrider.evaluation.intervals import resample_mean, wilson
+from outrider.evaluation.intervals import difference_interval, rate_interval
 from outrider.models import DEFAULT_MODEL
 from outrider.search.config import ASSISTED
 from outrider.training.config import ConfigSource, TrainConfig
@@ -236,12 +236,10 @@ def by_task(trials: list[dict]) -> dict[str, float]:
 def pooled(trials: list[dict]) -> dict:
     """Intervals are over tasks, and leave out the variation between seeds, which `seeds` shows."""
     rates, clusters = by_task(trials), [cluster for _, cluster in trials[0]["outcomes"].values()]
-    success = fmean(rates.values())
-    is_flat = len({*rates.values()}) == 1
     means = "tokens", "minutes", "episodes", "abstained", "declined", "blanked"
     return {
-        "success": success,
-        "interval": wilson(success, len(rates)) if is_flat else resample_mean([*rates.values()], clusters),
+        "success": fmean(rates.values()),
+        "interval": rate_interval([*rates.values()], clusters, len(rates)),
         "seeds": [fmean(by_task([each]).values()) for each in trials],
         "dev": [each["dev"] for each in trials],
         **{name: fmean(each[name] for each in trials) for name in means if trials[0].get(name) is not None},
@@ -252,7 +250,7 @@ def lead(rivals: list[dict], trials: list[dict]) -> dict:
     theirs, own = by_task(rivals), by_task(trials)
     differences = [own[task] - theirs[task] for task in own]
     clusters = [trials[0]["outcomes"][task][1] for task in own]
-    return {"lead": fmean(differences), "lead_interval": resample_mean(differences, clusters)}
+    return {"lead": fmean(differences), "lead_interval": difference_interval(differences, clusters)}
 
 
 def show(rows: dict[str, dict]) -> None:

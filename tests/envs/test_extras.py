@@ -30,5 +30,5 @@ print(*(entry.load().__name__ for entry in entry_points(group="outrider.environm
 )
 def test_a_missing_extra_is_named_on_opening(cls, library, monkeypatch):
     monkeypatch.setitem(sys.modules, library, None)
-    with pytest.raises(OutriderError, match=rf"pip install 'outrider\[{cls.__name__.lower()}\]'"):
+    with pytest.raises(OutriderError, match=rf"pip install '\.\[{cls.__name__.lower()}\]'"):
         OpenEnvironment(cls)

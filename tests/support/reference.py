@@ -111,8 +111,8 @@ def setting_table(cls, prefix=""):
 def environments():
     yield """# Built-in environments
 
-Set an option with `-o KEY=VALUE`, or with `options=` in Python. Write a list as JSON. Where a meaning is
-missing here, the environment's guide gives it."""
+Set an option with `-o KEY=VALUE`, or with `options=` in Python. Write a list with commas or as JSON.
+Where a meaning is missing here, the environment's guide gives it."""
     for point in sorted(entry_points(group="outrider.environments"), key=lambda point: point.name):
         cls = point.load()
         meanings, guide = attribute_docs(cls), GUIDES.get(point.name, point.name)
@@ -193,6 +193,7 @@ def signature(function):
     for each in inspect.signature(function).parameters.values():
         words += ["*"] * (each.kind is each.KEYWORD_ONLY and not any(word[0] == "*" for word in words))
         word = str(each.replace(annotation=each.empty))
+        word = word.replace("mappingproxy({})", "{}")
         words += [word if len(word) < 60 and "<" not in word else f"{each.name}=..."] * (word != "self")
     return f"({', '.join(words)})"
 

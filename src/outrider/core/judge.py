@@ -19,6 +19,8 @@ class Verdict(NamedTuple):
 
 
 class Judge(Protocol):
+    """A model that an environment may ask to grade prose, as `self.judge`."""
+
     async def holds(self, criterion: str, /, **material: str) -> bool:
         """Say whether named texts meet a criterion, or raise `JudgeError`.
 

@@ -104,7 +104,9 @@ def _csv_rows(text: str, path: Path, columns: Sequence[str], lists: Sequence[str
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
     if find_spec("pyarrow") is None:
-        raise OutriderError(f"{path} is Parquet, which needs pyarrow: run `pip install 'outrider[parquet]'`")
+        raise OutriderError(
+            f"{path} is Parquet, which needs pyarrow: run `pip install '.[parquet]'` in a clone"
+        )
     arrow, number, size = import_module("pyarrow"), 0, 0
     try:
         with import_module("pyarrow.parquet").ParquetFile(path) as file:

@@ -13,7 +13,7 @@ Model = TypeVar("Model", bound=BaseModel)
 def require_extra(extra: str, *modules: str) -> None:
     """Name a missing library before any episode, without paying for its import."""
     if missing := [module for module in modules if find_spec(module) is None]:
-        raise OutriderError(f"{missing[0]} is not installed: run `pip install 'outrider[{extra}]'`")
+        raise OutriderError(f"{missing[0]} is not installed: run `pip install '.[{extra}]'` in a clone")
 
 
 def read_hidden(task: Task, model: type[Model]) -> Model:

@@ -31,7 +31,7 @@ class Mcp(ReadsTaskFiles):
     isolate: bool = True
     """If false, episodes share a session whatever its tools do, and tools that write are offered too."""
     tools: tuple[str, ...] = ()
-    """The tools to offer. By default, all but those that the server marks as writing."""
+    """The tools to offer. By default, all but those marked as writing. An unmarked one must be named."""
     variables: tuple[str, ...] = ()
     """Names of environment variables that a command gets. Options are stored, so values are not given."""
     token_variable: str | None = None
