@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from hashlib import sha256
 from statistics import fmean
 from typing import Annotated, ClassVar, NamedTuple, Protocol
 
 from pydantic import Field
 
 from outrider import Environment, Episode, OutriderError, Reward, Script, Task
+from outrider.envs.hashes import short_hash
 
 ILLEGAL = -2.0
 HELD_OUT = {"dev": 200, "test": 400}
@@ -191,7 +191,7 @@ def _tagged(move: str) -> str:
 
 
 def _name(text: str) -> str:
-    return sha256(text.encode()).hexdigest()[:12]
+    return short_hash(text, 12)
 
 
 def _split_of(family: str) -> str:

@@ -16,7 +16,7 @@ import aiohttp
 from pydantic import FiniteFloat
 
 from outrider import Environment, OutriderError, Task
-from outrider.envs.task_files import digest
+from outrider.envs.hashes import digest
 
 MAX_MESSAGE_BYTES = 32 * 2**20
 LOAD_SECONDS = 1800

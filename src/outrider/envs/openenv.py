@@ -9,8 +9,9 @@ from pydantic import PositiveInt
 
 from outrider import Episode, Message, OutriderError, Reward, Task, Tool, ToolError
 from outrider.envs.guest import GuestEnvironment, task_key
+from outrider.envs.hashes import digest
 from outrider.envs.openenv_sessions import ServerError, Servers, Session
-from outrider.envs.task_files import SplitFiles, digest
+from outrider.envs.task_files import SplitFiles
 
 _MCP_ACTIONS = ("Action", "CallToolAction", "ListToolsAction")
 _SPLITS = {"train": "train", "validation": "dev", "test": "test"}

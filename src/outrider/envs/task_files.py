@@ -1,6 +1,5 @@
 """A user's task files: one file, a folder of splits, or a data set on the Hugging Face hub."""
 
-import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from outrider import Environment, OutriderError, Task
 from outrider.corpus.split_files import STEMS, find_splits, is_on_hub
 from outrider.corpus.table_rows import read_table
+from outrider.envs.hashes import digest
 
 
 class TaskRow(NamedTuple):
@@ -104,12 +104,11 @@ class ReadsTaskFiles(Environment):
             self._tasks = {split: [*map(read_task, rows)] for split, rows in self._files.splits.items()}
 
 
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
 def _joined(families: Sequence[str], kin: Sequence[str]) -> dict[str, str]:
-    """Name one family to stand for all those that are linked by a key."""
+    """Name one family to stand for all those that are linked by a key.
+
+    Its name decides their split, and networkx's union-find would choose another.
+    """
     parents: dict[str, str] = {}
     firsts: dict[str, str] = {}
 

@@ -11,7 +11,7 @@ from pydantic import PositiveInt
 
 from outrider import Episode, Message, OutriderError, Reward, Task, Tool, ToolCall
 from outrider.envs.guest import LOAD_SECONDS, MAX_MESSAGE_BYTES, GuestEnvironment, task_key
-from outrider.envs.task_files import digest
+from outrider.envs.hashes import digest
 
 
 class Verifiers(GuestEnvironment):

@@ -1,6 +1,5 @@
 """The environment: a campaign's tables, one tool to query them, and prompts in our own words."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,6 +14,7 @@ from outrider.envs.ads.reward import reward
 from outrider.envs.ads.scripts import analyse, known_cheats, read_changes
 from outrider.envs.ads.simulator import CAUSES, DRIVERS, HALF, DifficultyName, Observed
 from outrider.envs.ads.sql import COLUMNS, QueryPool, changes_table, visible_tables, write_database
+from outrider.envs.hashes import short_hash
 from outrider.envs.simulated import Count, SimulatedEnvironment
 from outrider.sandbox import Sandbox
 
@@ -147,7 +147,7 @@ class Ads(SimulatedEnvironment):
     def fingerprints(self) -> Mapping[str, str]:
         """NumPy may change its random streams, and with them every table."""
         sample = generate(next(plan_split("train", 1, self.difficulty, self.seed)))
-        return {"simulator": hashlib.sha256(sample.observed.orders.tobytes()).hexdigest()[:16]}
+        return {"simulator": short_hash(sample.observed.orders.tobytes())}
 
     def grading_notes(self, tasks: Sequence[Task]) -> Sequence[str]:
         notes = ["This is outrider's own simulator, so its scores can't be compared with those of TRACE."]

@@ -1,7 +1,6 @@
 """ACED-Bench's own world files: JSON, gzipped or not."""
 
 import gzip
-import hashlib
 import json
 import zlib
 from collections.abc import Mapping
@@ -13,8 +12,8 @@ from pydantic import BaseModel, ValidationError
 
 from outrider import OutriderError, Task
 from outrider.envs import first_problem
+from outrider.envs.hashes import digest, short_hash
 from outrider.envs.simulated import SimulatedEnvironment
-from outrider.envs.task_files import digest
 
 Model = TypeVar("Model", bound=BaseModel)
 MOST_BYTES = 64 << 20
@@ -60,7 +59,7 @@ class ReadsWorlds(SimulatedEnvironment):
     def fingerprints(self) -> Mapping[str, str]:
         if self.worlds:
             return {"worlds": self._files.fingerprint()}
-        return {"generator": hashlib.sha256(self._generated().encode()).hexdigest()[:16]}
+        return {"generator": short_hash(self._generated())}
 
     def _generated(self) -> str:
         """Describe one generated world."""

@@ -16,12 +16,12 @@ from typing import Any
 
 from outrider import OutriderError
 from outrider.envs import require_extra
+from outrider.envs.hashes import digest, short_hash
 from outrider.envs.repair.generated import Mutation, mutations
 from outrider.envs.repair.patches import write_diff
 from outrider.envs.repair.project import DISK_MB, Project, Report
 from outrider.envs.repair.tasks import Instance, is_protected
 from outrider.envs.repair.trees import File, Tree, from_archive, from_commit, from_folder, git
-from outrider.envs.task_files import digest
 from outrider.sandbox import SandboxLimits
 from outrider.storage import FolderFormat, write_atomically
 
@@ -119,7 +119,7 @@ class Planter:
         return random.sample([random.choice(bugs) for bugs in by_line.values()], len(by_line))
 
     def instance_id(self, bug: Bug) -> str:
-        return f"{self._name}-{hashlib.sha256(repr(bug).encode()).hexdigest()[:10]}"
+        return f"{self._name}-{short_hash(repr(bug), 10)}"
 
     def attempt(self, bug: Bug, repository: Path) -> dict[str, Any] | None:
         """If a test that can run apart catches the bug, commit it and return its row of SWE-bench's."""

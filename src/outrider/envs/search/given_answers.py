@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from outrider.corpus.questions import Question, read_rows
 from outrider.corpus.questions.columns import ANSWER_FIELDS, name_columns
 from outrider.corpus.questions.evidence import Evidence, FoldedText, fold
 from outrider.corpus.questions.rows import cell_text, cell_texts
+from outrider.envs.hashes import short_hash
 from outrider.envs.search.answers import ANSWER_PREFIX, parse_answer
 from outrider.envs.search.environment import Search
 from outrider.envs.search.question_set import question_of
@@ -67,7 +67,7 @@ class GivenAnswers(Search):
         return super().tasks(split)
 
     def fingerprints(self) -> Mapping[str, str]:
-        return {**super().fingerprints(), "answers": sha256(self.answers.read_bytes()).hexdigest()[:16]}
+        return {**super().fingerprints(), "answers": short_hash(self.answers.read_bytes())}
 
     def list_tools(self) -> Sequence[Tool]:
         return []

@@ -1,6 +1,5 @@
 """The retail tasks of sierra-research/tau2-bench as an environment, read from its own data files."""
 
-import hashlib
 import logging
 import math
 import re
@@ -14,6 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from outrider import Environment, Episode, OutriderError, Reward, Task, Tool, ToolError
 from outrider.corpus.json_rows import read_rows
+from outrider.envs import first_problem
+from outrider.envs.hashes import short_hash
 from outrider.envs.support import customers
 from outrider.envs.support.retail_tools import WRITES, RetailDatabase, RetailTools
 from outrider.envs.support.reward import transcript
@@ -148,7 +149,7 @@ class Retail(Environment):
 
     def fingerprints(self) -> dict[str, str]:
         content = self._domain.database.model_dump_json() + self._domain.policy
-        return {"database and policy": hashlib.sha256(content.encode()).hexdigest()[:16]}
+        return {"database and policy": short_hash(content)}
 
     def grading_notes(self, tasks: Sequence[Task]) -> list[str]:
         notes = [
@@ -303,5 +304,4 @@ def _validate(model: type[Model], row: dict[str, Any], place: str) -> Model:
     try:
         return model.model_validate(row)
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise OutriderError(f"{place}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+        raise OutriderError(f"{place}: {first_problem(error)}") from None
