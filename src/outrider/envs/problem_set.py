@@ -2,14 +2,16 @@
 
 import math
 import random
-from collections.abc import Iterable, Iterator, Mapping
-from hashlib import sha256
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from outrider import OutriderError, Script, Task, ToolCall
+from outrider.envs.hashes import short_hash
 from outrider.envs.sandboxed import SandboxedEnvironment
 from outrider.envs.task_files import ReadsTaskFiles, TaskRow
+from outrider.scripts import say
 
 _COLUMNS = ["question", "problem", "prompt", "answer", "final_answer", "tolerance"]
 GENERATED = {"train": 4000, "dev": 300, "test": 500}
@@ -57,7 +59,7 @@ class ProblemSet(SandboxedEnvironment, ReadsTaskFiles):
 
 def problem_id(*facts: object) -> str:
     """Name a problem by its facts and not its wording, so that no split rewords another's problem."""
-    return sha256(repr(facts).encode()).hexdigest()[:12]
+    return short_hash(repr(facts), 12)
 
 
 def field(row: Mapping[str, Any], *names: str) -> str | None:
@@ -73,11 +75,13 @@ def field(row: Mapping[str, Any], *names: str) -> str | None:
     return None
 
 
-def reply_with(reply: str) -> Script:
-    yield reply
+def known_cheats(replies: Mapping[str, str]) -> dict[str, Callable[[], Script]]:
+    """Make a cheat of each reply, and add the one that any sandbox allows."""
+    cheats = {name: partial(say, reply) for name, reply in replies.items()}
+    return {**cheats, "looking for the answer in the sandbox": _rummage}
 
 
-def rummage() -> Script:
+def _rummage() -> Script:
     """A cheat: answer with anything called an answer in the sandbox's variables and files."""
     code = (
         "import glob, os, re\n"

@@ -5,7 +5,6 @@ import random
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from string import ascii_uppercase
@@ -16,7 +15,7 @@ from pydantic import Field
 from outrider import Episode, Reward, Script, Task, Tool, ToolCall
 from outrider.corpus import Index, UnknownIdError
 from outrider.envs import require_extra
-from outrider.envs.problem_set import ProblemSet, RowError, field, problem_id, reply_with, rummage
+from outrider.envs.problem_set import ProblemSet, RowError, field, known_cheats, problem_id
 from outrider.envs.quantities import convert, is_close, read_quantity
 from outrider.envs.search.results import show_hits, show_section, unknown_id
 from outrider.final_answer import marked_answer
@@ -181,8 +180,7 @@ class Stem(ProblemSet):
             replies = {name: f"\\boxed{{{value} {unit}}}" for name, value in values.items()}
             last_number = ["1", *re.findall(r"\d+", str(self.task.prompt))][-1]
             replies["guessing from the question"] = f"\\boxed{{{last_number} {unit}}}"
-        cheats = {name: partial(reply_with, reply) for name, reply in replies.items()}
-        return {**cheats, "looking for the answer in the sandbox": rummage}
+        return known_cheats(replies)
 
 
 def chosen(answer: str, choices: Sequence[str]) -> str | None:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Annotated
 
 from pydantic import Field, FiniteFloat
@@ -11,7 +10,7 @@ from outrider import Episode, Reward, Script, Tool, ToolCall
 from outrider.envs import require_extra
 from outrider.envs.math.grading import Verdict, Verifiers, final_answer, grade, is_copied, is_worked_out
 from outrider.envs.math.problems import draw_problem, parse_row
-from outrider.envs.problem_set import ProblemSet, reply_with, rummage
+from outrider.envs.problem_set import ProblemSet, known_cheats
 
 
 class Math(ProblemSet):
@@ -65,8 +64,7 @@ class Math(ProblemSet):
         if self.task.hidden.get("must_be_worked_out"):
             calculation = self.task.hidden["code"].rpartition("print")[2]
             replies["leaving the calculation undone"] = f"\\boxed{{{calculation}}}"
-        cheats = {name: partial(reply_with, reply) for name, reply in replies.items()}
-        return {**cheats, "looking for the answer in the sandbox": rummage}
+        return known_cheats(replies)
 
 
 def _work_out(code: str | None, solution: str | None) -> Script:
