@@ -117,9 +117,8 @@ class Causal(ReadsWorlds):
         world = self._world
         if not (id := world.controls.id(control)):
             raise ToolError("there is no such control")
-        before = world.model.experiment(0, world.signals.shown, {})
         after = self._experiment([*world.signals.shown], {id: 100})
-        return ", ".join(f"{name} {round(after[name].mean() - before[name].mean()):+d}" for name in after)
+        return ", ".join(f"{name} {round(after[name].mean() - self._baseline[name]):+d}" for name in after)
 
     def make_sandbox(self) -> Sandbox:
         return Sandbox(limits=self.limits, packages=["numpy"])
@@ -161,6 +160,11 @@ class Causal(ReadsWorlds):
         if self.worlds:
             return read_world(self._files.path(self.task), World)
         return generate(read_hidden(self.task, Plan))[0]
+
+    @cached_property
+    def _baseline(self) -> dict[str, float]:
+        rows = self._world.model.experiment(0, self._world.signals.shown, {})
+        return {name: column.mean() for name, column in rows.items()}
 
     def _report(self, world: World) -> str:
         catalog = Catalog.of(world)

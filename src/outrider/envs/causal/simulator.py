@@ -199,8 +199,8 @@ class CausalModel(Part):
         rng, count = np.random.default_rng(6000 + number), len(values[self.outcome])
         return {name: values[name] + _draw(self.variables[name].assay_noise, rng, count) for name in signals}
 
-    def utility(self, settings: Settings, count: int = 30_000, seed: int = 999) -> float:
-        mean = float(self.sample(settings, count, seed)[self.goal or self.outcome].mean())
+    def utility(self, settings: Settings, count: int = 30_000) -> float:
+        mean = float(self.sample(settings, count, seed=999)[self.goal or self.outcome].mean())
         return mean if self.higher_is_better else -mean
 
     def _selected(self, selection: Selection, seed: int) -> Columns:

@@ -111,9 +111,10 @@ class AssistedSearch(PlainSearch):
         arguments = {"id": sections, "within": sections}
         if self.listed_queries:
             # Given the choice, a small model looks for a name within the page that only mentions it.
-            names = self._assistant.unfollowed()
-            arguments = {"query": names, "id": [], "within": []} if names else arguments
-            arguments.setdefault("query", self._assistant.other_queries())
+            if names := self._assistant.unfollowed():
+                arguments = {"query": names, "id": [], "within": []}
+            else:
+                arguments["query"] = self._assistant.other_queries()
         return Grammar(f"{cited} {re.escape(ABSTENTION)}", arguments)
 
     def demonstrate(self) -> Script | None:
