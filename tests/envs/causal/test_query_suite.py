@@ -1,4 +1,5 @@
 import json
+from math import prod
 
 import networkx as nx
 import numpy as np
@@ -7,8 +8,9 @@ from support.playing import call, play
 
 from outrider import ScriptedPolicy, audit
 from outrider.envs.causal import CausalQuery
-from outrider.envs.causal.analyst import WORDINGS, Asked
-from outrider.envs.causal.query_generator import QueryPlan, generate_query
+from outrider.envs.causal.analyst import MOST_JOINED, WORDINGS, Asked
+from outrider.envs.causal.query import MOST_COUNTS
+from outrider.envs.causal.query_generator import MOST_VARIABLES, QueryPlan, generate_query
 from outrider.envs.causal.questions import Question
 from outrider.inference.scripted import Demonstrator
 
@@ -62,6 +64,23 @@ def test_the_budget_of_rows_is_kept_and_a_refusal_costs_none():
     [episode] = play(CausalQuery, ScriptedPolicy([*calls, "Answer: No"]), {"test_tasks": 1, "budget": "rows"})
     failed = [each.content.startswith("Error") for each in episode.messages if each.role == "tool"]
     assert (failed, episode.reward.metrics["rows"]) == ([True, True, False, True], 5000)
+
+
+def test_a_result_too_long_to_read_is_refused_at_no_cost():
+    calls = [call("sample", conditions=[{}] * 100), call("sample", conditions=[{}] * 25), "Answer: No"]
+    [episode] = play(CausalQuery, ScriptedPolicy(calls), {"test_tasks": 1})
+    refusal, result = (each.content for each in episode.messages if each.role == "tool")
+    assert all(f"may hold {MOST_COUNTS}" in text for text in (refusal, CausalQuery.sample.__doc__))
+    assert (result.count("Setting"), episode.reward.metrics["rows"]) == (25, 2500)
+
+
+@pytest.mark.parametrize("kind", WORDINGS)
+def test_the_demonstration_fits_a_result_in_the_largest_network(kind):
+    states = {f"v{number}": ["low", "mid", "high"] for number in range(MOST_VARIABLES)}
+    about = [*states][: WORDINGS[kind].count("{")]
+    names, conditions = Asked(kind, about, states, [*states]).design()
+    counts = (prod if len(names) <= MOST_JOINED else sum)(len(states[name]) for name in names)
+    assert len(conditions) * counts <= MOST_COUNTS
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The query suite: answer a question about a hidden Bayesian network, by sampling it under interventions."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -26,6 +27,8 @@ from outrider.envs.causal.questions import QueryWorld, Question
 from outrider.scripts import say
 
 MOST_ROWS, MOST_CONDITIONS, ROW_BUDGET, QUERY_BUDGET = 10_000, 100, 5000, 10
+MOST_COUNTS = 800
+"""In one result, which a model must be able to read. The demonstration needs nearly so many."""
 _BUDGETS = {
     "turns": "You have 4 replies, and the last must answer.",
     "rows": f"You have {QUERY_BUDGET} queries, and {ROW_BUDGET:,} rows in all.",
@@ -83,6 +86,8 @@ class CausalQuery(ReadsWorlds):
     ) -> str:
         """Draw n rows under each condition, and count them: jointly for up to 3 variables, or else singly.
 
+        A result may hold 800 counts.
+
         Args:
             variables: By default all.
             conditions: Each sets variables to states. An empty one only observes.
@@ -90,6 +95,13 @@ class CausalQuery(ReadsWorlds):
         states = self._world.states
         names = [*dict.fromkeys(_find(name, states, "variable") for name in variables or states)]
         settings = [self._condition(each) for each in conditions or [{}]]
+        groups = [names] if len(names) <= MOST_JOINED else [[name] for name in names]
+        shapes = [[len(states[name]) for name in group] for group in groups]
+        if (size := len(settings) * sum(min(n, math.prod(shape)) for shape in shapes)) > MOST_COUNTS:
+            raise ToolError(
+                f"that could give {size} counts, and a result may hold {MOST_COUNTS}: "
+                "ask for fewer variables or conditions"
+            )
         if self.budget == "rows" and (
             self._rows + n * len(settings) > ROW_BUDGET or self._queries == QUERY_BUDGET
         ):
@@ -101,9 +113,8 @@ class CausalQuery(ReadsWorlds):
         for condition in settings:
             drawn = dict(zip(names, self._world.sample(names, condition, n, self._rng), strict=True))
             lines.append(_heading(condition))
-            for group in [names] if len(names) <= MOST_JOINED else [[name] for name in names]:
+            for group, shape in zip(groups, shapes, strict=True):
                 # Counting whole rows, with `axis`, takes most of a minute for the largest request.
-                shape = [len(states[name]) for name in group]
                 codes, counts = np.unique(
                     np.ravel_multi_index([drawn[k] for k in group], shape), return_counts=True
                 )
