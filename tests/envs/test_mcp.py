@@ -90,7 +90,7 @@ def test_a_real_server_plays_episodes_and_its_death_is_no_reward(transport, tmp_
             assert "the MCP server" in failed.error
 
 
-def test_by_default_an_episode_has_its_own_server_only_named_variables_and_no_writer(tmp_path, monkeypatch):
+def test_an_episode_has_its_own_server_with_only_the_named_tools_and_variables(tmp_path, monkeypatch):
     monkeypatch.setenv("GIVEN", "yes")
     monkeypatch.setenv("KEPT", "secret")
     options = {"variables": '["GIVEN"]', "tools": ["add", "process_read"]}
@@ -101,6 +101,16 @@ def test_by_default_an_episode_has_its_own_server_only_named_variables_and_no_wr
             assert (total, given, kept) == ("5", "yes", "unset") and "no tool 'erase'" in refusal
             with pytest.raises(ProcessLookupError):
                 os.kill(int(process), 0)
+
+
+def test_by_default_a_tool_marked_as_writing_is_left_out(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("ONLY_MARKED_TOOLS", "yes")
+    options = {"server": COMMAND, "questions": saved(tmp_path, SUM), "variables": ["ONLY_MARKED_TOOLS"]}
+    with OpenEnvironment(Mcp, options) as opened:
+        assert [tool["function"]["name"] for tool in opened.interface()["tools"]] == ["process_read"]
+        [episode] = played(opened, call("erase"), "5")
+    assert "no tool 'erase'" in results(episode)[0]
+    assert "left out: erase." in caplog.text
 
 
 def test_prose_goes_to_the_judge_and_abstaining_is_right_only_with_no_answer(tmp_path):

@@ -43,6 +43,9 @@ async def erase() -> str:
 
 
 if __name__ == "__main__":
+    if os.environ.get("ONLY_MARKED_TOOLS"):
+        for name in "add", "draw", "die":
+            server.remove_tool(name)
     if len(sys.argv) == 1:
         server.run("stdio")
     else:
