@@ -237,7 +237,7 @@ def _play_missing(
             raise OutriderError(f"the environment {stopped}")
 
     progress("Evaluating", done, len(rollouts))
-    with committing(run, "eval") as store:
+    with committing(run) as store:
         runner.stream(missing, keep)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import Field
 
 from outrider.core.digest import digest
-from outrider.core.display import Block, number, percent, percent_range
+from outrider.core.display import Block, describe_rate, number
 from outrider.core.episode import Episode, Event, Stop
 from outrider.core.errors import OutriderError
 from outrider.core.judge import Verdict
@@ -50,7 +50,7 @@ class Rescoring(Summary):
     def blocks(self) -> Iterator[Block]:
         if scored := self.episodes - self.errors:
             yield (
-                f"Success: {percent(self.success_rate)} (95% interval {percent_range(self.interval)}) of "
+                f"Success: {describe_rate(self.success_rate, self.interval)} of "
                 f"{scored} episodes. Mean reward: {number(self.mean_reward, 3)}."
             )
         if self.reward_change is not None:
@@ -197,7 +197,7 @@ class _Replays:
 
         # Each replay brings its own policy.
         runner = Runner(self._environment, Demonstrator(), self.limits.unaided(), concurrency=concurrency)
-        with committing(run, "eval") as store:
+        with committing(run) as store:
             await runner.play_each(missing, lambda each: self._play(*each), keep)
 
     def _numbered(self) -> Iterator[tuple[int, int, Episode]]:

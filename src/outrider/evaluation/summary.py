@@ -7,7 +7,7 @@ from statistics import fmean
 
 from pydantic import BaseModel
 
-from outrider.core.display import Block, Shown, Table, number, percent, percent_range
+from outrider.core.display import Block, Shown, Table, describe_rate, number, percent, percent_range
 from outrider.core.episode import Episode
 from outrider.evaluation.intervals import Interval, pass_at, rate_interval
 
@@ -49,7 +49,7 @@ class Summary(Slice, Shown):
         if not (scored := self.episodes - self.errors):
             return
         label = f"Success of the {scored} scored" if self.errors else "Success"
-        yield f"{label}: {percent(self.success_rate)} (95% interval {percent_range(self.interval)})"
+        yield f"{label}: {describe_rate(self.success_rate, self.interval)}"
         yield f"Episodes: {scored} scored, on {self.tasks} tasks. Mean reward: {number(self.mean_reward, 3)}"
         if self.errors:
             overall = percent(self.overall_success_rate)
@@ -105,12 +105,12 @@ def summarise(episodes: Iterable[Episode]) -> Summary:
         overall_success_rate=sum(reward.success for reward in rewards) / len(outcomes) if outcomes else None,
         pass_at_k=_by_k(scored, pass_at),
         pass_all_k=_by_k(scored, _pass_all),
-        mean_turns=_mean([episode.turns for episode in scored]),
-        mean_tool_calls=_mean(calls),
-        mean_bad_calls=_mean(bad_calls),
-        mean_prompt_tokens=_mean([episode.prompt_tokens for episode in scored]),
-        mean_completion_tokens=_mean([episode.completion_tokens for episode in scored]),
-        mean_seconds=_mean([episode.seconds for episode in scored]),
+        mean_turns=mean([episode.turns for episode in scored]),
+        mean_tool_calls=mean(calls),
+        mean_bad_calls=mean(bad_calls),
+        mean_prompt_tokens=mean([episode.prompt_tokens for episode in scored]),
+        mean_completion_tokens=mean([episode.completion_tokens for episode in scored]),
+        mean_seconds=mean([episode.seconds for episode in scored]),
         parts=_named_means(reward.parts for reward in rewards),
         metrics=_named_means(reward.metrics for reward in rewards),
         by_topic={topic: _slice(topics[topic]) for topic in sorted(topics)},
@@ -132,9 +132,9 @@ def _slice(episodes: Sequence[Episode]) -> Slice:
     return Slice(
         episodes=len(episodes),
         errors=len(episodes) - len(scored),
-        success_rate=_mean(successes),
+        success_rate=mean(successes),
         interval=rate_interval(successes, clusters, tasks) if scored else None,
-        mean_reward=_mean([reward.value for _, reward in scored]),
+        mean_reward=mean([reward.value for _, reward in scored]),
     )
 
 
@@ -154,8 +154,8 @@ def _by_k(scored: Sequence[Episode], chance: Callable[[int, int, int], float]) -
     }
 
 
-def _mean(values: Sequence[float]) -> float | None:
-    return fmean(values) if values else None
+def mean(values: Iterable[float]) -> float | None:
+    return fmean(listed) if (listed := list(values)) else None
 
 
 def _named_means(records: Iterable[dict[str, float]]) -> dict[str, float]:

@@ -12,6 +12,7 @@ from outrider.core.digest import digest
 from outrider.core.display import Block, Table, number
 from outrider.core.episode import Episode, Stop
 from outrider.core.errors import OutriderError
+from outrider.evaluation.summary import mean
 
 ZETA = 0.05
 """The chance that an answer more likely than epsilon goes unseen."""
@@ -177,7 +178,7 @@ def _answer(episode: Episode, read_answer: Callable[[str], str | None]) -> str |
 
 def _surprise(episode: Episode) -> float | None:
     sampled = (span.logprobs or () for span in episode.spans if span.sampled)
-    return _mean(-logprob for logprobs in sampled for logprob in logprobs if logprob is not None)
+    return mean(-logprob for logprobs in sampled for logprob in logprobs if logprob is not None)
 
 
 def _answer_entropy(problems: Sequence[Sequence[Sample]]) -> float | None:
@@ -189,11 +190,7 @@ def _answer_entropy(problems: Sequence[Sequence[Sample]]) -> float | None:
 
 
 def _token_entropy(problems: Sequence[Sequence[Sample]]) -> float | None:
-    return _mean(sample.surprise for samples in problems for sample in samples if sample.surprise is not None)
-
-
-def _mean(values: Iterable[float]) -> float | None:
-    return fmean(listed) if (listed := list(values)) else None
+    return mean(sample.surprise for samples in problems for sample in samples if sample.surprise is not None)
 
 
 def _ratio(part: int, whole: int) -> float | None:

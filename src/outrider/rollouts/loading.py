@@ -78,7 +78,6 @@ def _import_file(path: Path) -> object:
     return module
 
 
-__all__ = ["SPLITS", "EnvironmentSource", "OpenEnvironment"]
 SPLITS = ("train", "dev", "test")
 MAX_TASKS = 1_000_000
 

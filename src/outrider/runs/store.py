@@ -239,8 +239,8 @@ def check_same_run(
 
 def changes_since(folder: Path, identity: Mapping[str, Any], defaults: Mapping[str, Any] | None) -> list[str]:
     """Describe how an identity differs from that of the run in a folder."""
-    now, defaults = json.loads(json.dumps([identity, defaults or {}]))
-    known = {key: value for key, value in (defaults or {}).items() if key in now}
+    now, usual = json.loads(json.dumps([identity, defaults or {}]))
+    known = {key: value for key, value in usual.items() if key in now}
     return differences(with_later_settings(RUN.read(folder)["identity"], known), now)
 
 
@@ -262,8 +262,8 @@ PAUSE_SECONDS = 0.1
 
 
 @contextmanager
-def committing(run: Run, phase: str) -> Iterator[Callable[[Episode], None]]:
-    """Yield a function that takes episodes and raises once a commit has failed. Leaving stores the rest."""
+def committing(run: Run) -> Iterator[Callable[[Episode], None]]:
+    """Yield what takes an evaluation's episodes, and raises if a commit failed. Leaving stores the rest."""
     waiting: deque[Episode] = deque()
     failures: list[Exception] = []
     leaving = threading.Event()
@@ -274,7 +274,7 @@ def committing(run: Run, phase: str) -> Iterator[Callable[[Episode], None]]:
             while not is_last:
                 is_last = leaving.wait(PAUSE_SECONDS)
                 if batch := [waiting.popleft() for _ in range(len(waiting))]:
-                    _commit(run, phase, batch)
+                    _commit(run, batch)
         except Exception as error:
             failures.append(error)
 
@@ -295,10 +295,10 @@ def committing(run: Run, phase: str) -> Iterator[Callable[[Episode], None]]:
             raise failures[0]
 
 
-def _commit(run: Run, phase: str, batch: list[Episode]) -> None:
+def _commit(run: Run, batch: list[Episode]) -> None:
     try:
-        run.add(phase, 0, batch)
+        run.add("eval", 0, batch)
     except OutriderError:
         # A disk that is too full for them all may have room for some.
         for episode in batch:
-            run.add(phase, 0, [episode])
+            run.add("eval", 0, [episode])

@@ -19,6 +19,7 @@ from outrider.core.errors import OutriderError
 from outrider.core.task import Task
 from outrider.evaluation.audit.report import Check, skipped
 from outrider.rollouts.loading import SPLITS, EnvironmentSource, OpenEnvironment
+from outrider.runs.store import task_digest
 
 Splits = Mapping[str, Sequence[Task]]
 Fingerprints = dict[str, list[str]]
@@ -139,7 +140,7 @@ def hidden_text(task: Task, key: str) -> str | None:
 
 def _shared(first: Sequence[Task], second: Sequence[Task]) -> list[Task]:
     """Ids are often counted from 0 in each split, so a task is known by what it asks and expects."""
-    contents = [[digest(task.prompt, task.hidden) for task in tasks] for tasks in (first, second)]
+    contents = [[*map(task_digest, tasks)] for tasks in (first, second)]
     if len({*contents[0], *contents[1]}) == 1:
         # All look alike, so the environment must make its world from the id.
         ids = {task.id for task in first}
