@@ -4,8 +4,8 @@ import asyncio
 import json
 import re
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from typing import Protocol
 from weakref import WeakValueDictionary
 
@@ -74,24 +74,24 @@ class EndpointJudge:
         async with self._asking.setdefault(key, asyncio.Lock()):
             if self.verdicts and (known := self.verdicts.verdict(key)) is not None:
                 return known
-            try:
+            with self._counting_failures():
                 verdict = await ask(messages)
-            except (JudgeError, asyncio.CancelledError) as error:
-                self._failures.append(str(error) or "it did not answer in time")
-                raise
-            self._failures.clear()
             if self.verdicts:
                 self.verdicts.add_verdict(key, verdict)
             return verdict
 
     async def chat(self, messages: Sequence[Message], *, model: str | None = None) -> str:
+        with self._counting_failures():
+            return await self._reply(messages, model)
+
+    @contextmanager
+    def _counting_failures(self) -> Iterator[None]:
         try:
-            text = await self._reply(messages, model)
+            yield
         except (JudgeError, asyncio.CancelledError) as error:
             self._failures.append(str(error) or "it did not answer in time")
             raise
         self._failures.clear()
-        return text
 
     def check_usable(self) -> None:
         """Stop a run that could only go on by leaving out every episode that needs a verdict."""

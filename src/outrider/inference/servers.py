@@ -217,6 +217,18 @@ class LoraServer(TokenServer):
     def _base_name(self, served: Collection[str], weights: Weights) -> str:
         return self._name
 
+    def _sampling_fields(self, sampling: Sampling) -> dict[str, Any]:
+        """Return those that both servers spell alike."""
+        return {
+            "temperature": sampling.temperature,
+            **_UNTRUNCATED,
+            "top_k": -1,
+            "repetition_penalty": 1.0,
+            "stop": sampling.stop,
+            "stop_token_ids": sorted(self._model.format.end_ids),
+            "skip_special_tokens": False,
+        }
+
     async def _load_whole(self, folder: Path) -> None:
         async with self._replacing:
             response = await self._connection.request(*self._replacing_request(folder), LOAD_TIMEOUT)
@@ -329,15 +341,9 @@ class Vllm(LoraServer):
             "model": adapter[0] if adapter else self._name,
             "prompt": prompt,
             "max_tokens": sampling.max_tokens,
-            "temperature": sampling.temperature,
-            **_UNTRUNCATED,
-            "top_k": -1,
-            "repetition_penalty": 1.0,
+            **self._sampling_fields(sampling),
             "watermarking": False,
             "seed": sampling.seed,
-            "stop": sampling.stop,
-            "stop_token_ids": sorted(self._model.format.end_ids),
-            "skip_special_tokens": False,
             "logprobs": top,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
@@ -400,14 +406,8 @@ class Sglang(LoraServer):
             "input_ids": prompt,
             "sampling_params": {
                 "max_new_tokens": sampling.max_tokens,
-                "temperature": sampling.temperature,
-                **_UNTRUNCATED,
-                "top_k": -1,
-                "repetition_penalty": 1.0,
+                **self._sampling_fields(sampling),
                 "sampling_seed": sampling.seed,
-                "stop": sampling.stop,
-                "stop_token_ids": sorted(self._model.format.end_ids),
-                "skip_special_tokens": False,
             },
             "return_logprob": True,
             "top_logprobs_num": top,
