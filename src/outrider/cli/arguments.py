@@ -29,6 +29,16 @@ ModelOrConfigs = Annotated[
         help=f"A hub name, a model folder or a trained run. Default: the config's, or {DEFAULT_MODEL}.",
     ),
 ]
+ModelOrEndpoints = Annotated[
+    str | None, typer.Option(help="A hub name, a folder, a trained run, or a model at --base-url.")
+]
+BaseUrl = Annotated[str | None, typer.Option(help="An OpenAI-compatible endpoint, up to /v1.")]
+ApiKeyEnv = Annotated[str, typer.Option(help="The variable that holds the endpoint's key.")]
+Precision = Annotated[str, typer.Option(help="auto, fp32, bf16 or 4bit.")]
+MovedEnvironment = Annotated[
+    str | None, typer.Option("--env", metavar="ENV", help="file.py:Class, if the run's file has moved.")
+]
+IndexFolder = Annotated[Path, typer.Argument(metavar="INDEX", help="A folder made by `outrider index`.")]
 Phase = Annotated[
     str | None, typer.Option("--phase", help="A training's episodes: warm_start, rl (default), guide or dev.")
 ]
@@ -53,6 +63,7 @@ Seed = Annotated[int | None, typer.Option("--seed", help="The seed of every rand
 MaxTurns = Annotated[
     int | None, typer.Option(help="The replies that the agent gets. Default: the environment's.")
 ]
+ToolTimeout = Annotated[float | None, typer.Option(help="Seconds for a tool call. Default: 120.")]
 EndpointUrl = Annotated[
     str | None, typer.Option(metavar="URL", help="Its OpenAI-compatible endpoint, up to /v1.")
 ]
@@ -103,7 +114,7 @@ class LimitFlags:
         Literal["stop", "drop", "summary"] | None,
         typer.Option(help="At a full context: stop (default), drop old results, or write a summary."),
     ] = None
-    tool_timeout: Annotated[float | None, typer.Option(help="Seconds for a tool call. Default: 120.")] = None
+    tool_timeout: ToolTimeout = None
     episode_timeout: Annotated[float | None, typer.Option(help="Seconds for an episode. Default: 3600.")] = (
         None
     )

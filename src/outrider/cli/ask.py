@@ -38,9 +38,7 @@ def command(
         typer.Option(metavar="FILE", help="With --each: a new .csv or .xlsx file for the answers."),
     ] = None,
     index: Annotated[Path | None, typer.Option(help="Search this index instead of the run's own.")] = None,
-    environment: Annotated[
-        str | None, typer.Option("--env", metavar="ENV", help="file.py:Class, if the run's file has moved.")
-    ] = None,
+    environment: arguments.MovedEnvironment = None,
     options: arguments.Options = None,
     writer: Annotated[
         str | None,

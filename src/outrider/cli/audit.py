@@ -15,7 +15,7 @@ def command(
     limit: Annotated[int | None, typer.Option(help="Tasks to play each cheat on. Default: 24.")] = None,
     split: Annotated[str | None, typer.Option(help="Default: train, or else the first with tasks.")] = None,
     max_turns: arguments.MaxTurns = None,
-    tool_timeout: Annotated[float | None, typer.Option(help="Seconds for a tool call. Default: 120.")] = None,
+    tool_timeout: arguments.ToolTimeout = None,
     concurrency: Annotated[int, typer.Option(help="Episodes in flight.")] = 8,
     judging: arguments.JudgeFlags,
     json: JsonFlag = False,

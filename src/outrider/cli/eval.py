@@ -24,9 +24,7 @@ def command(
     *,
     environment: arguments.EnvironmentName,
     out: arguments.Out,
-    model: Annotated[
-        str | None, typer.Option(help="A hub name, a folder, a trained run, or a model at --base-url.")
-    ] = None,
+    model: arguments.ModelOrEndpoints = None,
     options: arguments.Options = None,
     split: Annotated[str, typer.Option(help="train, dev or test.")] = "test",
     limit: Annotated[int | None, typer.Option(help="Play only the first N tasks.")] = None,
@@ -44,12 +42,10 @@ def command(
     limit_flags: arguments.LimitFlags,
     concurrency: Annotated[int | None, typer.Option(help="Episodes in flight: 32, or 256 on a GPU.")] = None,
     seed: Annotated[int, typer.Option(help="The seed of sampling.")] = 0,
-    precision: Annotated[str, typer.Option(help="auto, fp32, bf16 or 4bit.")] = "auto",
+    precision: arguments.Precision = "auto",
     template: arguments.Template = None,
-    base_url: Annotated[str | None, typer.Option(help="An OpenAI-compatible endpoint, up to /v1.")] = None,
-    api_key_env: Annotated[
-        str, typer.Option(help="The variable that holds the endpoint's key.")
-    ] = arguments.KEY_VARIABLE,
+    base_url: arguments.BaseUrl = None,
+    api_key_env: arguments.ApiKeyEnv = arguments.KEY_VARIABLE,
     cluster: arguments.RayFlags,
     judging: arguments.JudgeFlags,
     baseline_name: Annotated[

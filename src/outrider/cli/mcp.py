@@ -22,9 +22,7 @@ def command(
     other_index: Annotated[
         Path | None, typer.Option("--index", help="With a run: search this index instead.")
     ] = None,
-    environment: Annotated[
-        str | None, typer.Option("--env", metavar="ENV", help="file.py:Class, if the run's file has moved.")
-    ] = None,
+    environment: arguments.MovedEnvironment = None,
 ) -> None:
     """Serve a run's agent, or an index's search tools, to an MCP client on standard input and output."""
     from outrider.cli.console import working

@@ -26,10 +26,8 @@ def command(
         typer.Option(metavar="FILE-OR-FOLDER", help="Questions whose documents must not be asked about."),
     ] = None,
     model: Annotated[str | None, typer.Option(help="A model at --base-url. Default: use no model.")] = None,
-    base_url: Annotated[str | None, typer.Option(help="An OpenAI-compatible endpoint, up to /v1.")] = None,
-    api_key_env: Annotated[
-        str, typer.Option(help="The variable that holds the endpoint's key.")
-    ] = KEY_VARIABLE,
+    base_url: arguments.BaseUrl = None,
+    api_key_env: arguments.ApiKeyEnv = KEY_VARIABLE,
     token_budget: arguments.TokenBudget = None,
     examples: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Questions for the model to follow.")

@@ -1,15 +1,15 @@
 """`outrider read`: the text behind an id."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from outrider.cli import arguments
 from outrider.cli.console import JsonFlag, print_json, say
 
 
 def command(
-    index: Annotated[Path, typer.Argument(metavar="INDEX", help="A folder made by `outrider index`.")],
+    index: arguments.IndexFolder,
     id: Annotated[str, typer.Argument(metavar="ID", help="Such as d12:9:2, d12:9 or d12.")],
     as_json: JsonFlag = False,
 ) -> None:

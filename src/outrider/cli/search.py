@@ -1,16 +1,16 @@
 """`outrider search`: search an index by hand."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from outrider.cli import arguments
 from outrider.cli.console import JsonFlag, print_json, say
 
 
 def command(
-    index: Annotated[Path, typer.Argument(metavar="INDEX", help="A folder made by `outrider index`.")],
+    index: arguments.IndexFolder,
     query: Annotated[str, typer.Argument(metavar="QUERY", help="Plain words; nothing in them is syntax.")],
     semantic: Annotated[bool, typer.Option("--semantic", help="Search by meaning, not by keyword.")] = False,
     hybrid: Annotated[bool, typer.Option("--hybrid", help="Search by keyword and meaning together.")] = False,

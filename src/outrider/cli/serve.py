@@ -22,9 +22,7 @@ def command(
             metavar="[ENV|RUN]...", help="Installed names or file.py:Class, and one trained run or index."
         ),
     ] = None,
-    model: Annotated[
-        str | None, typer.Option(help="A hub name, a folder, a trained run, or a model at --base-url.")
-    ] = None,
+    model: arguments.ModelOrEndpoints = None,
     state: Annotated[Path, typer.Option(help="The folder for jobs, episodes and feedback.")] = Path(
         "runs/service"
     ),
@@ -38,9 +36,7 @@ def command(
     ] = None,
     options: arguments.Options = None,
     index: Annotated[Path | None, typer.Option(help="With a run: search this index instead.")] = None,
-    environment: Annotated[
-        str | None, typer.Option("--env", metavar="ENV", help="file.py:Class, if the run's file has moved.")
-    ] = None,
+    environment: arguments.MovedEnvironment = None,
     backend: Annotated[
         list[str] | None, typer.Option(metavar="KIND=URL", help=f"A token server: {', '.join(SERVERS)}.")
     ] = None,
@@ -62,7 +58,7 @@ def command(
     drain_seconds: Annotated[float | None, typer.Option(help="The wait after SIGTERM. Default: 30.")] = None,
     max_turns: arguments.MaxTurns = None,
     limit_flags: arguments.LimitFlags,
-    precision: Annotated[str, typer.Option(help="auto, fp32, bf16 or 4bit.")] = "auto",
+    precision: arguments.Precision = "auto",
     template: arguments.Template = None,
     cluster: arguments.RayFlags,
     judging: arguments.JudgeFlags,
