@@ -9,15 +9,14 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import Field
 
-from outrider import Task, Tool, ToolError
-from outrider.envs.sandboxed import SandboxedEnvironment
+from outrider import Environment, Task, Tool, ToolError
 
 BLANK = "(blank)"
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 Kind = TypeVar("Kind")
 
 
-class SimulatedEnvironment(SandboxedEnvironment):
+class SimulatedEnvironment(Environment):
     seed: Annotated[int, Field(ge=0)] = 0
     """Another population of tasks."""
     train_tasks: Count = 4000

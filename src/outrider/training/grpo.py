@@ -55,7 +55,7 @@ def make_batch(
     """`bonuses` has the turn rewards of each episode, and `teach` corrects the rows of those that failed."""
     rl, teacher_kl = config.rl, None
     if rl.process_rewards:
-        rows, episodes, signal = _process_rows(groups, rl)
+        rows, episodes, signal = _process_rows(groups)
     else:
         rows, failed, episodes, signal = _outcome_rows(groups, bonuses, rl)
         if teach and failed:
@@ -103,7 +103,7 @@ def _kept(group: Sequence[Episode], has_signal: bool, rl: Rl) -> list[int]:
     return [*outcomes]
 
 
-def _process_rows(groups: Sequence[Sequence[Episode]], rl: Rl) -> tuple[list[Row], int, float]:
+def _process_rows(groups: Sequence[Sequence[Episode]]) -> tuple[list[Row], int, float]:
     """Here a group is the replies sampled at one state, and each of them counts as an episode."""
     scored = [episode for group in groups for episode in group if not episode.error]
     rows: list[Row] = []

@@ -15,6 +15,7 @@ from outrider.envs.ads.scripts import analyse, known_cheats, read_changes
 from outrider.envs.ads.simulator import CAUSES, DRIVERS, HALF, DifficultyName, Observed
 from outrider.envs.ads.sql import COLUMNS, QueryPool, changes_table, visible_tables, write_database
 from outrider.envs.hashes import short_hash
+from outrider.envs.sandboxed import SandboxedEnvironment
 from outrider.envs.simulated import Count, SimulatedEnvironment
 from outrider.sandbox import Sandbox
 
@@ -44,7 +45,7 @@ def show(query):
 """
 
 
-class Ads(SimulatedEnvironment):
+class Ads(SimulatedEnvironment, SandboxedEnvironment):
     """Diagnose a change in a simulated advertising campaign."""
 
     difficulty: DifficultyName = "standard"

@@ -18,6 +18,7 @@ from outrider.envs.causal.generator import FEWEST_CONTROLS, KINDS, MOST_CONTROLS
 from outrider.envs.causal.investigator import Catalog, investigate, known_cheats, try_each
 from outrider.envs.causal.simulator import UNITS, Columns
 from outrider.envs.causal.worlds import Answer, World, read_answer
+from outrider.envs.sandboxed import SandboxedEnvironment
 from outrider.final_answer import marked_answer
 from outrider.sandbox import Sandbox
 
@@ -40,7 +41,7 @@ harms. Give a policy only if the best setting differs between units.
 {{"CONTROL": "+"}}}}}}"""
 
 
-class Causal(ReadsWorlds):
+class Causal(ReadsWorlds, SandboxedEnvironment):
     """Find by experiment why a simulated plant's yield has fallen, and restore it."""
 
     level: Literal["easy", "standard"] = "standard"

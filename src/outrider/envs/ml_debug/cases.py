@@ -56,7 +56,6 @@ class Case:
     faulty_score: float
     repaired_score: float
     is_brief: bool
-    draws: int
 
     def job(self, project: Project, table: probe.Table) -> probe.Job:
         return _job(self.data, project, table)._replace(is_brief=self.is_brief)
@@ -91,7 +90,7 @@ def score_here(data: Data, project: Project) -> float:
 def generate(plan: Plan, level: Level) -> Case:
     """The demonstration has no say in what is kept, so its success rate is a measurement."""
     rng, cause = np.random.default_rng(plan.seed), plan.cause
-    for draws in range(1, _MOST_DRAWS + 1):
+    for _ in range(_MOST_DRAWS):
         traits = {cause} if level == "easy" else _draw_traits(rng, cause)
         data = draw_data(rng, plan.domain, traits)
         sound = repaired = Project(_sound_config(rng, data, traits, level))
@@ -118,7 +117,7 @@ def generate(plan: Plan, level: Level) -> Case:
             others = {key: value for key, value in REPAIRS.items() if key != FAULTS[cause].setting}
             if score_here(data, faulty.configured(others)) > low + MOST_BY_RIVALS * (high - low):
                 continue
-        return Case(data, faulty, repaired, low, high, level == "easy", draws)
+        return Case(data, faulty, repaired, low, high, level == "easy")
     raise OutriderError(f"no sound project came of {plan}: choose another seed")
 
 

@@ -1,6 +1,5 @@
 """The environment: its tools, and where the agent's code may run."""
 
-import hashlib
 import json
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from outrider import Episode, OutriderError, Reward, Script, Task, Tool, ToolError
 from outrider.envs import read_hidden
+from outrider.envs.hashes import short_hash
 from outrider.envs.ml_debug import probe
 from outrider.envs.ml_debug.cases import (
     Case,
@@ -26,6 +26,7 @@ from outrider.envs.ml_debug.causes import EASY, FAULTS, NONE
 from outrider.envs.ml_debug.data import DOMAINS, HELD_OUT, HIDDEN, SOURCES
 from outrider.envs.ml_debug.reward import reward, write_diagnosis
 from outrider.envs.ml_debug.scripts import debug, known_cheats
+from outrider.envs.sandboxed import SandboxedEnvironment
 from outrider.envs.simulated import Count, SimulatedEnvironment
 from outrider.sandbox import Sandbox
 from outrider.sandbox.files import clip
@@ -54,7 +55,7 @@ _RESULTS: dict[str, TypeAdapter[Any]] = {
 Value = Annotated[str, BeforeValidator(lambda value: value if isinstance(value, str) else json.dumps(value))]
 
 
-class MlDebug(SimulatedEnvironment):
+class MlDebug(SimulatedEnvironment, SandboxedEnvironment):
     """Find the one fault, if any, in a small machine-learning project, and repair it."""
 
     level: Level = "config"
@@ -166,7 +167,7 @@ class MlDebug(SimulatedEnvironment):
     def fingerprints(self) -> Mapping[str, str]:
         """NumPy may change its random streams, and with them every table."""
         labels = generate(Plan(seed=0, cause=NONE, domain="retail"), "easy").data.hidden_labels
-        return {"generator": hashlib.sha256(labels.astype(bool).tobytes()).hexdigest()[:16]}
+        return {"generator": short_hash(labels.astype(bool).tobytes())}
 
     def grading_notes(self, tasks: Sequence[Task]) -> Sequence[str]:
         notes = ["These are outrider's own tasks, so scores can't be compared with those of MLToolBench."]
