@@ -38,7 +38,7 @@ METHODS = {
     # As many passes as the budget allows.
     "sft": {"budget.steps": 0, "warm_start": {"demonstrations": 2000, "epochs": 50, "budget_share": 1}},
     "rejection": NO_SFT | {"rl.method": "rejection"},
-    "plain": NO_SFT | {"rl.exploration": 0},
+    "plain": NO_SFT | {"rl.exploration": 0, "rl.credit": "episode"},
     "grpo": NO_SFT,
     "guided": NO_SFT | {"rl.guided": True},
     "answer_gain": NO_SFT | {"rl.turn_reward": "answer_gain"},

@@ -14,6 +14,7 @@ from outrider.training.advantages import episode_advantages, span_advantages
 from outrider.training.config import Rl, TrainConfig
 from outrider.training.constrained import sampled_logprobs
 from outrider.training.failures import warn_of_failed_demonstrations
+from outrider.training.forks import cut_at_fork, weigh_equally
 from outrider.training.loss import Drift, reinforce
 from outrider.training.optimizer import Optimizer
 from outrider.training.packing import Bonuses, Pack, Row, count_tokens, episode_rows, pack_rows
@@ -80,13 +81,19 @@ def _outcome_rows(
         groups_with_signal += has_signal
         kept = _kept(group, has_signal, rl)
         episodes += len(kept)
-        for at in kept:
-            reward, advantage = group[at].reward, advantages[at] or 0.0
-            if rl.teacher and not (reward and reward.success):
-                for_teacher += episode_rows(group[at], advantage, own[at])
+        made = {at: [*episode_rows(group[at], advantages[at] or 0.0, own[at])] for at in kept}
+        if forks := rl.credit == "fork" and rl.method == "grpo":
+            made = dict(zip(made, weigh_equally([*made.values()]), strict=True))
+        rewards = {at: reward for at in kept if (reward := group[at].reward)}
+        for at, reward in rewards.items():
+            if rl.teacher and not reward.success:
+                for_teacher += made[at]
+            elif forks and (advantages[at] or 0.0) < 0 and not own[at]:
+                ahead = (n for n in kept if rewards[n].value > reward.value and (advantages[n] or 0.0) > 0)
+                rows += cut_at_fork(made[at], [made[number] for number in ahead])
             # With no advantage and no other term, an episode's gradient is zero without any pass.
-            elif advantage or own[at] or rl.kl or rl.constrained:
-                rows += episode_rows(group[at], advantage, own[at])
+            elif advantages[at] or own[at] or rl.kl or rl.constrained:
+                rows += made[at]
     return rows, for_teacher, episodes, groups_with_signal / len(groups)
 
 

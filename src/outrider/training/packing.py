@@ -128,7 +128,7 @@ def pack_rows(rows: Iterable[Row], max_tokens: int, share: bool = True) -> list[
     previous: list[int] = []
     path: list[int] = []
     for row in sorted(rows, key=lambda row: packing_order(row, share)):
-        shared = sum(takewhile(bool, map(eq, previous, row.ids))) if share else 0
+        shared = shared_length(previous, row.ids) if share else 0
         added = len(row.ids) - shared
         is_full = bool(packs and added) and len(packs[-1].ids) + added > max_tokens
         if not packs or is_full or (not share and added > _PADDED * packs[-1].chains[0].end):
@@ -142,6 +142,10 @@ def pack_rows(rows: Iterable[Row], max_tokens: int, share: bool = True) -> list[
             pack.chains.append(Chain(start, len(pack.ids), path))
         pack.targets += [Target(path[target.source], *target[1:]) for target in row.targets]
     return packs
+
+
+def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+    return sum(takewhile(bool, map(eq, one, other)))
 
 
 def packing_order(row: Row, share: bool) -> list[int]:

@@ -19,7 +19,13 @@ from outrider.training.vllm import starts_vllm
 from outrider.training.warm_start import read_successes
 
 logger = logging.getLogger(__name__)
-_OF_ADVANTAGES = ["rl.scale_advantages", "rl.exploration", "rl.min_spread", "rl.drop_equal_groups"]
+_OF_ADVANTAGES = [
+    "rl.scale_advantages",
+    "rl.exploration",
+    "rl.credit",
+    "rl.min_spread",
+    "rl.drop_equal_groups",
+]
 
 
 def check_requirements(config: TrainConfig, environment: Environment | None) -> None:
