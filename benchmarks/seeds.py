@@ -89,12 +89,12 @@ def colours(folder, seeds, settings):
 
 
 def mixture(folder, seeds, settings):
-    """The mixture takes twice the steps, so each task has as many rollouts as it has alone."""
+    """A step of the mixture has twice the tasks, so each task has as many rollouts as it has alone."""
     from support.colours import MORE_WORDS, Noisy, Shifted
 
     tiny, both = Tiny(folder, LONGER | settings, MORE_WORDS), [Noisy, Shifted]
     for seed in seeds:
-        twice = {"seed": seed, "budget.steps": 2 * tiny.config.budget.steps, "dev.tasks": 80}
+        twice = {"seed": seed, "rl.tasks_per_step": 2 * tiny.config.rl.tasks_per_step, "dev.tasks": 80}
         mixed = tiny.train(f"mixed-{seed}", both, twice)
         for each in both:
             alone = tiny.train(f"{each.__name__}-{seed}", each, {"seed": seed, "dev.tasks": 40})

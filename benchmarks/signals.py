@@ -2,7 +2,7 @@
 
     python benchmarks/signals.py --out runs/signals [turns] [sampler] [proof] [process]
 
-An experiment's two arms go on from one warm start, for the same trained tokens, by plain GRPO with no guides.
+An experiment's two arms go on from one warm start, for the same trained tokens, by GRPO with no guides.
 The last checkpoint of each is scored on test. The same command resumes, and each experiment saves
 OUT/NAME.json. The contracts are under OUTRIDER_DATA, by default ../shared/data.
 """

@@ -60,7 +60,13 @@ def test_a_list_may_be_typed_with_commas(typed, words):
 
 
 @pytest.mark.parametrize(
-    ("typed", "message"), [("Is polite, and brief", "one item or several"), ('["a", "b"', "Invalid JSON")]
+    ("typed", "message"),
+    [
+        ("Is polite, and brief", "one item or several"),
+        ('["a", "b"', "Invalid JSON"),
+        ('"a","b"', "words=.*as JSON"),
+        ("(a,b)", "as JSON"),
+    ],
 )
 def test_a_list_that_could_be_misread_is_refused(typed, message):
     with pytest.raises(OutriderError, match=message):

@@ -57,3 +57,20 @@ def test_advantages_cancel_on_a_token_that_the_whole_group_sampled(seed):
     first = [target for pack in batch(*group).packs for target in pack.targets if target.token == 10]
     assert len(first) == 5
     assert sum(target.advantage * target.weight for target in first) == pytest.approx(0, abs=1e-12)
+
+
+def test_a_long_tail_that_is_cut_takes_no_weight_from_the_rest():
+    short, long = (batch(episode(1, [10, 11]), episode(0, [10, *[21] * tail])) for tail in (3, 500))
+    assert short == long
+
+
+def test_a_success_with_a_rewritten_history_leaves_the_failure_whole():
+    rewritten = episode(1, [10, 11, 12])
+    rewritten.spans += [Span(parent=None, ids=[3]), Span(parent=2, ids=[4], sampled=True, logprobs=[-0.1])]
+    assert blamed(batch(rewritten, episode(1, [30, 31]), episode(0, [10, 11, 22, 23]))) == [10, 11, 22, 23]
+
+
+def test_a_failure_that_the_bonus_for_exploring_lifts_is_cut_too():
+    group = episode(1, [10]), episode(0, [20, 21], logprob=-5), *(episode(0, [20, 22]) for _ in range(8))
+    targets = [target for pack in batch(*group, exploration=0.5).packs for target in pack.targets]
+    assert {target.token for target in targets} == {10, 20}

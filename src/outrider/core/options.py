@@ -13,7 +13,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from outrider.core.errors import OutriderError, explain, suggest
 
-_WANTS_A_LIST = "list_type", "tuple_type", "set_type", "frozen_set_type"
+_AS_JSON = 'as JSON, as in ["a", "b"]'
+_WANTS_A_LIST = "list_type", "tuple_type", "set_type", "frozen_set_type", "sequence_str"
 
 
 @cache
@@ -54,7 +55,7 @@ def resolve_options(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
             raise OutriderError(f"{cls.__name__} has no option {name!r}: {suggest(name, types)}")
         try:
             values[name] = _convert(types[name], value)
-        except ValidationError as error:
+        except ValueError as error:
             cause = re.sub(r"^0(\.\d+)?: ", "", explain(error))
             raise OutriderError(f"option {name}={value!r} of {cls.__name__}: {cause}") from None
     return deepcopy(values)
@@ -77,7 +78,9 @@ def _convert(adapter: TypeAdapter[Any], value: Any) -> Any:
             raise
     if value.lstrip().startswith("["):
         return adapter.validate_json(f"[{value}]")[0]
+    if value.lstrip().startswith(tuple("({'\"")):
+        raise ValueError(f"write a list as a,b or {_AS_JSON}")
     items = [*filter(None, map(str.strip, value.split(",")))]
     if len(items) > 1 and any(" " in item for item in items):
-        raise OutriderError(f'{value!r} may be one item or several: write a list as JSON, as in ["a", "b"]')
+        raise ValueError(f"it may be one item or several: write a list {_AS_JSON}")
     return adapter.validate_python((items,))[0]

@@ -15,11 +15,16 @@ def episode_advantages(group: Sequence[Episode], rl: Rl) -> list[float | None]:
     if rl.method == "rejection":
         # The gradient is then that of SFT on the successes.
         return [float(episode.reward.success) if episode.reward else None for episode in group]
+    advantages = reward_advantages(group, rl)
+    return _with_exploration(advantages, group, rl.exploration) if any(advantages) else advantages
+
+
+def reward_advantages(group: Sequence[Episode], rl: Rl) -> list[float | None]:
+    """Say which episodes did better, with no bonus for exploring."""
     rewards = [episode.reward.value if episode.reward else None for episode in group]
     if rl.abstention:
         rewards = _with_abstention([episode.reward for episode in group], rl.abstention)
-    advantages = group_advantages(rewards, rl.scale_advantages, rl.min_spread)
-    return _with_exploration(advantages, group, rl.exploration) if any(advantages) else advantages
+    return group_advantages(rewards, rl.scale_advantages, rl.min_spread)
 
 
 def _with_abstention(rewards: Sequence[Reward | None], weight: float) -> list[float | None]:

@@ -120,10 +120,10 @@ class Rl(Settings):
     """Divide each advantage by the standard deviation of its group's rewards."""
     exploration: float = Field(default=0.5, ge=0, le=10)
     """A bonus for episodes that the model found less likely than the rest of their group, for each nat a
-    token, in standard deviations of the group's advantages. 0 is plain GRPO."""
+    token, in standard deviations of the group's advantages. Plain GRPO has 0."""
     credit: Literal["fork", "episode"] = "fork"
     """`fork` trains a worse episode only up to the token where it left a better one, if that choice decided,
-    and weighs a group's tokens equally. `episode` is plain GRPO."""
+    and weighs a group's tokens equally. Plain GRPO has `episode`."""
     clip_low: float = Field(default=0.2, gt=0, le=1)
     """How far below 1 a token's probability ratio is clipped. It acts from the second of `epochs`."""
     clip_high: float = Field(default=0.28, gt=0)

@@ -10,11 +10,11 @@ from torch import Tensor
 from outrider.core.episode import Episode
 from outrider.core.task import Task
 from outrider.models.model import LanguageModel
-from outrider.training.advantages import episode_advantages, span_advantages
+from outrider.training.advantages import episode_advantages, reward_advantages, span_advantages
 from outrider.training.config import Rl, TrainConfig
 from outrider.training.constrained import sampled_logprobs
 from outrider.training.failures import warn_of_failed_demonstrations
-from outrider.training.forks import cut_at_fork, weigh_equally
+from outrider.training.forks import credit_forks
 from outrider.training.loss import Drift, reinforce
 from outrider.training.optimizer import Optimizer
 from outrider.training.packing import Bonuses, Pack, Row, count_tokens, episode_rows, pack_rows
@@ -82,15 +82,13 @@ def _outcome_rows(
         kept = _kept(group, has_signal, rl)
         episodes += len(kept)
         made = {at: [*episode_rows(group[at], advantages[at] or 0.0, own[at])] for at in kept}
-        if forks := rl.credit == "fork" and rl.method == "grpo":
-            made = dict(zip(made, weigh_equally([*made.values()]), strict=True))
-        rewards = {at: reward for at in kept if (reward := group[at].reward)}
-        for at, reward in rewards.items():
-            if rl.teacher and not reward.success:
+        taught = _taught(group, rl)
+        if rl.credit == "fork" and rl.method == "grpo":
+            whole = {*taught, *(at for at in kept if own[at])}
+            made = credit_forks(made, reward_advantages(group, rl), whole)
+        for at in kept:
+            if at in taught:
                 for_teacher += made[at]
-            elif forks and (advantages[at] or 0.0) < 0 and not own[at]:
-                ahead = (n for n in kept if rewards[n].value > reward.value and (advantages[n] or 0.0) > 0)
-                rows += cut_at_fork(made[at], [made[number] for number in ahead])
             # With no advantage and no other term, an episode's gradient is zero without any pass.
             elif advantages[at] or own[at] or rl.kl or rl.constrained:
                 rows += made[at]
@@ -101,13 +99,17 @@ def _kept(group: Sequence[Episode], has_signal: bool, rl: Rl) -> list[int]:
     """Return the places of the episodes that the loss is a mean over."""
     outcomes = {at: episode.reward.success for at, episode in enumerate(group) if episode.reward}
     successes = [at for at, success in outcomes.items() if success]
-    taught = [at for at, success in outcomes.items() if rl.teacher and not success]
+    taught = _taught(group, rl)
     if rl.method == "rejection":
         return successes + taught
     if rl.drop_equal_groups and not has_signal:
         # One success is enough to teach a grammar.
         return successes[: rl.constrained] + taught
     return [*outcomes]
+
+
+def _taught(group: Sequence[Episode], rl: Rl) -> list[int]:
+    return [at for at, each in enumerate(group) if rl.teacher and each.reward and not each.reward.success]
 
 
 def _process_rows(groups: Sequence[Sequence[Episode]]) -> tuple[list[Row], int, float]:

@@ -1,7 +1,6 @@
 """The two objectives. Each adds to the trained weights' gradient, and passes may be cut anywhere.
 
-A token's weight is one over an episode's sampled tokens and over the batch's episodes. It is fixed
-before packing, so the gradient does not depend on how rows are split into passes.
+A token's weight is fixed before packing, so the gradient does not depend on how rows are split into passes.
 """
 
 from collections.abc import Sequence

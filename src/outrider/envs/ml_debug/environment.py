@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from outrider import Episode, OutriderError, Reward, Script, Task, Tool, ToolError
 from outrider.envs import read_hidden
-from outrider.envs.hashes import short_hash
+from outrider.envs.hashes import digest
 from outrider.envs.ml_debug import probe
 from outrider.envs.ml_debug.cases import (
     Case,
@@ -166,8 +166,9 @@ class MlDebug(SimulatedEnvironment, SandboxedEnvironment):
 
     def fingerprints(self) -> Mapping[str, str]:
         """NumPy may change its random streams, and with them every table."""
-        labels = generate(Plan(seed=0, cause=NONE, domain="retail"), "easy").data.hidden_labels
-        return {"generator": short_hash(labels.astype(bool).tobytes())}
+        case = generate(Plan(seed=0, cause=NONE, domain="retail"), self.level)
+        labels, project = case.data.hidden_labels.tolist(), case.project
+        return {"generator": digest([labels, project.config.model_dump(), dict(project.sources)])}
 
     def grading_notes(self, tasks: Sequence[Task]) -> Sequence[str]:
         notes = ["These are outrider's own tasks, so scores can't be compared with those of MLToolBench."]
