@@ -81,7 +81,7 @@ class Tiny:
 def colours(folder, seeds, settings):
     from support.colours import Colours
 
-    tiny = Tiny(folder, settings)
+    tiny = Tiny(folder, {"rl.learning_rate": 0.003, "budget.steps": 200} | settings)
     yield f"untrained: {greedy_and_sampled(Colours, tiny.model, folder / 'untrained', 16, **tiny.terms)}"
     for seed in seeds:
         run = tiny.train(f"seed-{seed}", Colours, {"seed": seed})
