@@ -130,7 +130,8 @@ def _draw_traits(rng: np.random.Generator, cause: str) -> set[str]:
     for name in rng.permutation([*_ODDITIES])[: rng.integers(3)].tolist():
         if traits.isdisjoint(_ODDITIES[name]):
             traits.add(name)
-    return traits | {name for name, causes in _EXCUSES.items() if cause not in causes and rng.random() < 0.5}
+    traits |= {name for name, causes in _EXCUSES.items() if cause not in causes and rng.random() < 0.5}
+    return traits - {"idle sentinel"} if "standard units" in traits else traits
 
 
 def _draw_dormant(rng: np.random.Generator, cause: str, traits: set[str]) -> list[str]:

@@ -45,7 +45,7 @@ _MEASURES = {
     ),
     "trace_pipeline": ("Follow the rows through sorting, splitting, scaling and serving.", None),
     "curves": ("The linear model's loss and weights, and the shipped model's scores.", "Loss and weights."),
-    "errors": ("The error rate for each label and each source.", None),
+    "errors": ("The linear model's error rate for each label and each source.", None),
 }
 _RESULTS: dict[str, TypeAdapter[Any]] = {
     "inspect": TypeAdapter(dict[str, str]),

@@ -51,7 +51,8 @@ def inspect(job: Job) -> dict[str, str]:
         parts = {"training": ~out, "validation": out}
         scores = {name: train.metric(run.y[rows], predicted[rows]) for name, rows in parts.items()}
         shipped = f"shipped:{type(run.model).__name__.lower()}", scores
-        weights = run.linear.w
+        # A nearest neighbour recalls its own rows, so its errors would show nothing.
+        weights, is_wrong = run.linear.w, run.linear.predict(run.x) != labels
         reports: dict[str, list[Row]] = {
             "profile": extremes(
                 ((name, _profile(values)) for name, values in numbers.items()), lambda row: row["share"]
@@ -70,7 +71,7 @@ def inspect(job: Job) -> dict[str, str]:
                 *[shipped] * (not job.is_brief),
             ],
             "errors": [
-                (f"{name}:{value}", {"share": rows.mean(), "error": (predicted != labels)[rows].mean()})
+                (f"{name}:{value}", {"share": rows.mean(), "error": is_wrong[rows].mean()})
                 for name in ("label", "source")
                 for value in np.unique(run.table[name])
                 for rows in [run.table[name] == value]

@@ -73,10 +73,11 @@ def _diagnose(is_easy: bool) -> Generator[ToolCall, str, Finding]:
     live = yield from _rows("compare_splits")
     if name := _first(live, "unseen", 0.5):
         return "category_mismatch", name, 1
-    if name := _first(live, "sd_ratio", 5):
+    matters = {name for name, row in aucs.items() if row["auc"] > 0.63}
+    if (name := _first(live, "sd_ratio", 5)) and (is_easy or name in matters):
         return "unit_shift", name, 10 ** round(math.log10(live[name]["sd_ratio"]))
     profile = yield from _rows("profile")
-    useful = {name: row for name, row in profile.items() if aucs.get(name, {}).get("auc", 0) > 0.63}
+    useful = {name: row for name, row in profile.items() if name in matters}
     if name := _first(useful, "share", 0.06):
         return "sentinel", name, 1
     shares_entities = False
