@@ -66,6 +66,11 @@ def is_on_hub(path: PurePath) -> bool:
     return path.parts[:1] == ("hf:",)
 
 
+def split_commas(value: Any) -> Any:
+    """Take a list as `-o` or `--set` gives it."""
+    return [*filter(None, map(str.strip, value.split(",")))] if isinstance(value, str) else value
+
+
 def _convert(adapter: TypeAdapter[Any], value: Any) -> Any:
     try:
         return adapter.validate_python((value,))[0]
@@ -80,7 +85,7 @@ def _convert(adapter: TypeAdapter[Any], value: Any) -> Any:
         return adapter.validate_json(f"[{value}]")[0]
     if value.lstrip().startswith(tuple("({'\"")):
         raise ValueError(f"write a list as a,b or {_AS_JSON}")
-    items = [*filter(None, map(str.strip, value.split(",")))]
+    items = split_commas(value)
     if len(items) > 1 and any(" " in item for item in items):
         raise ValueError(f"it may be one item or several: write a list {_AS_JSON}")
     return adapter.validate_python((items,))[0]

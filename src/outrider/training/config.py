@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, ValidationError, field_serializer, 
 
 from outrider.core.digest import digest
 from outrider.core.errors import OutriderError
+from outrider.core.options import split_commas
 from outrider.core.settings import Settings, TemplateOptions, explain_setting, merge
 from outrider.inference.kinds import SamplerKind
 from outrider.rollouts.cluster import Cluster
@@ -26,11 +27,6 @@ if TYPE_CHECKING:
 DEFAULT_STEPS = 60
 DEFAULT_CANDIDATES = 4
 TurnReward = Literal["answer_gain", "privileged"]
-
-
-def _split_commas(value: Any) -> Any:
-    """Take a list as `--set` gives it."""
-    return [*filter(None, map(str.strip, value.split(",")))] if isinstance(value, str) else value
 
 
 class Lora(Settings):
@@ -147,7 +143,7 @@ class SamplerConfig(Settings):
 
     kind: SamplerKind = "embedded"
     """`embedded` is outrider's own engine. `vllm` with no `urls` starts vLLM on the trainer's GPU."""
-    urls: Annotated[tuple[Annotated[str, Field(max_length=2048)], ...], BeforeValidator(_split_commas)] = ()
+    urls: Annotated[tuple[Annotated[str, Field(max_length=2048)], ...], BeforeValidator(split_commas)] = ()
     """The addresses of running servers."""
     model: str | None = Field(default=None, min_length=1, max_length=1024)
     """The servers' name for the model. By default it is the base model's name."""
@@ -224,7 +220,7 @@ class TrainConfig(Settings):
     sampler: SamplerConfig = SamplerConfig()
     ray: Cluster | None = None
     """Play episodes on Ray: `"local"`, `"HOST:PORT"`, or a table of `address`, `workers` and `slots`."""
-    trackers: Annotated[tuple[TrackerName, ...], BeforeValidator(_split_commas)] = ()
+    trackers: Annotated[tuple[TrackerName, ...], BeforeValidator(split_commas)] = ()
     """Where else to send the metrics."""
 
     @field_validator("ray", mode="before")

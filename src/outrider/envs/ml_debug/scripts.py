@@ -74,6 +74,7 @@ def _diagnose(is_easy: bool) -> Generator[ToolCall, str, Finding]:
     if name := _first(live, "unseen", 0.5):
         return "category_mismatch", name, 1
     matters = {name for name, row in aucs.items() if row["auc"] > 0.63}
+    # At `easy` no shift is harmless, and only two columns' AUCs are shown.
     if (name := _first(live, "sd_ratio", 5)) and (is_easy or name in matters):
         return "unit_shift", name, 10 ** round(math.log10(live[name]["sd_ratio"]))
     profile = yield from _rows("profile")
