@@ -71,32 +71,48 @@ asyncio.run(main())
 PYTHON
 export guard relay port cards IMAGE VLLM_IMAGE SHARED
 
+# Waits for one of $pids, drops it and returns its status. `wait -n` misses a process that has already ended.
+next_to_end() {
+    local at pid
+    while true; do
+        for at in "${!pids[@]}"; do
+            pid=${pids[at]}
+            kill -0 "$pid" 2>/dev/null || { unset 'pids[at]'; wait "$pid"; return; }
+        done
+        sleep 1
+    done
+}
+
 sampler_node() {
     own=$(mktemp -d)
     trap 'kill $(jobs -p) 2>/dev/null; rm -rf "$own"' EXIT
     printf '%s\n' "$guard" >"$own/outrider_guard.py"
     ulimit -n hard
     apptainer exec --bind "$own" "$IMAGE" python -c "$relay" "${SAMPLER_HOST:-}" "$port" "$own/http" &
+    pids=($!)
     VLLM_RPC_BASE_PATH=$own VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo \
         apptainer exec --nv --bind "$SHARED,$own" --net --network none "$VLLM_IMAGE" \
         sh -c 'PYTHONPATH=$0${PYTHONPATH:+:$PYTHONPATH} exec "$@"' "$own" \
         vllm serve "$@" --uds "$own/http" --middleware outrider_guard.RequireKey &
-    wait -n
+    pids+=($!)
+    next_to_end
 }
 
 # Not torchrun, whose store listens on every interface and lets anyone redirect the processes.
 trainer_node() {
     trap 'kill $(jobs -p) 2>/dev/null' EXIT
+    pids=()
     for ((card = 0; card < cards; card++)); do
         RANK=$((SLURM_PROCID * cards + card)) LOCAL_RANK=$card OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} \
             apptainer exec --nv --bind "$SHARED" "$IMAGE" outrider train "$@" &
+        pids+=($!)
     done
-    for ((card = 0; card < cards; card++)); do
-        wait -n || exit
+    while ((${#pids[@]})); do
+        next_to_end || exit
     done
 }
 # Slurm copies this script only to the first node, so the others are sent these functions.
-on_each_node=(bash -c "$(declare -f sampler_node trainer_node)"'; "$@"' bash)
+on_each_node=(bash -c "$(declare -f next_to_end sampler_node trainer_node)"'; "$@"' bash)
 
 # Whole weights need vLLM's development routes. Adapters do without them.
 if [[ " ${vllm_flags[*]} " == *" --enable-lora "* ]]; then

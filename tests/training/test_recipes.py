@@ -165,13 +165,8 @@ def test_a_recipe_trains_a_tiny_model_of_its_architecture(tmp_path, tiny, monkey
     assert step["gap"] < 1e-4 < step["grad_norm"]
 
 
-@needs_sandbox
-def test_the_slurm_script_starts_guarded_servers_and_then_trainers_on_the_recipes_model(tmp_path, tiny):
-    arguments = ["math", "--model", str(tiny()), "--out", str(tmp_path / "run")]
-    plan = CliRunner().invoke(app, ["train", *arguments, "--dry-run", "--json", "--card-gib", "24"])
-    assert json.loads(plan.stdout)["device_gib"] == 24
-    assert not (tmp_path / "run").exists()
-    (tmp_path / "plan").write_text(plan.stdout)
+def run_slurm_script(tmp_path, arguments, **replaced):
+    """Return the script's status, and its servers' port."""
     programs = {
         "scontrol": "printf 'a\\nb\\nc\\nd\\n'",
         "apptainer": APPTAINER,
@@ -183,7 +178,8 @@ def test_the_slurm_script_starts_guarded_servers_and_then_trainers_on_the_recipe
         "sleep": 'exec /bin/sleep "$(($1 / 10)).1"',
     }
     (tmp_path / "vllm.py").write_text(VLLM)
-    for name, script in programs.items():
+    (tmp_path / "servers").touch()
+    for name, script in (programs | replaced).items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -196,9 +192,31 @@ def test_the_slurm_script_starts_guarded_servers_and_then_trainers_on_the_recipe
         "SLURM_GPUS_ON_NODE": "2",
         "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
     }
-    subprocess.run(
-        ["bash", RECIPES / "train.sbatch", *arguments], cwd=tmp_path, env=variables, check=True, timeout=120
-    )
+    command = ["bash", RECIPES / "train.sbatch", *arguments]
+    return subprocess.run(command, cwd=tmp_path, env=variables, check=False, timeout=120).returncode, port
+
+
+@pytest.mark.parametrize(
+    ("replaced", "status"),
+    [
+        ({"outrider": "case $RANK in 0) exec sleep 6000;; 1) exit 7;; esac"}, 7),
+        ({"vllm": "exit 3", "curl": "false"}, 1),
+    ],
+)
+def test_the_slurm_script_ends_when_one_process_fails_at_once(tmp_path, replaced, status):
+    healthy = {"vllm": "exec sleep 6000", "curl": "true"}
+    assert run_slurm_script(tmp_path, ["math"], **healthy | replaced)[0] == status
+
+
+@needs_sandbox
+def test_the_slurm_script_starts_guarded_servers_and_then_trainers_on_the_recipes_model(tmp_path, tiny):
+    arguments = ["math", "--model", str(tiny()), "--out", str(tmp_path / "run")]
+    plan = CliRunner().invoke(app, ["train", *arguments, "--dry-run", "--json", "--card-gib", "24"])
+    assert json.loads(plan.stdout)["device_gib"] == 24
+    assert not (tmp_path / "run").exists()
+    (tmp_path / "plan").write_text(plan.stdout)
+    status, port = run_slurm_script(tmp_path, arguments)
+    assert status == 0
     only_health_is_open = "200 200 200 401 401 200 401 401 200"
     assert (tmp_path / "servers").read_text() == f"serve {tiny()} 48 1 None none {only_health_is_open}\n" * 2
     command = (
