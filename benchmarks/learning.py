@@ -40,6 +40,8 @@ METHODS = {
     "rejection": NO_SFT | {"rl.method": "rejection"},
     "plain": NO_SFT | {"rl.exploration": 0, "rl.credit": "episode"},
     "grpo": NO_SFT,
+    "bt": NO_SFT | {"rl.backtracks": 4},
+    "rejbt": NO_SFT | {"rl.backtracks": 4, "rl.method": "rejection"},
     "guided": NO_SFT | {"rl.guided": True},
     "answer_gain": NO_SFT | {"rl.turn_reward": "answer_gain"},
     "privileged": NO_SFT | {"rl.turn_reward": "privileged"},

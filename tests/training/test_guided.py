@@ -9,7 +9,8 @@ from support.updates import make_group
 from outrider import Episode, OutriderError, Reward, Task, read_episodes, train
 from outrider.runs.store import Run
 from outrider.training.config import Rl, TrainConfig
-from outrider.training.grpo import Guide, find_guides, is_guided, make_batch
+from outrider.training.grpo import make_batch
+from outrider.training.guides import Guide, find_guides, is_guided
 from outrider.training.loss import imitate, reinforce
 from outrider.training.state import TrainState
 
@@ -32,12 +33,19 @@ def test_only_a_group_that_was_scored_and_never_succeeded_gets_a_guide_that_did(
         return [scored(2 if task.id == "failed" else 0.5, task.id) for task in tasks]
 
     tasks = [Task(id=id, prompt="?") for id in rewards]
-    [guide] = find_guides(demonstrate, tasks, [list(map(scored, each)) for each in rewards.values()], Rl())
+    groups = {task: list(map(scored, each)) for task, each in rewards.items()}
+    [guide] = find_guides(demonstrate, tasks, groups, Rl())
     assert asked == ["failed", "hopeless"]
     assert (guide.episode.task_id, guide.advantage) == ("failed", 1.5)
     # In rejection sampling every success counts alike, whatever it is paid.
-    [guide] = find_guides(demonstrate, tasks[:1], [[scored(0), scored(0.5)]], Rl(method="rejection"))
+    [guide] = find_guides(demonstrate, tasks[:1], groups, Rl(method="rejection"))
     assert guide.advantage == 1
+
+
+def test_of_several_successes_the_first_with_the_best_reward_guides():
+    played = [scored(value) for value in (0.5, 1, None, 2, 2)]
+    [guide] = find_guides(lambda _: played, [Task(id="t", prompt="?")], {"t": [scored(0)]}, Rl())
+    assert guide.episode is played[3]
 
 
 def test_a_guide_has_the_gradient_of_imitation_and_stays_out_of_the_gap(tiny):

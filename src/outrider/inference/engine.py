@@ -25,7 +25,7 @@ from outrider.inference.check import check_sampling
 from outrider.inference.constraints import Matcher, restrict
 from outrider.inference.decoding import Decoder, Logits, Stream, make_decoder
 from outrider.inference.policy import DEFAULT_REPLY_TOKENS, Completion, Sampling, TokenPolicy
-from outrider.inference.sampling import Draw, sample
+from outrider.inference.sampling import Draw, sample, sample_except
 from outrider.inference.scoring import continuation_logprobs
 from outrider.models.adapter import Adapter
 from outrider.models.cuda.graphs import graphs_for
@@ -49,6 +49,11 @@ class _Generation(Stream):
     @property
     def sampled(self) -> list[int]:
         return self.tokens[len(self.tokens) - len(self.logprobs) :]
+
+    @property
+    def barred(self) -> tuple[int, ...]:
+        detour = self.sampling.detour
+        return detour.barred if detour and len(self.logprobs) == len(detour.ids) else ()
 
     def next_chances(self) -> list[float]:
         """Each position has its own draw, so a draft that fails uses up none."""
@@ -114,6 +119,11 @@ class Engine(TokenPolicy):
             rng=random.Random(sampling.seed),
             result=asyncio.get_running_loop().create_future(),
         )
+        if detour := sampling.detour:
+            for token, logprob in zip(detour.ids, detour.logprobs, strict=True):
+                self._append(request, token, logprob)
+                if self._deliver(request):
+                    return await request.result
         self._waiting.append(request)
         self._arrival.set()
         if self._driver is None or self._driver.done():
@@ -217,6 +227,9 @@ class Engine(TokenPolicy):
     def _sample(self, requests: Sequence[_Generation], logits: Logits) -> None:
         """Give each request a token, and one more after each that its draft foresaw."""
         placed = list(zip(requests, logits.rows, strict=True))
+        if turning := [(request, first) for request, first in placed if request.barred]:
+            placed = [(request, first) for request, first in placed if not request.barred]
+            self._sample_untried(turning, logits.table)
         if free := [(request, first) for request, first in placed if not request.matcher]:
             self._sample_freely(free, logits.table)
         self._sample_by_grammar(
@@ -258,7 +271,16 @@ class Engine(TokenPolicy):
             ]
             depth += 1
 
-    def _append(self, request: _Generation, token: int, logprob: float) -> None:
+    def _sample_untried(self, placed: Sequence[tuple[_Generation, int]], table: Tensor) -> None:
+        requests = [request for request, _ in placed]
+        allowed = [request.matcher.allowed() if request.matcher else None for request in requests]
+        logits = restrict(table[to_device([first for _, first in placed], table.device)], allowed)
+        draws = [Draw(at, it.sampling.temperature, it.next_chances()[0]) for at, it in enumerate(requests)]
+        picks = sample_except(logits, draws, [request.barred for request in requests])
+        for request, (token, logprob) in zip(requests, picks, strict=True):
+            self._append(request, token, logprob)
+
+    def _append(self, request: _Generation, token: int, logprob: float | None) -> None:
         request.tokens.append(token)
         request.logprobs.append(logprob)
         if request.matcher:

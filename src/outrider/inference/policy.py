@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from outrider.core.environment import Environment, Script
 from outrider.core.messages import Message
@@ -14,6 +14,14 @@ if TYPE_CHECKING:
     from outrider.models.chat.template import ChatFormat
 
 DEFAULT_REPLY_TOKENS = 512
+
+
+class Detour(NamedTuple):
+    """Tokens of an earlier reply to begin with. The next may be any but the `barred` ones."""
+
+    ids: tuple[int, ...]
+    logprobs: tuple[float | None, ...]
+    barred: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,8 @@ class Sampling:
     """The replies that the agent has given. A prompt's own assistant messages are not among them."""
     grammar: str | None = None
     """A grammar in Lark, which the embedded engine keeps to at any temperature."""
+    detour: Detour | None = None
+    """How the reply must begin. Only the embedded engine takes one."""
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,20 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]]:
     return [(int(token), logprob) for token, logprob in found]
 
 
+def sample_except(
+    logits: Tensor, draws: Sequence[Draw], barred: Sequence[Sequence[int]]
+) -> list[tuple[int, float]]:
+    """Pick from each row a token that is not barred, if it has one. Log-probabilities are among them all."""
+    _, temperatures, chances = to_device(draws, logits.device, torch.float32).T
+    logprobs = (logits / temperatures[:, None]).log_softmax(-1, dtype=torch.float32)
+    rows, tokens = to_device([(at, each) for at, own in enumerate(barred) for each in own], logits.device).T
+    # Finite, so that a row whose grammar allows nothing else still has a token.
+    others = logprobs.index_put((rows, tokens), logprobs.new_tensor(-1e4)).softmax(-1)
+    every = torch.arange(len(draws), device=logits.device)
+    picked = _draw(others, every, 1 - chances[:, None])
+    return list(zip(picked.tolist(), logprobs[every, picked].tolist(), strict=True))
+
+
 def _draw(probabilities: Tensor, rows: Tensor, shares: Tensor) -> Tensor:
     """Find where each row's running sum reaches its share: first the stretch, since long sums are slow."""
     vocabulary = probabilities.shape[1]

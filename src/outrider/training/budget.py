@@ -15,6 +15,7 @@ _FORMATS = {
     "entropy": ".3f",
     "signal": ".0%",
     "guided": ".0%",
+    "rescued": ".0%",
     "invalid": ".1%",
     "teacher_kl": ".3f",
     "turn_reward": "+.2f",

@@ -2,36 +2,24 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from outrider.core.episode import Episode
-from outrider.core.task import Task
 from outrider.models.model import LanguageModel
 from outrider.training.advantages import episode_advantages, reward_advantages, span_advantages
 from outrider.training.config import Rl, TrainConfig
 from outrider.training.constrained import sampled_logprobs
-from outrider.training.failures import warn_of_failed_demonstrations
 from outrider.training.forks import credit_forks
+from outrider.training.guides import Guide
 from outrider.training.loss import Drift, reinforce
 from outrider.training.optimizer import Optimizer
 from outrider.training.packing import Bonuses, Pack, Row, count_tokens, episode_rows, pack_rows
 from outrider.training.passes import Passes
-from outrider.training.state import TrainState
 
 _PROBED_TOKENS = 16
-
-
-class Guide(NamedTuple):
-    """A demonstration that succeeded, with the advantage that it would have had as one more of its group.
-
-    A group in which every episode failed has no success to reinforce, so it is shown one.
-    """
-
-    episode: Episode
-    advantage: float
 
 
 @dataclass(frozen=True)
@@ -174,35 +162,3 @@ def probe_gap(model: LanguageModel, episodes: Sequence[Episode], config: TrainCo
     end = row.targets[0].source + _PROBED_TOKENS
     start_of_row = Row(row.ids[:end], [target for target in row.targets if target.source < end])
     return reinforce(model, pack_rows([start_of_row], config.pass_tokens), 1, config.rl).gap
-
-
-def is_guided(config: TrainConfig, state: TrainState) -> bool:
-    """By default, only a model that has imitated the demonstration is drawn back to it."""
-    if config.rl.guided is not None:
-        return config.rl.guided
-    return state.demonstrations > 0 and not config.warm_start.episodes and not config.rl.process_rewards
-
-
-def find_guides(
-    demonstrate: Callable[[Sequence[Task]], list[Episode]],
-    tasks: Sequence[Task],
-    groups: Sequence[Sequence[Episode]],
-    rl: Rl,
-) -> list[Guide]:
-    """Play the demonstration for each group that was scored and never succeeded."""
-    failed = [(task, group) for task, group in zip(tasks, groups, strict=True) if _has_failed(group)]
-    if not failed:
-        return []
-    guides, played = [], demonstrate([task for task, _ in failed])
-    warn_of_failed_demonstrations(played, "of the guides")
-    for shown, (_, group) in zip(played, failed, strict=True):
-        # It has no log-probabilities, so it gets no bonus for exploring.
-        advantage = episode_advantages([*group, shown], rl)[-1]
-        if shown.reward and shown.reward.success and advantage and advantage > 0:
-            guides.append(Guide(shown, advantage))
-    return guides
-
-
-def _has_failed(group: Sequence[Episode]) -> bool:
-    successes = [episode.reward.success for episode in group if episode.reward]
-    return bool(successes) and not any(successes)

@@ -17,6 +17,7 @@ from outrider.rollouts.cluster import Workers
 from outrider.rollouts.loading import Hint, OpenEnvironment
 from outrider.rollouts.replay import StoredReplies
 from outrider.rollouts.runner import OnEpisode, Rollout, Runner, plan_rollouts
+from outrider.training.backtracking import Backtracker, untried_routes
 from outrider.training.config import TrainConfig
 from outrider.training.learner import Learner
 from outrider.training.mixture import MixedRunner, Mixture
@@ -33,6 +34,7 @@ class Sampler(ABC):
     """With `rl.max_lag`, `sample` also runs on a second thread. All else is called from the trainer's."""
 
     has_demonstration: bool
+    can_backtrack = False
 
     def __init__(self, learner: Learner, config: TrainConfig) -> None:
         self._learner, self._model, self._config = learner, learner.model, config
@@ -50,6 +52,12 @@ class Sampler(ABC):
 
     def replay(self, stored: Mapping[str, Episode], rollouts: Sequence[Rollout]) -> list[Episode]:
         """Play each rollout with the replies that are stored for its task, which gives them our tokens."""
+        raise NotImplementedError
+
+    def backtrack(
+        self, tasks: Sequence[Task], groups: Mapping[str, Sequence[Episode]], step: int
+    ) -> list[Episode]:
+        """Play each task's `rl.backtracks`, as further rollouts of its group."""
         raise NotImplementedError
 
     def with_demonstration(self, tasks: Sequence[Task]) -> Sequence[Task]:
@@ -107,6 +115,7 @@ class LocalSampler(Sampler):
         super().__init__(learner, config)
         self.has_demonstration = environment.has_demonstration
         self._policy = policy or Engine(learner.model, max_batch=config.concurrency)
+        self.can_backtrack = policy is None
         demonstrator = Demonstrator(self._model.format, self._model.window)
         limits, at_once = config.limits_at(None), min(_DEMONSTRATIONS_AT_ONCE, config.concurrency)
         self._scripts = MixedRunner(environment, demonstrator, limits, concurrency=at_once, workers=workers)
@@ -120,6 +129,25 @@ class LocalSampler(Sampler):
             return await replace(self._scripts, policy=replies).episode(rollout)
 
         return replace(self._scripts, concurrency=self._config.concurrency).play(rollouts, play)
+
+    def backtrack(
+        self, tasks: Sequence[Task], groups: Mapping[str, Sequence[Episode]], step: int
+    ) -> list[Episode]:
+        rl, engine = self._config.rl, self._policy
+        assert isinstance(engine, Engine)
+        routes = {
+            (task.id, sample): route
+            for task in tasks
+            for sample, route in enumerate(untried_routes(groups[task.id], rl.backtracks), rl.group_size)
+        }
+        runner = self._runner(rl.temperature, step)
+
+        async def play(rollout: Rollout) -> Episode:
+            policy = Backtracker(engine, routes[rollout.task.id, rollout.id.sample])
+            return await replace(runner, policy=policy).episode(rollout)
+
+        planned = plan_rollouts(tasks, rl.group_size + rl.backtracks, self._config.seed, step)
+        return runner.play([each for each in planned if (each.task.id, each.id.sample) in routes], play)
 
     def with_demonstration(self, tasks: Sequence[Task]) -> Sequence[Task]:
         if not isinstance(mixture := self._scripts.environment, Mixture):
@@ -145,12 +173,15 @@ class LocalSampler(Sampler):
         step: int | None,
         on_episode: OnEpisode,
     ) -> None:
+        rollouts = plan_rollouts(tasks, samples, self._config.seed, step)
+        self._stream(self._runner(temperature, step), rollouts, on_episode)
+
+    def _runner(self, temperature: float, step: int | None) -> Runner:
         config, environment, workers = self._config, self._scripts.environment, self._scripts.workers
         limits = config.limits_at(step)
-        runner = MixedRunner(
+        return MixedRunner(
             environment, self._policy, limits, temperature, config.concurrency, workers=workers
         )
-        self._stream(runner, plan_rollouts(tasks, samples, config.seed, step), on_episode)
 
     def _stream(self, runner: Runner, rollouts: Sequence[Rollout], on_episode: OnEpisode) -> None:
         runner.stream(rollouts, on_episode)

@@ -19,9 +19,14 @@ from outrider.training.budget import BudgetTracker, learning_rate
 from outrider.training.config import TrainConfig
 from outrider.training.context import Training
 from outrider.training.dev_checks import check_dev
-from outrider.training.failures import report_failures, why_nothing_was_learned
+from outrider.training.failures import (
+    report_failures,
+    warn_of_failed_demonstrations,
+    warn_of_failures,
+    why_nothing_was_learned,
+)
 from outrider.training.groups import GroupCollector, Prefetcher, StepGroups
-from outrider.training.grpo import find_guides, is_guided
+from outrider.training.guides import Guide, find_guides, is_guided
 from outrider.training.learner import Learner
 from outrider.training.packing import Bonuses
 from outrider.training.plan import Plan
@@ -131,12 +136,12 @@ def _step(training: Training, prefetcher: Prefetcher) -> dict[str, Any] | None:
     state, config, model = training.state, training.config, training.model
     step, began = state.steps + 1, training.seconds
     drawn = prefetcher.next_step()
-    episodes, sampled = drawn.episodes, training.seconds
+    episodes = drawn.episodes
     if all(episode.error for episode in episodes):
         training.run.add("rl", step, episodes)
     report_failures(episodes, f"step {step}", f"of step {step}")
-    guided = is_guided(config, state)
-    guides = _guides(training, drawn) if guided else []
+    guides, guide_metrics = _guides(training, drawn, step)
+    sampled = training.seconds
     bonuses, turn_reward = _turn_rewards(training, drawn)
     teach = training.teacher.correct if training.teacher else None
     batch = grpo.make_batch(drawn.groups, config, model.shares_prefixes, guides, bonuses, teach)
@@ -146,7 +151,7 @@ def _step(training: Training, prefetcher: Prefetcher) -> dict[str, Any] | None:
         state.next_step_tokens = batch.tokens
         return None
 
-    metrics = _describe_episodes(episodes) | drawn.metrics | {"signal": batch.signal}
+    metrics = _describe_episodes(episodes) | drawn.metrics | guide_metrics | {"signal": batch.signal}
     optional = {"teacher_kl": batch.teacher_kl, "turn_reward": turn_reward}
     metrics |= {name: value for name, value in optional.items() if value is not None}
     for name in config.mixture:
@@ -159,8 +164,6 @@ def _step(training: Training, prefetcher: Prefetcher) -> dict[str, Any] | None:
         )
     if step == 1 and config.rl.abstention and "abstained" not in metrics:
         logger.warning("rl.abstention has had no effect: no reward of step 1 has the metric `abstained`.")
-    if guided:
-        metrics["guided"] = len(guides) / len(drawn.groups)
     lag = metrics["lag"] = _lag(episodes, model.version)
     if batch.packs:
         rate = metrics["learning_rate"] = learning_rate(config, state)
@@ -187,10 +190,29 @@ def _step(training: Training, prefetcher: Prefetcher) -> dict[str, Any] | None:
     return metrics
 
 
-def _guides(training: Training, drawn: StepGroups) -> list[grpo.Guide]:
-    tasks = training.sampler.with_demonstration(drawn.tasks)
+def _guides(training: Training, drawn: StepGroups, step: int) -> tuple[list[Guide], dict[str, float]]:
+    """Backtrack only where the demonstration has given no guide, since that costs rollouts."""
+    sampler, rl = training.sampler, training.config.rl
     groups = {task.id: group for task, group in zip(drawn.tasks, drawn.groups, strict=True)}
-    return find_guides(training.sampler.demonstrate, tasks, [groups[t.id] for t in tasks], training.config.rl)
+    guides, metrics = list[Guide](), dict[str, float]()
+
+    def demonstrate(tasks: Sequence[Task]) -> list[Episode]:
+        warn_of_failed_demonstrations(played := sampler.demonstrate(tasks), "of the guides")
+        return played
+
+    def backtrack(tasks: Sequence[Task]) -> list[Episode]:
+        warn_of_failures(played := sampler.backtrack(tasks, groups, step), "of backtracking")
+        metrics["backtracks"] = len(played)
+        return played
+
+    if is_guided(training.config, training.state):
+        guides = find_guides(demonstrate, sampler.with_demonstration(drawn.tasks), groups, rl)
+        metrics["guided"] = len(guides) / len(groups)
+    if rl.backtracks and sampler.can_backtrack and not rl.process_rewards:
+        shown, metrics["backtracks"] = {guide.episode.task_id for guide in guides}, 0
+        found = find_guides(backtrack, [task for task in drawn.tasks if task.id not in shown], groups, rl)
+        guides, metrics["rescued"] = guides + found, len(found) / len(groups)
+    return guides, metrics
 
 
 def _turn_rewards(training: Training, drawn: StepGroups) -> tuple[list[list[Bonuses]], float | None]:

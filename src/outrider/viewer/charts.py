@@ -15,6 +15,7 @@ _FIGURES = {
     "move_reward": ("Move reward", "The oracle's mean score of the candidates"),
     "signal": ("Groups that teach", "The share whose rewards differ"),
     "guided": ("Guided groups", "The share that failed and were shown the demonstration"),
+    "rescued": ("Rescued groups", "The share that failed, and in which backtracking found a success"),
     "entropy": ("Entropy", "Mean surprise of sampled tokens, in nats"),
     "turns": ("Turns", "Mean for an episode"),
     "gap": ("Sampler-trainer gap", "Between their log-probabilities"),
@@ -24,7 +25,7 @@ _FIGURES = {
     "clipped": ("Clipped tokens", "The share outside the trust region"),
     "errors": ("Errors", "Episodes left out of a step"),
 }
-_RATES = {"signal", "guided", "clipped"}
+_RATES = {"signal", "guided", "rescued", "clipped"}
 _ONLY_IF_EVER_SEEN = {"kl", "clipped", "errors"}
 WIDTH, HEIGHT = 340, 150
 LEFT, RIGHT, TOP, BOTTOM = 44, 328, 10, 126
