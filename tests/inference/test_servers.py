@@ -15,7 +15,7 @@ from outrider import OutriderError
 from outrider.core.errors import ContextFullError, PolicyError
 from outrider.inference.connection import TransientError
 from outrider.inference.pool.backends import BackendSpec
-from outrider.inference.servers import align
+from outrider.inference.servers.llama_cpp import align
 from outrider.rollouts.event_loop import run_to_end
 
 PROMPT = list(range(20))

@@ -8,7 +8,7 @@ from support.models import assert_close, randomise_adapter, save_tiny_model, sto
 from outrider import OutriderError
 from outrider.inference.backend import Weights
 from outrider.inference.engine import EmbeddedBackend
-from outrider.inference.servers import Vllm
+from outrider.inference.servers.vllm import Vllm
 from outrider.models.adapter import read_adapter
 from outrider.models.loading import ModelInfo
 from outrider.models.model import LanguageModel

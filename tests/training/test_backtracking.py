@@ -50,7 +50,9 @@ def test_an_untried_token_is_drawn_in_proportion_and_keeps_its_own_probability()
     draws = [Draw(row, 2, dice.random()) for row in range(2000)]
     picks = sample_except(2 * chances.log().expand(2000, -1), draws, [(0, 2)] * 2000)
     assert dict(Counter(token for token, _ in picks)) == pytest.approx({1: 2000 * 6 / 7, 3: 2000 / 7}, abs=50)
-    assert all(math.exp(logprob) == pytest.approx(chances[token].item(), rel=1e-4) for token, logprob in picks)
+    assert all(
+        math.exp(logprob) == pytest.approx(chances[token].item(), rel=1e-4) for token, logprob in picks
+    )
     only_one = torch.tensor([[-math.inf, 3.0, -math.inf]])
     assert sample_except(only_one, draws[:1], [(1,)]) == [(1, 0)]
 

@@ -1,4 +1,4 @@
-"""The kinds of back end. To add a server, write its `TokenServer` in `servers.py` and give it a row here.
+"""The kinds of back end. To add a server, write its `TokenServer` in `servers/` and give it a row here.
 
 The flags, the training config and the service's API all follow this table. It imports nothing heavy.
 """
@@ -14,9 +14,9 @@ class ServerKind(NamedTuple):
 
 
 SERVERS = {
-    "vllm": ServerKind("outrider.inference.servers:Vllm", takes_weights=True),
-    "sglang": ServerKind("outrider.inference.servers:Sglang", takes_weights=True),
-    "llama.cpp": ServerKind("outrider.inference.servers:LlamaCpp", takes_weights=False),
+    "vllm": ServerKind("outrider.inference.servers.vllm:Vllm", takes_weights=True),
+    "sglang": ServerKind("outrider.inference.servers.sglang:Sglang", takes_weights=True),
+    "llama.cpp": ServerKind("outrider.inference.servers.llama_cpp:LlamaCpp", takes_weights=False),
 }
 TRAINING_SERVERS = tuple(name for name, kind in SERVERS.items() if kind.takes_weights)
 

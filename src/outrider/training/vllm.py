@@ -22,7 +22,8 @@ from outrider.devices import open_device
 from outrider.inference.backend import Weights
 from outrider.inference.connection import ServerConnection, TransientError
 from outrider.inference.policy import Completion, Sampling
-from outrider.inference.servers import LOAD_TIMEOUT, Vllm
+from outrider.inference.servers.lora import LOAD_TIMEOUT
+from outrider.inference.servers.vllm import Vllm
 from outrider.models.loading import ModelInfo, ModelSource
 from outrider.training.config import TrainConfig
 from outrider.training.learner import Learner

@@ -1,0 +1,1 @@
+"""Inference servers as back ends, on their stock routes."""
