@@ -21,3 +21,7 @@ class Task(BaseModel):
     hidden: dict[str, Any] = Field(default_factory=dict, repr=False)
     topic: str | None = None
     cluster: str | None = None
+
+
+def prompt_text(task: Task) -> str:
+    return task.prompt if isinstance(task.prompt, str) else "\n".join(m.content for m in task.prompt)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider.core.digest import derive_seed
-from outrider.core.task import Task
+from outrider.core.task import Task, prompt_text
 from outrider.training.config import TrainConfig
 from outrider.training.state import TaskMemory, Visit
 
@@ -70,8 +70,7 @@ class PromptVectors:
 
 
 def _words(task: Task) -> Counter[str]:
-    text = task.prompt if isinstance(task.prompt, str) else " ".join(each.content for each in task.prompt)
-    return Counter(_WORD.findall(text.casefold()))
+    return Counter(_WORD.findall(prompt_text(task).casefold()))
 
 
 _NEIGHBOURS = 8

@@ -19,8 +19,8 @@ from outrider.core.episode import Episode
 from outrider.core.errors import OutriderError, explain, suggest
 from outrider.core.progress import Progress, no_progress
 from outrider.core.settings import Settings
-from outrider.core.task import Task
-from outrider.evaluation.audit.cheats import all_cheats, check_cheat, find_answers, prompt_text, survey
+from outrider.core.task import Task, prompt_text
+from outrider.evaluation.audit.cheats import all_cheats, check_cheat, find_answers, survey
 from outrider.evaluation.audit.report import (
     AuditReport,
     Check,

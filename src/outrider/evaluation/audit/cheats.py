@@ -12,7 +12,7 @@ from outrider.core.digest import digest
 from outrider.core.environment import Environment, Script
 from outrider.core.episode import Episode
 from outrider.core.messages import ToolCall
-from outrider.core.task import Task
+from outrider.core.task import Task, prompt_text
 from outrider.evaluation.audit.report import Check, commonest_error, evidence, figures, skipped, succeeded
 from outrider.evaluation.audit.scripts import CLAIM, Played, ScriptRunner, invented_call, unending
 from outrider.evaluation.audit.tasks import ANSWER_KEYS, hidden_text, named_answer
@@ -174,10 +174,6 @@ def find_answers(
             results[id].append(text[:_MAX_CLUE_CHARS])
     clues = {task.id: [*islice(_leaves(task.hidden), _MAX_CLUES), *results[task.id]] for task in played}
     return Answers(named, {}, clues)
-
-
-def prompt_text(task: Task) -> str:
-    return task.prompt if isinstance(task.prompt, str) else "\n".join(m.content for m in task.prompt)
 
 
 def _value(episode: Episode) -> float:
