@@ -30,6 +30,7 @@ from outrider.corpus import build_index
 from outrider.corpus.questions import Question, read_splits, write_splits
 from outrider.evaluation.intervals import difference_interval, rate_interval
 from outrider.models import DEFAULT_MODEL
+from outrider.runs.store import Run
 from outrider.search.config import ASSISTED
 from outrider.training.config import ConfigSource, TrainConfig
 
@@ -37,11 +38,11 @@ NO_SFT = {"warm_start.demonstrations": 0}
 METHODS = {
     # As many passes as the budget allows.
     "sft": {"budget.steps": 0, "warm_start": {"demonstrations": 2000, "epochs": 50, "budget_share": 1}},
-    "rejection": NO_SFT | {"rl.method": "rejection"},
-    "plain": NO_SFT | {"rl.exploration": 0, "rl.credit": "episode"},
+    "rejection": NO_SFT | {"rl.method": "rejection", "rl.backtracks": 0},
+    "rejection_backtracking": NO_SFT | {"rl.method": "rejection"},
+    "plain": NO_SFT | {"rl.exploration": 0, "rl.credit": "episode", "rl.backtracks": 0},
+    "no_backtracking": NO_SFT | {"rl.backtracks": 0},
     "grpo": NO_SFT,
-    "bt": NO_SFT | {"rl.backtracks": 4},
-    "rejbt": NO_SFT | {"rl.backtracks": 4, "rl.method": "rejection"},
     "guided": NO_SFT | {"rl.guided": True},
     "answer_gain": NO_SFT | {"rl.turn_reward": "answer_gain"},
     "privileged": NO_SFT | {"rl.turn_reward": "privileged"},
@@ -215,7 +216,7 @@ class Contest:
             },
             "tokens": state.trained_tokens,
             "minutes": state.seconds / 60,
-            "episodes": state.episodes,
+            "episodes": state.episodes + sum(step.get("backtracks", 0) for step in Run(run).metrics("rl")),
             "dev": [(check.step, check.success_rate) for check in state.dev_checks],
             "abstained": summary.metrics.get("abstained"),
         }

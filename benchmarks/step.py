@@ -103,7 +103,7 @@ def training_config(given: argparse.Namespace) -> dict[str, Any]:
     config |= {"rl.tasks_per_step": given.groups, "rl.group_size": given.group_size}
     # Nothing that would change which episodes are played or which gradient they give.
     config |= {"rl.task_sampler": "uniform", "rl.refill": 0, "rl.min_spread": 0, "rl.schedule": "constant"}
-    config |= {"rl.credit": "episode"}
+    config |= {"rl.credit": "episode", "rl.backtracks": 0}
     steps = given.warm_up + given.steps
     config |= {
         "budget.steps": steps,

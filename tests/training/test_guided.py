@@ -10,7 +10,7 @@ from outrider import Episode, OutriderError, Reward, Task, read_episodes, train
 from outrider.runs.store import Run
 from outrider.training.config import Rl, TrainConfig
 from outrider.training.grpo import make_batch
-from outrider.training.guides import Guide, find_guides, is_guided
+from outrider.training.guides import Guide, count_backtracks, find_guides, is_guided
 from outrider.training.loss import imitate, reinforce
 from outrider.training.state import TrainState
 
@@ -82,6 +82,21 @@ def test_a_guide_has_the_gradient_of_imitation_and_stays_out_of_the_gap(tiny):
 )
 def test_by_default_guides_follow_a_warm_start_on_the_demonstration(settings, demonstrations, expected):
     assert is_guided(TrainConfig.load(settings), TrainState(demonstrations=demonstrations)) is expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "rewards", "expected"),
+    [
+        ({}, [0, 1], 4),
+        ({}, [0, 0.5, None], 0),
+        ({"rl.guided": True}, [0, 1], 0),
+        ({"rl.guided": True, "rl.backtracks": 2}, [0], 2),
+        ({"rl.backtracks": 0}, [0, 1], 0),
+        ({"rl.process_rewards": True}, [0, 1], 0),
+    ],
+)
+def test_by_default_only_an_unguided_step_with_a_success_backtracks(settings, rewards, expected):
+    assert count_backtracks(TrainConfig.load(settings), TrainState(), [*map(scored, rewards)]) == expected
 
 
 class Needle(Colours):

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
-BEFORE: dict[str, Any] = {"rl.exploration": 0.0, "rl.credit": "episode"}
+BEFORE: dict[str, Any] = {"rl.exploration": 0.0, "rl.credit": "episode", "rl.backtracks": 0}
 """By dotted name, the value that behaves as runs did before the setting existed."""
 
 

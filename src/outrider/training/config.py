@@ -92,9 +92,9 @@ class Rl(Settings):
     guided: bool | None = None
     """Also train on the demonstration of a task whose group never succeeds. By default this is on if SFT
     imitated the environment's demonstrations and `process_rewards` is off."""
-    backtracks: int = Field(default=0, ge=0, le=1000)
-    """Further rollouts for a group with no success, which each go back to a doubtful token and choose
-    another. The best success is trained on. It needs the trainer's own engine and no `max_lag`."""
+    backtracks: int | None = Field(default=None, ge=0, le=1000)
+    """Further rollouts for a group with no success. Each leaves a failure at a doubtful token, and the best
+    success is trained on. By default it is 4 in a step that has a success and is not `guided`."""
     process_rewards: bool = False
     """Train each reply on the score that the environment's `score_move` gives it."""
     constrained: bool = False

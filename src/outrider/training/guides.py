@@ -10,6 +10,8 @@ from outrider.training.advantages import episode_advantages
 from outrider.training.config import Rl, TrainConfig
 from outrider.training.state import TrainState
 
+_BACKTRACKS = 4
+
 
 class Guide(NamedTuple):
     """A success, with the advantage that it would have had as one more member of its group."""
@@ -23,6 +25,16 @@ def is_guided(config: TrainConfig, state: TrainState) -> bool:
     if config.rl.guided is not None:
         return config.rl.guided
     return state.demonstrations > 0 and not config.warm_start.episodes and not config.rl.process_rewards
+
+
+def count_backtracks(config: TrainConfig, state: TrainState, episodes: Sequence[Episode]) -> int:
+    """By default, spend none in a step with no success: the environment may never report one."""
+    if config.rl.process_rewards:
+        return 0
+    if config.rl.backtracks is not None:
+        return config.rl.backtracks
+    has_success = any(episode.reward and episode.reward.success for episode in episodes)
+    return _BACKTRACKS if has_success and not is_guided(config, state) else 0
 
 
 def find_guides(

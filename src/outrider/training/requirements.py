@@ -123,6 +123,7 @@ def check_recordings(config: TrainConfig, tasks: Sequence[Task]) -> None:
 def warn_of_idle_settings(config: TrainConfig, has_service: bool) -> None:
     """Name each setting that was changed, and that the others leave with nothing to do."""
     rl, is_embedded = config.rl, config.sampler.kind == "embedded"
+    samples_itself = is_embedded and not (has_service or rl.max_lag or config.parallel == "fsdp")
     idle = {
         'unless rl.task_sampler = "leeps"': (rl.task_sampler != "leeps", ["rl.rest"]),
         "without rl.constrained": (not rl.constrained, ["rl.min_calls"]),
@@ -134,7 +135,8 @@ def warn_of_idle_settings(config: TrainConfig, has_service: bool) -> None:
         "without warm_start.probe_tasks": (not config.warm_start.probe_tasks, ["warm_start.probe_share"]),
         "without yarn.factor": (config.yarn.factor == 1, ["yarn.original_window"]),
         "with the embedded sampler": (is_embedded, ["sampler.key_env", "sampler.tolerance"]),
-        "with rl.process_rewards": (rl.process_rewards, _OF_ADVANTAGES),
+        "with rl.process_rewards": (rl.process_rewards, [*_OF_ADVANTAGES, "rl.backtracks"]),
+        "with servers, a service, rl.max_lag or FSDP": (not samples_itself, ["rl.backtracks"]),
         "with a service, whose slots `outrider serve` sets": (has_service, ["concurrency"]),
     }
     defaults = TrainConfig()

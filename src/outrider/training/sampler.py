@@ -55,9 +55,9 @@ class Sampler(ABC):
         raise NotImplementedError
 
     def backtrack(
-        self, tasks: Sequence[Task], groups: Mapping[str, Sequence[Episode]], step: int
+        self, tasks: Sequence[Task], groups: Mapping[str, Sequence[Episode]], count: int, step: int
     ) -> list[Episode]:
-        """Play each task's `rl.backtracks`, as further rollouts of its group."""
+        """Play up to `count` further rollouts for each task, on routes that its group has not tried."""
         raise NotImplementedError
 
     def with_demonstration(self, tasks: Sequence[Task]) -> Sequence[Task]:
@@ -131,14 +131,14 @@ class LocalSampler(Sampler):
         return replace(self._scripts, concurrency=self._config.concurrency).play(rollouts, play)
 
     def backtrack(
-        self, tasks: Sequence[Task], groups: Mapping[str, Sequence[Episode]], step: int
+        self, tasks: Sequence[Task], groups: Mapping[str, Sequence[Episode]], count: int, step: int
     ) -> list[Episode]:
         rl, engine = self._config.rl, self._policy
         assert isinstance(engine, Engine)
         routes = {
             (task.id, sample): route
             for task in tasks
-            for sample, route in enumerate(untried_routes(groups[task.id], rl.backtracks), rl.group_size)
+            for sample, route in enumerate(untried_routes(groups[task.id], count), rl.group_size)
         }
         runner = self._runner(rl.temperature, step)
 
@@ -146,7 +146,7 @@ class LocalSampler(Sampler):
             policy = Backtracker(engine, routes[rollout.task.id, rollout.id.sample])
             return await replace(runner, policy=policy).episode(rollout)
 
-        planned = plan_rollouts(tasks, rl.group_size + rl.backtracks, self._config.seed, step)
+        planned = plan_rollouts(tasks, rl.group_size + count, self._config.seed, step)
         return runner.play([each for each in planned if (each.task.id, each.id.sample) in routes], play)
 
     def with_demonstration(self, tasks: Sequence[Task]) -> Sequence[Task]:
