@@ -121,7 +121,8 @@ class Experiments:
         return self.train(name, environment, options, self.given.model, {"budget.steps": 0}) / WARM_START
 
     def arm(self, name: str, environment: str, options: dict, warm: Path, settings: dict) -> Path:
-        plain = {"warm_start.demonstrations": 0, "rl.guided": False, "budget.tokens": self.given.tokens}
+        plain = {"warm_start.demonstrations": 0, "rl.guided": False, "rl.backtracks": 0}
+        plain["budget.tokens"] = self.given.tokens
         return self.train(name, environment, options, warm, plain | settings)
 
     def train(self, name: str, environment: str, options: dict, model, settings: dict) -> Path:

@@ -16,7 +16,7 @@ from outrider.inference.policy import Detour, Sampling
 from outrider.inference.sampling import Draw, sample_except
 from outrider.models.model import LanguageModel
 from outrider.runs.store import Run
-from outrider.training.backtracking import untried_routes
+from outrider.training.backtracking import Backtracker, untried_routes
 from outrider.training.config import TrainConfig
 
 
@@ -37,10 +37,10 @@ def test_routes_lead_to_the_most_unexplored_probability_and_bar_all_that_was_tri
         episode(([1], {12: 0.08, 13: 0.1})),
     ]
     routes = untried_routes(group, 9)
-    found = [[(detour.ids, detour.barred) for detour in route.values()] for route in routes]
+    found = [[(detour.ids, detour.barred) for _, detour in route] for route in routes]
     # They have 0.9 * 0.2, 0.08 * 0.9 and 0.02 left. The sure tokens get no route.
     assert found == [[((10, 11), ()), ((), (20, 22))], [((12,), (13,))], [((), (10, 12))]]
-    assert [*routes[0]] == [hash((1,)), hash((1, 10, 11, 2))]
+    assert [prompt for prompt, _ in routes[0]] == [hash((1,)), hash((1, 10, 11, 2))]
     assert untried_routes(group, 2) == routes[:2]
     assert untried_routes([Episode(task_id="t")], 2) == []
 
@@ -78,6 +78,22 @@ def test_a_detour_keeps_its_start_and_leaves_at_the_barred_token(tiny, grammar):
         assert others[0].logprobs == pytest.approx(scored, abs=1e-4)
 
 
+def test_a_route_is_followed_once_though_its_prompt_comes_again(tiny):
+    engine = Engine(LanguageModel(tiny(), "fp32"))
+    replies = [Span(parent=0, ids=[9], sampled=True, logprobs=[-0.0001]), Span(parent=None, ids=[5])]
+    again = Span(parent=2, ids=[8], sampled=True, logprobs=[-1])
+    [route] = untried_routes([Episode(task_id="t", spans=[Span(parent=None, ids=[5]), *replies, again])], 4)
+
+    async def play(policy, *prompts):
+        return [(await policy.generate([id], Sampling(max_tokens=1, seed=3))).ids for id in prompts]
+
+    repeated, left, last = asyncio.run(play(Backtracker(engine, route), 5, 5, 5))
+    assert (repeated, [last]) == ([9], asyncio.run(play(engine, 5)))
+    assert left != [8]
+    assert last != [9]
+    assert asyncio.run(play(Backtracker(engine, route), 6, 5))[1] == last
+
+
 class Misled(Colours):
     """SFT leaves the model sure of red, and then RL pays for any other colour."""
 
@@ -102,7 +118,7 @@ def test_backtracking_finds_and_teaches_what_sampling_no_longer_tries(colour_mod
     assert sum(step["success"] for step in backtracked) > 1 + sum(step["success"] for step in plain)
     first = backtracked[0]
     assert (first["success"], first["episodes"], first["updated"], plain[0]["updated"]) == (0, 8, True, False)
-    assert first["gap"] < 1e-4 < first["backtracks"] <= 8
+    assert 0 < first["backtracks"] <= 8
     found = list(read_episodes(tmp_path / "2", "guide", step=1))
     assert len(found) == 4 * first["rescued"]
     assert all(each.reward.success and each.sample >= 2 for each in found)

@@ -10,7 +10,7 @@ from outrider import Episode, OutriderError, Reward, Task, read_episodes, train
 from outrider.runs.store import Run
 from outrider.training.config import Rl, TrainConfig
 from outrider.training.grpo import make_batch
-from outrider.training.guides import Guide, count_backtracks, find_guides, is_guided
+from outrider.training.guides import Guide, find_guides, is_guided, may_backtrack
 from outrider.training.loss import imitate, reinforce
 from outrider.training.state import TrainState
 
@@ -48,9 +48,10 @@ def test_of_several_successes_the_first_with_the_best_reward_guides():
     assert guide.episode is played[3]
 
 
-def test_a_guide_has_the_gradient_of_imitation_and_stays_out_of_the_gap(tiny):
+@pytest.mark.parametrize("source", [unsampled, lambda backtracked: backtracked])
+def test_a_guide_has_the_gradient_of_imitation_and_stays_out_of_the_gap(tiny, source):
     model = with_random_adapter(tiny())
-    guide = Guide(unsampled(make_group([1])[0]), 1.0)
+    guide = Guide(source(make_group([1])[0]), 1.0)
     batch = make_batch([make_group([0, 0])], TrainConfig(), True, [guide])
     assert (batch.episodes, batch.signal) == (1, 0)
 
@@ -85,18 +86,21 @@ def test_by_default_guides_follow_a_warm_start_on_the_demonstration(settings, de
 
 
 @pytest.mark.parametrize(
-    ("settings", "rewards", "expected"),
+    ("settings", "best", "expected"),
     [
-        ({}, [0, 1], 4),
-        ({}, [0, 0.5, None], 0),
-        ({"rl.guided": True}, [0, 1], 0),
-        ({"rl.guided": True, "rl.backtracks": 2}, [0], 2),
-        ({"rl.backtracks": 0}, [0, 1], 0),
-        ({"rl.process_rewards": True}, [0, 1], 0),
+        ({}, 1, 2),
+        ({}, 0.5, 0),
+        ({"mixture": {"a": 1, "b": 1}}, 1, 1),
+        ({"rl.guided": True}, 1, 0),
+        ({"rl.guided": True, "rl.backtracks": 2}, 0, 2),
+        ({"rl.backtracks": 0}, 1, 0),
+        ({"rl.process_rewards": True}, 1, 0),
     ],
 )
-def test_by_default_only_an_unguided_step_with_a_success_backtracks(settings, rewards, expected):
-    assert count_backtracks(TrainConfig.load(settings), TrainState(), [*map(scored, rewards)]) == expected
+def test_by_default_only_an_unguided_environment_with_a_success_backtracks(settings, best, expected):
+    tasks = [Task(id=id, prompt="?") for id in ("a/1", "b/1")]
+    episodes = [scored(best, "a/1"), scored(None, "a/1"), scored(0, "b/1")]
+    assert may_backtrack(TrainConfig.load(settings), TrainState(), tasks, episodes) == tasks[:expected]
 
 
 class Needle(Colours):

@@ -122,8 +122,8 @@ class Engine(TokenPolicy):
         if detour := sampling.detour:
             for token, logprob in zip(detour.ids, detour.logprobs, strict=True):
                 self._append(request, token, logprob)
-                if self._deliver(request):
-                    return await request.result
+                if request.finish:
+                    break
         self._waiting.append(request)
         self._arrival.set()
         if self._driver is None or self._driver.done():
@@ -145,7 +145,9 @@ class Engine(TokenPolicy):
             self._waiting = [request for request in self._waiting if not request.result.done()]
             joining: list[_Generation] = []
             if admitting:
-                joining, self._waiting = sorted(self._waiting, key=_canonical_order), []
+                # A detour that repeats a whole reply has waited only to keep the episodes in step.
+                unfinished = (request for request in self._waiting if not self._deliver(request))
+                joining, self._waiting = sorted(unfinished, key=_canonical_order), []
             try:
                 loop = asyncio.get_running_loop()
                 started = await loop.run_in_executor(

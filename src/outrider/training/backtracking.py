@@ -5,17 +5,21 @@ A model that is sure of a wrong choice samples it every time, so more rollouts o
 
 import heapq
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from outrider.core.episode import Episode, Span
+from outrider.inference.engine import Engine
 from outrider.inference.policy import Completion, Detour, Sampling, TokenPolicy
 
 _LEAST_UNTRIED = 1e-3
 """A smaller probability of another token is mostly rounding."""
+_LEAST_REACH = 1e-9
+"""The places before this hold more, so the rest of a long reply is not read."""
 
-Route = Mapping[int, Detour]
-"""By the hash of each prompt: the replies to repeat, and then the one to leave."""
+Route = Sequence[tuple[int, Detour]]
+"""The replies to repeat and then the one to leave, each with the hash of its prompt."""
 
 
 @dataclass(slots=True)
@@ -27,7 +31,6 @@ class _Choice:
     reach: float
     """The probability of the choices that lead here."""
     tried: dict[int, float] = field(default_factory=dict)
-    after: dict[int, "_Choice"] = field(default_factory=dict)
 
     @property
     def untried(self) -> float:
@@ -35,8 +38,8 @@ class _Choice:
 
     def route(self) -> Route:
         *earlier, (prompt, span) = self.replies
-        repeated = {before: _start_of(reply, len(reply.ids)) for before, reply in earlier}
-        return repeated | {prompt: _start_of(span, self.offset)._replace(barred=tuple(self.tried))}
+        repeated = [(before, _start_of(reply, len(reply.ids))) for before, reply in earlier]
+        return [*repeated, (prompt, _start_of(span, self.offset)._replace(barred=tuple(self.tried)))]
 
 
 def untried_routes(group: Sequence[Episode], count: int) -> list[Route]:
@@ -45,20 +48,20 @@ def untried_routes(group: Sequence[Episode], count: int) -> list[Route]:
     return [each.route() for each in heapq.nlargest(count, choices, lambda each: each.reach * each.untried)]
 
 
-def _choices(group: Sequence[Episode]) -> list[_Choice]:
-    openings: dict[int, _Choice] = {}
-    choices = []
+def _choices(group: Sequence[Episode]) -> Iterable[_Choice]:
+    """A place is known by its whole history, since an environment may show the same prompt twice."""
+    choices: dict[int, _Choice] = {}
     for episode in group:
-        reach, replies = 1.0, list[tuple[int, Span]]()
+        reach, history, replies = 1.0, 0, list[tuple[int, Span]]()
         for prompt, span in _replies(episode):
-            known, key, replies = openings, prompt, [*replies, (prompt, span)]
+            history, replies = hash((history, prompt)), [*replies, (prompt, span)]
             for offset, (token, logprob) in enumerate(zip(span.ids, span.logprobs or (), strict=True)):
-                if key not in known:
-                    known[key] = _Choice(replies, offset, reach)
-                    choices.append(known[key])
-                chance = known[key].tried[token] = math.exp(logprob or 0.0)
-                reach, known, key = reach * chance, known[key].after, token
-    return choices
+                if reach < _LEAST_REACH:
+                    break
+                choice = choices.setdefault(history, _Choice(replies, offset, reach))
+                choice.tried[token] = math.exp(logprob or 0.0)
+                reach, history = reach * choice.tried[token], hash((history, token))
+    return choices.values()
 
 
 def _replies(episode: Episode) -> Iterator[tuple[int, Span]]:
@@ -78,13 +81,16 @@ def _start_of(span: Span, length: int) -> Detour:
 class Backtracker(TokenPolicy):
     """Follows a route. Past its end, or once the environment answers otherwise, the model samples freely."""
 
-    def __init__(self, engine: TokenPolicy, route: Route) -> None:
-        self._engine, self._route = engine, route
+    def __init__(self, engine: Engine, route: Route) -> None:
+        self._engine, self._route, self.model = engine, deque(route), engine.model
         self.format, self.window, self.number_format = engine.format, engine.window, engine.number_format
 
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Completion:
-        detour = self._route.get(hash(tuple(prompt)))
-        return await self._engine.generate(prompt, replace(sampling, detour=detour))
+        if self._route and self._route[0][0] == hash(tuple(prompt)):
+            sampling = replace(sampling, detour=self._route.popleft()[1])
+        else:
+            self._route.clear()
+        return await self._engine.generate(prompt, sampling)
 
     async def logprobs(self, prompt: Sequence[int], continuation: Sequence[int]) -> list[float]:
         return await self._engine.logprobs(prompt, continuation)

@@ -94,7 +94,7 @@ class Rl(Settings):
     imitated the environment's demonstrations and `process_rewards` is off."""
     backtracks: int | None = Field(default=None, ge=0, le=1000)
     """Further rollouts for a group with no success. Each leaves a failure at a doubtful token, and the best
-    success is trained on. By default it is 4 in a step that has a success and is not `guided`."""
+    success is trained on. By default it is 4, unless `guided` is on or the step has no success."""
     process_rewards: bool = False
     """Train each reply on the score that the environment's `score_move` gives it."""
     constrained: bool = False

@@ -50,7 +50,7 @@ def make_batch(
         if teach and failed:
             failed, teacher_kl = teach(failed)
         rows += failed
-    rows += (row for guide in guides for row in episode_rows(guide.episode, guide.advantage))
+    rows += (row for guide in guides for row in guide.rows())
     packs = pack_rows(rows, config.pass_tokens, share)
     return Batch(packs, episodes + len(guides), signal, count_tokens(packs) * rl.epochs, teacher_kl)
 

@@ -1,16 +1,18 @@
 """Guides: a success for each group that had none, from the demonstration or from backtracking."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from outrider.core.episode import Episode
 from outrider.core.task import Task
 from outrider.training.advantages import episode_advantages
 from outrider.training.config import Rl, TrainConfig
+from outrider.training.packing import Row, episode_rows
 from outrider.training.state import TrainState
+from outrider.training.task_samplers import environment_of
 
-_BACKTRACKS = 4
+DEFAULT_BACKTRACKS = 4
 
 
 class Guide(NamedTuple):
@@ -18,6 +20,11 @@ class Guide(NamedTuple):
 
     episode: Episode
     advantage: float
+
+    def rows(self) -> Iterator[Row]:
+        """No token counts as sampled. A backtrack's rare one would have a KL gradient with no bound."""
+        for row in episode_rows(self.episode, self.advantage):
+            yield Row(row.ids, [target._replace(sampled_logprob=None) for target in row.targets])
 
 
 def is_guided(config: TrainConfig, state: TrainState) -> bool:
@@ -27,14 +34,20 @@ def is_guided(config: TrainConfig, state: TrainState) -> bool:
     return state.demonstrations > 0 and not config.warm_start.episodes and not config.rl.process_rewards
 
 
-def count_backtracks(config: TrainConfig, state: TrainState, episodes: Sequence[Episode]) -> int:
-    """By default, spend none in a step with no success: the environment may never report one."""
-    if config.rl.process_rewards:
-        return 0
-    if config.rl.backtracks is not None:
-        return config.rl.backtracks
-    has_success = any(episode.reward and episode.reward.success for episode in episodes)
-    return _BACKTRACKS if has_success and not is_guided(config, state) else 0
+def may_backtrack(
+    config: TrainConfig, state: TrainState, tasks: Sequence[Task], episodes: Sequence[Episode]
+) -> Sequence[Task]:
+    """By default, leave out an environment with no success in this step: it may never report one."""
+    if config.rl.process_rewards or config.rl.backtracks == 0:
+        return []
+    if config.rl.backtracks:
+        return tasks
+
+    def source(task_id: str) -> str:
+        return environment_of(task_id) if config.mixture else ""
+
+    succeeding = {source(each.task_id) for each in episodes if each.reward and each.reward.success}
+    return [] if is_guided(config, state) else [task for task in tasks if source(task.id) in succeeding]
 
 
 def find_guides(

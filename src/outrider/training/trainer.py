@@ -26,7 +26,7 @@ from outrider.training.failures import (
     why_nothing_was_learned,
 )
 from outrider.training.groups import GroupCollector, Prefetcher, StepGroups
-from outrider.training.guides import Guide, count_backtracks, find_guides, is_guided
+from outrider.training.guides import DEFAULT_BACKTRACKS, Guide, find_guides, is_guided, may_backtrack
 from outrider.training.learner import Learner
 from outrider.training.packing import Bonuses
 from outrider.training.plan import Plan
@@ -195,23 +195,24 @@ def _guides(training: Training, drawn: StepGroups, step: int) -> tuple[list[Guid
     sampler, rl = training.sampler, training.config.rl
     groups = {task.id: group for task, group in zip(drawn.tasks, drawn.groups, strict=True)}
     guides, metrics = list[Guide](), dict[str, float]()
-    count = count_backtracks(training.config, training.state, drawn.episodes)
 
     def demonstrate(tasks: Sequence[Task]) -> list[Episode]:
         warn_of_failed_demonstrations(played := sampler.demonstrate(tasks), "of the guides")
         return played
 
     def backtrack(tasks: Sequence[Task]) -> list[Episode]:
-        warn_of_failures(played := sampler.backtrack(tasks, groups, count, step), "of backtracking")
+        played = sampler.backtrack(tasks, groups, rl.backtracks or DEFAULT_BACKTRACKS, step)
+        warn_of_failures(played, "of backtracking")
         metrics["backtracks"] = len(played)
         return played
 
     if is_guided(training.config, training.state):
         guides = find_guides(demonstrate, sampler.with_demonstration(drawn.tasks), groups, rl)
         metrics["guided"] = len(guides) / len(groups)
-    if count and sampler.can_backtrack:
+    open_tasks = may_backtrack(training.config, training.state, drawn.tasks, drawn.episodes)
+    if open_tasks and sampler.can_backtrack:
         shown, metrics["backtracks"] = {guide.episode.task_id for guide in guides}, 0
-        found = find_guides(backtrack, [task for task in drawn.tasks if task.id not in shown], groups, rl)
+        found = find_guides(backtrack, [task for task in open_tasks if task.id not in shown], groups, rl)
         guides, metrics["rescued"] = guides + found, len(found) / len(groups)
     return guides, metrics
 
