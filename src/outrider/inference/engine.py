@@ -8,10 +8,11 @@ than `patience` is not waited for. With no patience, requests join as they arriv
 import asyncio
 import logging
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import regex
@@ -231,7 +232,8 @@ class Engine(TokenPolicy):
         placed = list(zip(requests, logits.rows, strict=True))
         if turning := [(request, first) for request, first in placed if request.barred]:
             placed = [(request, first) for request, first in placed if not request.barred]
-            self._sample_untried(turning, logits.table)
+            barred = [request.barred for request, _ in turning]
+            self._sample_allowed(turning, logits.table, partial(sample_except, barred=barred))
         if free := [(request, first) for request, first in placed if not request.matcher]:
             self._sample_freely(free, logits.table)
         self._sample_by_grammar(
@@ -258,14 +260,7 @@ class Engine(TokenPolicy):
         """What a grammar allows depends on the token before, so drafts are followed a position at a time."""
         depth = 0
         while placed:
-            requests, rows = [request for request, _ in placed], [first + depth for _, first in placed]
-            allowed = [request.matcher.allowed() if request.matcher else None for request in requests]
-            draws = [
-                Draw(at, it.sampling.temperature, it.next_chances()[0]) for at, it in enumerate(requests)
-            ]
-            picks = sample(restrict(table[to_device(rows, table.device)], allowed), draws)
-            for request, (token, logprob) in zip(requests, picks, strict=True):
-                self._append(request, token, logprob)
+            self._sample_allowed([(request, first + depth) for request, first in placed], table, sample)
             placed = [
                 (request, first)
                 for request, first in placed
@@ -273,12 +268,17 @@ class Engine(TokenPolicy):
             ]
             depth += 1
 
-    def _sample_untried(self, placed: Sequence[tuple[_Generation, int]], table: Tensor) -> None:
-        requests = [request for request, _ in placed]
+    def _sample_allowed(
+        self,
+        placed: Sequence[tuple[_Generation, int]],
+        table: Tensor,
+        pick: Callable[[Tensor, Sequence[Draw]], list[tuple[int, float]]],
+    ) -> None:
+        """Give each request one token from its row, within its grammar if it has one."""
+        requests, rows = [request for request, _ in placed], [row for _, row in placed]
         allowed = [request.matcher.allowed() if request.matcher else None for request in requests]
-        logits = restrict(table[to_device([first for _, first in placed], table.device)], allowed)
         draws = [Draw(at, it.sampling.temperature, it.next_chances()[0]) for at, it in enumerate(requests)]
-        picks = sample_except(logits, draws, [request.barred for request in requests])
+        picks = pick(restrict(table[to_device(rows, table.device)], allowed), draws)
         for request, (token, logprob) in zip(requests, picks, strict=True):
             self._append(request, token, logprob)
 
